@@ -1,0 +1,86 @@
+"""Packaging for t5_export."""
+
+from setuptools import find_packages, setup
+
+# TensorFlow 2.15 is the last release that ships the estimator, and it stops at Python 3.11.
+# Everything here is held back to agree with it; the two nightlies are what t5 asks for, and
+# pinning them spares pip minutes of backtracking.
+WITH_TENSORFLOW_2_15 = [
+    "tensorflow>=2.15,<2.16",
+    "tensorflow-text>=2.15,<2.16",
+    "tf-keras>=2.15,<2.16",
+    "tensorflow-metadata<1.16",
+    "seqio-nightly==0.0.18.dev20250227",
+    "tfds-nightly==4.9.2.dev202308090034",
+    "jax==0.4.34",
+    "sentencepiece==0.2.0",
+    "protobuf<5",
+    "numpy<2",
+    "onnx>=1.17,<1.19",
+]
+
+# Bringing the estimator back patches private modules, hence the upper bound.
+WITH_CURRENT_TENSORFLOW = [
+    "tensorflow>=2.20,<2.23",
+    "tensorflow-text>=2.20,<2.23",
+    "tf-keras>=2.20,<2.23",
+    "sentencepiece>=0.2",
+    "numpy>=1.26",
+    "onnx>=1.17",
+]
+
+EVERYWHERE = [
+    "absl-py>=1.4",
+    "aiohttp>=3.9",
+    "filelock>=3.12",
+    "gin-config==0.5.0",
+    "h5py>=3.10",
+    "huggingface-hub>=0.26",
+    "mesh-tensorflow==0.1.21",
+    "ml-dtypes>=0.3",
+    "onnxruntime>=1.22",
+    "psutil>=5.9",
+    "safetensors>=0.4",
+    "setuptools<81",  # tensorflow_hub imports pkg_resources.
+    "t5==0.9.4",
+    "tensorflow-estimator==2.15.0",
+    "tqdm>=4.66",
+]
+
+setup(
+    name="t5-export",
+    version="0.1.0",
+    description="Turn a T5 or ELMo checkpoint into a verified, fast, text-in model for a stock server.",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    # gin/ has no __init__.py, which would shadow gin-config, so it is mapped into the package.
+    packages=[*find_packages(include=["t5_export*"]), "t5_export.gin_files"],
+    package_dir={"t5_export": "t5_export", "t5_export.gin_files": "gin"},
+    package_data={"t5_export.gin_files": ["*.gin"], "": ["*.html", "*.txt", "py.typed"]},
+    install_requires=[
+        *EVERYWHERE,
+        *(f"{pin}; python_version < '3.12'" for pin in WITH_TENSORFLOW_2_15),
+        *(f"{pin}; python_version >= '3.12'" for pin in WITH_CURRENT_TENSORFLOW),
+    ],
+    extras_require={
+        "torch": ["torch>=2.6"],  # Earlier releases can run code even in weights-only mode.
+        "test": [
+            "build",
+            "hypothesis",
+            "ipykernel",
+            "mypy",
+            "nbclient",
+            "nvidia-pytriton==0.7.0; python_version < '3.12' and sys_platform == 'linux'",
+            "peft",
+            "playwright",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "sacrebleu",
+            "tensorflow-hub",
+            "transformers==4.57.6",  # One 2026 release mis-scales the logits of untied models.
+        ],
+        "benchmark": ["ctranslate2", "matplotlib", "sacrebleu", "transformers==4.57.6"],
+    },
+    entry_points={"console_scripts": ["t5-export=t5_export.main:run"]},
+)

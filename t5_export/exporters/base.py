@@ -1,0 +1,44 @@
+"""What the pipeline asks of an exporter."""
+
+import abc
+import dataclasses
+from typing import ClassVar
+
+from t5_export.model import Model
+from t5_export.publishing import Destination
+
+
+@dataclasses.dataclass(frozen=True)
+class Writer(abc.ABC):
+    """One way to write a model. It is pickled and runs in a worker process."""
+
+    engine: ClassVar[str]
+
+    @abc.abstractmethod
+    def write(self, directory: str) -> None:
+        """Fills an empty local directory with everything but the manifest."""
+
+    @abc.abstractmethod
+    def needs(self) -> tuple[int, int]:
+        """The bytes of disk and of memory that writing the artifact and loading it will take."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    writers: tuple[Writer, ...]  # The first whose artifact passes verification is published.
+    notes: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Exporter(abc.ABC):
+    """A target's settings. Gin binds the fields."""
+
+    family: ClassVar[str] = "t5"
+    target: ClassVar[str]
+
+    @abc.abstractmethod
+    def plan(self, model: Model) -> Plan:
+        """Raises InputError where the model and the settings do not go together."""
+
+    def destination(self, export_dir: str) -> Destination:
+        return Destination(export_dir)

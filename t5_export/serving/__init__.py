@@ -1,0 +1,1 @@
+"""Everything that happens to an export after it is written."""

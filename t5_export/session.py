@@ -1,0 +1,75 @@
+"""Runs any SavedModel the way TensorFlow Serving does: in a session, by signature name."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_text  # noqa: F401  Registers the SentencePiece ops.
+
+from t5_export.errors import InputError
+from t5_export.runtime.interface import Arrays, LoadedExport, Signature, TensorSpec
+from t5_export.runtime.options import OptionError
+
+
+def _specs(tensors: Mapping[str, Any]) -> dict[str, TensorSpec]:
+    specs = {}
+    for name, info in sorted(tensors.items()):
+        shape = tf.TensorShape(info.tensor_shape)
+        specs[name] = TensorSpec(tf.as_dtype(info.dtype).name, None if shape.rank is None else tuple(shape))
+    return specs
+
+
+def _cause(error: tf.errors.OpError) -> str:
+    """The message of a failed assertion, without TensorFlow's account of the graph around it."""
+    if asserted := re.search(r"assertion failed: (.*)", error.message):
+        return asserted[1].strip().removeprefix("[").removesuffix("]").replace("] [", " ")
+    return error.message.split("\n\t")[0].strip()
+
+
+class SavedModelSession(LoadedExport):
+    def __init__(self, directory: str, threads: int | None = None) -> None:
+        config = tf.compat.v1.ConfigProto(
+            intra_op_parallelism_threads=threads or 0, inter_op_parallelism_threads=threads or 0
+        )
+        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
+        try:
+            with self._session.graph.as_default():
+                meta_graph = tf.compat.v1.saved_model.load(self._session, ["serve"], directory)
+        except (OSError, RuntimeError, ValueError, tf.errors.OpError) as error:
+            raise InputError(
+                f"{directory} does not load: {str(error).strip().splitlines()[0]}\n"
+                "`t5-export inspect` and `t5-export verify` can say why."
+            ) from error
+        self._definitions = {
+            name: definition
+            for name, definition in sorted(meta_graph.signature_def.items())
+            if not name.startswith("__")
+        }
+        self.signatures = {
+            name: Signature(_specs(definition.inputs), _specs(definition.outputs))
+            for name, definition in self._definitions.items()
+        }
+
+    def _run(self, signature: str, inputs: Mapping[str, Any]) -> Arrays:
+        definition = self._definitions[signature]
+        feeds = {}
+        for name, value in inputs.items():
+            is_text = self.signatures[signature].inputs[name].dtype == "string"
+            feeds[definition.inputs[name].name] = (
+                _to_bytes(np.array(value, dtype=object)) if is_text else value
+            )
+        fetches = {name: definition.outputs[name].name for name in self.signatures[signature].outputs}
+        try:
+            return {name: np.asarray(value) for name, value in self._session.run(fetches, feeds).items()}
+        except tf.errors.InvalidArgumentError as error:
+            raise OptionError(_cause(error)) from None
+
+
+def _to_bytes(texts: np.ndarray) -> np.ndarray:
+    for index, text in np.ndenumerate(texts):
+        if not isinstance(text, str | bytes):
+            raise OptionError(f"expected text, not {type(text).__name__}")
+        texts[index] = text.encode(errors="replace") if isinstance(text, str) else text
+    return texts
