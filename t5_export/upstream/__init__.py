@@ -1,0 +1,1 @@
+"""Everything that imports t5 or Mesh-TF, or knows their insides."""
