@@ -49,6 +49,7 @@ class Source:
     step: int | None = None
     weights: str | None = None  # The file or adapter applied over it.
     notes: tuple[str, ...] = ()  # Whatever was assumed, substituted or overruled.
+    vocabulary: str | None = None  # The file or directory that a Hugging Face tokenizer was read from.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +131,14 @@ class MeshRecipe:
     """What the real Mesh-TF needs to build a checkpoint's model again."""
 
     checkpoint: str  # The prefix of its files.
-    gin_config: str
+    gin_config: str  # Only what builds the model: no import, task, path or decoding setting.
+    model_type: str
+    variables: Mapping[str, Shape] = dataclasses.field(repr=False)  # The weights, by their own names.
+    vocab_size: int  # Rows of the embedding table.
+    # The vocabulary as seqio takes it: the file before sentinels are added (None is bytes), and how many.
+    sentencepiece_model: bytes | None = dataclasses.field(repr=False)
+    extra_ids: int
+    module_imports: tuple[str, ...] = ()  # The user's own, where the config names layers from them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,6 +156,14 @@ class T5Model(Model):
     @property
     def policy(self) -> Policy:
         return decoding_rules.resolve(self.decoding)
+
+    def plain_architecture(self) -> Architecture:
+        if self.architecture is None:
+            raise InputError(
+                f"only Mesh-TF itself can run {self.source.location}, because {self.beyond_plain_t5}.\n"
+                "Export it as a float SavedModel with --engine=estimator."
+            )
+        return self.architecture
 
     def with_decoding(self, decoding: Decoding) -> Self:
         combined = decoding_rules.overlay(decoding, self.decoding)

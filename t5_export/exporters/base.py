@@ -15,8 +15,8 @@ class Writer(abc.ABC):
     engine: ClassVar[str]
 
     @abc.abstractmethod
-    def write(self, directory: str) -> None:
-        """Fills an empty local directory with everything but the manifest."""
+    def write(self, directory: str) -> tuple[str, ...] | None:
+        """Fills an empty local directory with everything but the manifest. May return notes for the user."""
 
     @abc.abstractmethod
     def needs(self) -> tuple[int, int]:
@@ -27,6 +27,7 @@ class Writer(abc.ABC):
 class Plan:
     writers: tuple[Writer, ...]  # The first whose artifact passes verification is published.
     notes: tuple[str, ...] = ()
+    is_quantized: bool = False  # Then it faces the quality gate, not the float tolerances.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Exporter(abc.ABC):
 
     family: ClassVar[str] = "t5"
     target: ClassVar[str]
+    engines: ClassVar[tuple[str, ...]] = ("auto", "native")  # The values of --engine that select it.
 
     @abc.abstractmethod
     def plan(self, model: Model) -> Plan:

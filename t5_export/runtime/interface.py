@@ -24,6 +24,9 @@ class Signature:
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
 
+    def __str__(self) -> str:
+        return f"{', '.join(self.inputs)} -> {', '.join(self.outputs)}"
+
 
 class LoadedExport(abc.ABC):
     """An export, ready to answer. Safe to use from several threads."""
@@ -58,10 +61,7 @@ class LoadedExport(abc.ABC):
     def generate(self, texts: Sequence[Text], **options: Any) -> list[dict[str, Any]]:
         """For each text: its `outputs` and `scores`, best first, and its token counts."""
         rows = self._rows("generate", inputs=texts, options=[format_options(options)] * len(texts))
-        for row in rows:
-            found = sum(score > NO_SCORE / 2 for score in row["scores"]) or 1
-            row["outputs"], row["scores"] = row["outputs"][:found], row["scores"][:found]
-        return rows
+        return [without_padding(row) for row in rows]
 
     def score(self, texts: Sequence[Text], targets: Sequence[Text]) -> list[float]:
         """The log-likelihood of each target, given its text."""
@@ -99,3 +99,21 @@ def to_rows(outputs: Arrays) -> list[dict[str, Any]]:
 
     columns = [plain(column.tolist()) for column in outputs.values()]
     return [dict(zip(outputs, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
+def without_padding(row: dict[str, Any]) -> dict[str, Any]:
+    """One row of any signature, less what it was padded with to match its longer neighbours."""
+    lengths = {}
+    if "output_tokens" in row:
+        found = sum(score > NO_SCORE / 2 for score in row["scores"])
+        lengths = dict.fromkeys(("outputs", "scores"), max(found, 1))
+    if "target_ids" in row:
+        lengths = dict.fromkeys(("target_ids", "token_log_probs", "top_ids"), _unpadded(row["target_ids"]))
+        lengths["input_ids"] = _unpadded(row["input_ids"])
+    if "sequence_len" in row:
+        lengths = {name: row["sequence_len"] for name, value in row.items() if np.ndim(value) == 2}
+    return {name: value[: lengths[name]] if name in lengths else value for name, value in row.items()}
+
+
+def _unpadded(ids: Sequence[int]) -> int:
+    return len(np.trim_zeros(np.asarray(ids), "b"))

@@ -10,6 +10,7 @@ MAX_SEED = 2**31 - 1
 # Longer text is cut before it is tokenized. No max_input_length comes near it.
 MAX_TEXT_BYTES = 2**20
 MAX_ROWS = 10_000
+TOO_MANY_ROWS = f"a request may have at most {MAX_ROWS} rows: send several"
 # The score of the empty slots of a row that asked for fewer results than its neighbours.
 NO_SCORE = -1e9
 NUMBER_PATTERN = r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?"
@@ -35,6 +36,12 @@ class Options:
     no_repeat_ngram_size: int = 0
     length_penalty: float = 1.0  # Mesh-TF's alpha.
     early_stopping: int = 0  # transformers' False, True and "never" are 0, 1 and 2.
+
+    @property
+    def is_plain_greedy(self) -> bool:
+        """Whether the likeliest token is always the one taken."""
+        is_constrained = self.min_decode_length or self.no_repeat_ngram_size or self.repetition_penalty != 1
+        return self.beam_size == 1 and not self.temperature and not is_constrained
 
 
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))

@@ -1,6 +1,7 @@
 """Readers of checkpoints. Each module has `recognizes(request)` and `read(request)`."""
 
 import importlib
+from typing import Any
 
 from t5_export import files
 from t5_export.errors import InputError
@@ -11,7 +12,9 @@ from t5_export.sources.request import SourceRequest
 _READERS = ("elmo", "huggingface", "mesh")
 
 
-def read(request: SourceRequest) -> Model:
+def read(request: SourceRequest, live_model: Any = None) -> Model:
+    if live_model is not None:
+        return importlib.import_module(f"{__name__}.live").read(live_model, request)
     for name in _READERS:
         reader = importlib.import_module(f"{__name__}.{name}")
         if reader.recognizes(request):

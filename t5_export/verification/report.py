@@ -24,6 +24,10 @@ class Report:
     def passed(self) -> bool:
         return all(check.passed for check in self.checks)
 
+    @property
+    def failures(self) -> str:
+        return "; ".join(f"{check.name}: {check.detail}" for check in self.checks if not check.passed)
+
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Report":
         return cls(fields["oracle"], tuple(Check(**check) for check in fields["checks"]), fields["caveat"])

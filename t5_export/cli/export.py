@@ -1,0 +1,55 @@
+"""Turns a checkpoint into a text-in, text-out model, checks it against the checkpoint's answers, and
+publishes it as the next numeric version below --export_dir. The last line of stdout is its path.
+
+Every flag has a gin binding. A flag wins over --gin_param, and --gin_param over --gin_file."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from t5_export.cli.flags import Flag
+
+SOURCE_FLAGS = (
+    Flag("model_dir", str, None, "A Mesh-TF, Hugging Face or ELMo directory, or a hub name."),
+    Flag(
+        "checkpoint_step",
+        int,
+        None,
+        "Which Mesh-TF checkpoint. -1, the default, is the highest complete one.",
+    ),
+    Flag("vocabulary", str, None, "A SentencePiece file, where the source's own is unknown or out of reach."),
+    Flag("weights", str, None, "A PyTorch file or a LoRA adapter to apply over --model_dir."),
+    Flag("module_import", list, None, "A module that registers your tasks or gin configurables. Repeatable."),
+    Flag("verify_inputs", str, None, "A file of your own inputs, one a line, to verify on."),
+)
+FLAGS = (
+    Flag(
+        "gin_file",
+        list,
+        None,
+        "A gin file, looked for as given and then among the packaged ones. Repeatable.",
+    ),
+    Flag("gin_param", list, None, "A gin binding, such as 'Decoding.top_k = 40'. Repeatable."),
+    Flag("gin_location_prefix", list, None, "A directory in which to look for gin files. Repeatable."),
+    *SOURCE_FLAGS,
+    Flag("export_dir", str, None, "Where versions are published. Earlier ones are never touched."),
+    Flag("target", str, None, "What to write; saved_model by default.", ("saved_model", "onnx", "triton")),
+    Flag("engine", str, None, "How a SavedModel is made; auto by default.", ("auto", "estimator", "native")),
+    Flag("quantize", str, None, "How weights are stored; none by default.", ("none", "int8", "int4")),
+    Flag("beam_size", int, None, "The default number of beams."),
+    Flag("temperature", float, None, "Above 0, sample by default."),
+    Flag("max_input_length", int, None, "Tokens in; longer text is cut. The source's own setting, or 512."),
+    Flag("max_decode_length", int, None, "New tokens out by default. The source's own setting, or 128."),
+    Flag("prefix", str, None, "Text to put before every input, such as 'summarize: '."),
+    Flag("instance_key", bool, None, "Add a `key` input that passes through, for batch prediction jobs."),
+    Flag("reuse", bool, None, "Keep the newest version if the source and the settings have not changed."),
+)
+
+
+def run(options: Mapping[str, Any]) -> int:
+    from t5_export import pipeline, progress
+    from t5_export.cli import gin_job
+
+    result = pipeline.run(gin_job.build(options))
+    progress.say(f"\n{result}")
+    print(result.path)
+    return 0

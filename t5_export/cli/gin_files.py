@@ -1,0 +1,70 @@
+"""Finds the user's gin files and reads them, includes and all, as plain statements."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from t5_export import files, gin_syntax
+from t5_export.errors import InputError
+from t5_export.gin_syntax import Binding, Include, Statement
+
+_MAX_INCLUDES = 200
+_SAMPLING_ARGUMENTS = ("temperature", "sampling_keep_top_k")
+
+
+def packaged_dir() -> Path:
+    package = Path(__file__).resolve().parents[1]
+    installed = package / "gin_files"
+    return installed if installed.is_dir() else package.parent / "gin"
+
+
+def _upstream_dirs() -> list[str]:
+    """Where t5 and Mesh-TF keep their gin files, found without importing either."""
+    found = []
+    for package, below in (("t5", "models/gin"), ("mesh_tensorflow", "transformer/gin")):
+        spec = importlib.util.find_spec(package)
+        found += [os.path.join(root, below) for root in (spec and spec.submodule_search_locations) or ()]
+    return found
+
+
+class GinReader:
+    def __init__(self, location_prefixes: Sequence[str]) -> None:
+        self._search = ["", *location_prefixes, str(packaged_dir()), *_upstream_dirs()]
+        self._files_read = 0
+        self.operative_configs: list[str] = []
+
+    def read_file(self, name: str, beside: str = "") -> list[Binding]:
+        self._files_read += 1
+        if self._files_read > _MAX_INCLUDES:
+            raise InputError(f"gin files include each other without end, at {name}.\nBreak the cycle.")
+        places = (os.path.join(root, os.path.expanduser(name)) for root in (beside, *self._search))
+        path = next((place for place in places if files.exists(place)), None)
+        if path is None:
+            packaged = ", ".join(sorted(file.name for file in packaged_dir().glob("*.gin")))
+            raise InputError(
+                f"there is no gin file {name}.\nCheck the path. The packaged files are {packaged}."
+            )
+        text = files.read_text(path, gin_syntax.MAX_GIN_BYTES)
+        statements = gin_syntax.parse(text, path)
+        if "operative_config" not in os.path.basename(path) and "\n# Parameters for " not in text:
+            return self._flatten(statements, os.path.dirname(path))
+        # A training run wrote this. It is data: its includes are not followed, nor its sampling inherited.
+        self.operative_configs.append(path)
+        return [s for s in statements if isinstance(s, Binding) and s.argument not in _SAMPLING_ARGUMENTS]
+
+    def read_param(self, text: str) -> list[Binding]:
+        return self._flatten(gin_syntax.parse(text, f"--gin_param={text[:80]!r}"), "")
+
+    def is_operative(self, binding: Binding) -> bool:
+        return binding.location.rpartition(", line ")[0] in self.operative_configs
+
+    def _flatten(self, statements: list[Statement], directory: str) -> list[Binding]:
+        # `import` lines are dropped: a config never runs code. --module_import is the way to ask for that.
+        bindings = []
+        for statement in statements:
+            if isinstance(statement, Include):
+                bindings += self.read_file(statement.path, directory)
+            elif isinstance(statement, Binding):
+                bindings.append(statement)
+        return bindings

@@ -1,0 +1,152 @@
+"""Turns flags and gin into a Job. This is the only module that touches gin's global state."""
+
+import dataclasses
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import gin
+
+from t5_export import decoding, exporters, gin_syntax, mesh_bindings, settings
+from t5_export.cli.gin_files import GinReader
+from t5_export.decoding import Decoding
+from t5_export.errors import InputError
+from t5_export.gin_syntax import Binding, Macro, Reference
+from t5_export.settings import ExportSettings, Job
+from t5_export.verification.settings import QualityGate
+
+_GIN_FLAGS = ("gin_file", "gin_param", "gin_location_prefix")
+
+
+def _classes() -> dict[str, Any]:
+    registered = {name: exporters.exporter_class(name) for name in exporters.REGISTRY}
+    return {"export": ExportSettings, "Decoding": Decoding, "QualityGate": QualityGate, **registered}
+
+
+@functools.cache
+def register() -> dict[str, Any]:
+    """Makes our names known to gin, and returns a maker of a gin-configured instance for each."""
+
+    def maker(name: str, cls: Any) -> Any:
+        # Gin would otherwise subclass the dataclass, and its instances could not be pickled.
+        def make(**fields: Any) -> Any:
+            return cls(**fields)
+
+        return gin.configurable(name, module="t5_export")(make)
+
+    return {name: maker(name, cls) for name, cls in _classes().items()}
+
+
+def build(options: Mapping[str, Any], is_embedded: bool = False) -> Job:
+    """`options` are the export flags. A host program's gin files may hold names that only it knows."""
+    reader = GinReader(options["gin_location_prefix"] or ())
+    layers = [reader.read_file(name) for name in options["gin_file"] or ()]
+    layers += [reader.read_param(text) for text in options["gin_param"] or ()]
+    everything = [binding for layer in layers for binding in layer]
+    macros = [binding for binding in everything if not binding.argument]
+    ours: list[Binding] = []
+    for layer in layers:
+        expanded = gin_syntax.expand_macros(layer + macros)
+        inherited = decoding.given(mesh_bindings.decoding_from(expanded))
+        inherited.pop("beam_scoring", None)
+        ours += [Binding("", "Decoding", name, value) for name, value in inherited.items()]
+        ours += [binding for binding in expanded if _is_ours(binding)]
+    upstream = [binding for binding in everything if not _is_ours(binding)]
+    for binding in upstream:
+        is_known = not binding.argument or mesh_bindings.is_upstream_name(binding)
+        if not (is_known or is_embedded or reader.is_operative(binding)):
+            raise InputError(
+                f"{binding.location}: {binding.selector} is not a gin name of t5_export, t5 or Mesh-TF.\n"
+                + settings.suggestion(binding.configurable, _classes())
+            )
+    if reader.operative_configs:
+        ours.insert(
+            0, Binding("", "export", "model_dir", os.path.dirname(reader.operative_configs[0]) or ".")
+        )
+    ours += [
+        Binding("", "Decoding" if name in settings.DECODING_NAMES else "export", name, value)
+        for name, value in options.items()
+        if value is not None and name not in _GIN_FLAGS
+    ]
+    return dataclasses.replace(_evaluate(_without_overruled(ours)), upstream_bindings=tuple(upstream))
+
+
+def _is_ours(binding: Binding) -> bool:
+    return bool(binding.argument) and binding.selector.removeprefix("t5_export.") in _classes()
+
+
+def _without_overruled(bindings: list[Binding]) -> list[Binding]:
+    """Some choices have two spellings, and the later one must win whichever it is."""
+
+    def overrules(later: Binding, earlier: Binding) -> bool:
+        if later.name == earlier.name:
+            return True
+        if earlier.configurable != "export":
+            return False
+        if later.configurable in exporters.REGISTRY:
+            return later.argument == earlier.argument
+        return later.name == "export.exporter" and earlier.argument in ("target", "engine")
+
+    kept: list[Binding] = []
+    for binding in bindings:
+        kept = [*(earlier for earlier in kept if not overrules(binding, earlier)), binding]
+    return kept
+
+
+def _check(binding: Binding) -> None:
+    arguments = {field.name for field in dataclasses.fields(_classes()[binding.configurable])}
+    if binding.argument not in arguments:
+        raise InputError(
+            f"{binding.location}: {binding.configurable} has no argument {binding.argument}.\n"
+            + settings.suggestion(binding.argument, arguments)
+        )
+    if isinstance(binding.value, Macro):
+        raise InputError(
+            f"{binding.location}: the macro {binding.value} is not defined.\nDefine it with a --gin_param."
+        )
+
+
+def _import_modules(names: Any) -> None:
+    sys.path.append(os.getcwd())  # As `python -m` has it; the t5-export script does not.
+    for name in [names] if isinstance(names, str) else names:
+        try:
+            importlib.import_module(name)
+        except ImportError as error:
+            raise InputError(
+                f"cannot import {name}: {error}.\nCheck --module_import and PYTHONPATH."
+            ) from error
+
+
+def _evaluate(bindings: list[Binding]) -> Job:
+    makers = register()
+    references = [binding.value.name for binding in bindings if isinstance(binding.value, Reference)]
+    if any(name.rpartition("/")[2].removeprefix("t5_export.") not in makers for name in references):
+        _import_modules(next((b.value for b in bindings if b.name == "export.module_import"), ()))
+    gin.clear_config()
+    defaults = "export.decoding = @Decoding()\nexport.quality_gate = @QualityGate()"
+    gin.parse_config(defaults)
+    for binding in bindings:
+        _check(binding)
+        try:
+            if isinstance(binding.value, Reference):
+                gin.parse_config(str(binding))
+            else:
+                gin.bind_parameter(binding.name, binding.value)
+        except ValueError as error:
+            raise InputError(
+                f"{binding.location}: {str(error).splitlines()[0]}\nChoose from {', '.join(makers)}, "
+                "or name the module that defines it with --module_import."
+            ) from error
+    try:
+        chosen = makers["export"]()
+        configured = tuple(makers[name]() for name in exporters.REGISTRY)
+    except InputError as error:
+        raise InputError(str(error).partition("\n  In call to configurable")[0]) from None
+    except RecursionError:
+        raise InputError("gin references refer to each other without end.\nBreak the cycle.") from None
+    finally:
+        gin.clear_config()
+    return Job(chosen, configured, gin_config="".join(f"{binding}\n" for binding in bindings))

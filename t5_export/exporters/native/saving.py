@@ -1,0 +1,44 @@
+"""Builds the native graph and writes it as a SavedModel, without ever holding all the weights."""
+
+import os
+from collections.abc import Collection
+
+import tensorflow as tf
+from tensorflow.core.protobuf import saved_model_pb2
+
+from t5_export.exporters.native.signatures import Signatures
+from t5_export.exporters.native.tokenizer import GraphTokenizer
+from t5_export.exporters.native.transformer import Transformer
+from t5_export.exporters.native.weights import Weights
+from t5_export.model import T5Model
+
+tf1 = tf.compat.v1
+
+
+def save(
+    model: T5Model, directory: str, bits: int | None, kept_in_float: Collection[str], instance_key: bool
+) -> None:
+    with tf.Graph().as_default():
+        weights = Weights(model, bits, kept_in_float)
+        transformer = Transformer(model.plain_architecture(), weights)
+        signatures = Signatures(transformer, GraphTokenizer(model.vocabulary), model.policy).build()
+        key = tf1.placeholder(tf.string, [None], "key") if instance_key else None
+        definitions = {}
+        for name, (inputs, outputs) in signatures.items():
+            if key is not None:
+                inputs, outputs = inputs | {"key": key}, outputs | {"key": key}
+            outputs = {output: tf.identity(tensor, f"{name}/{output}") for output, tensor in outputs.items()}
+            definitions[name] = tf1.saved_model.predict_signature_def(inputs, outputs)
+        if weights.widening is not None:
+            tf1.add_to_collection(tf1.saved_model.MAIN_OP_KEY, tf.group(weights.widening))
+        # Without default attributes, a graph written by a current TensorFlow loads in 2.15.
+        meta_graph = tf1.train.Saver(weights.saved).export_meta_graph(
+            clear_devices=True, strip_default_attrs=True
+        )
+    meta_graph.meta_info_def.tags.append(tf.saved_model.SERVING)
+    for name, definition in definitions.items():
+        meta_graph.signature_def[name].CopyFrom(definition)
+    weights.write_checkpoint(os.path.join(directory, "variables", "variables"))
+    saved_model = saved_model_pb2.SavedModel(saved_model_schema_version=1, meta_graphs=[meta_graph])
+    with open(os.path.join(directory, "saved_model.pb"), "wb") as stream:
+        stream.write(saved_model.SerializeToString(deterministic=True))

@@ -1,0 +1,59 @@
+"""The default exporter: the native graph, with Mesh-TF's estimator behind it for a Mesh-TF source."""
+
+import dataclasses
+import importlib
+from typing import ClassVar
+
+from t5_export import quantization
+from t5_export.errors import InputError
+from t5_export.exporters.base import Exporter, Plan, Writer
+from t5_export.model import Model, T5Model
+from t5_export.quantization import Precision
+
+
+@dataclasses.dataclass(frozen=True)
+class NativeWriter(Writer):
+    engine: ClassVar[str] = "native"
+
+    model: T5Model
+    precision: Precision
+    instance_key: bool
+
+    def write(self, directory: str) -> tuple[str, ...]:
+        from t5_export.exporters.native import saving
+
+        kept = quantization.matrices_kept_in_float(self.model, self.precision)
+        saving.save(self.model, directory, self.precision.bits, kept, self.instance_key)
+        return quantization.notes_on(kept)
+
+    def needs(self) -> tuple[int, int]:
+        stored = self.precision.stored_bytes(self.model)
+        widened = 4 * self.model.parameter_count if self.precision.bits else 0
+        return stored, stored + widened + 10**9
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedModelExporter(Exporter):
+    target: ClassVar[str] = "saved_model"
+
+    engine: str = "auto"
+    quantize: str = "none"
+    instance_key: bool = False
+
+    def plan(self, model: Model) -> Plan:
+        assert isinstance(model, T5Model)
+        if self.engine not in self.engines:
+            raise InputError(f"SavedModelExporter has no engine {self.engine!r}.\nUse 'auto' or 'native'.")
+        if self.quantize == "int4":
+            raise InputError("a SavedModel cannot hold int4 weights.\nUse --quantize=int8, or --target=onnx.")
+        attempts = quantization.attempts(self.quantize)
+        is_quantized = attempts[0].bits is not None
+        estimator: tuple[Writer, ...] = ()
+        if self.engine == "auto" and model.mesh and not is_quantized:
+            module = importlib.import_module("t5_export.exporters.estimator")
+            estimator = (module.EstimatorWriter(model, instance_key=self.instance_key),)
+        if model.architecture is None and estimator:
+            return Plan(estimator, (f"The estimator engine was used, because {model.beyond_plain_t5}.",))
+        model.plain_architecture()
+        native = tuple(NativeWriter(model, precision, self.instance_key) for precision in attempts)
+        return Plan(native + estimator, is_quantized=is_quantized)

@@ -1,0 +1,184 @@
+"""Read, write, verify, publish."""
+
+import contextlib
+import dataclasses
+import errno
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+from t5_export import (
+    exporters,
+    files,
+    isolation,
+    manifest,
+    progress,
+    publishing,
+    resources,
+    sources,
+    text_lines,
+    verification,
+)
+from t5_export.errors import CheckFailed, ExportError, InputError
+from t5_export.exporters.base import Exporter, Plan, Writer
+from t5_export.model import Model
+from t5_export.result import ExportResult
+from t5_export.settings import Job
+from t5_export.verification.report import Report
+from t5_export.verification.settings import VerificationSettings
+
+# A library that fails to write reports it in its own way, so the disk itself is asked.
+_FULL_DISK_BYTES = 2**20
+
+
+def run(job: Job, live_model: Any = None) -> ExportResult:
+    settings = job.settings
+    if not settings.export_dir or not (settings.model_dir or live_model):
+        raise InputError(
+            "an export needs a model and a place to go.\n"
+            "Pass --model_dir and --export_dir, or --gin_file=export.gin for their defaults."
+        )
+    inputs = text_lines.as_lines(settings.verify_inputs)
+    with progress.stage(f"Reading {settings.model_dir or 'the live model'}"):
+        model = sources.read(job.source_request, live_model).with_decoding(settings.decoding)
+    explicit = (settings.exporter,) if settings.exporter else ()
+    exporter = exporters.choose(
+        model.family,
+        explicit + job.configured_exporters,
+        settings.target,
+        settings.engine,
+        quantize=settings.quantize,
+        instance_key=settings.instance_key,
+    )
+    plan = exporter.plan(model)
+    checks = VerificationSettings(inputs, settings.quality_gate if plan.is_quantized else None)
+    destination = exporter.destination(settings.export_dir)
+    fingerprint = _fingerprint(model, exporter, checks)
+    if settings.reuse and (version := _reusable(destination, fingerprint)):
+        return ExportResult.of(version, destination.reported_path(version), reused=True)
+    with destination.staging() as staged, _naming_a_full_disk(staged, settings.export_dir):
+        record = _first_verified(model, plan, staged, checks)
+        if _fingerprint(model, exporter, checks) != fingerprint:
+            raise InputError(
+                f"the files of {model.source.location} changed during the export.\n"
+                "Wait until training has finished writing them, or export a copy."
+            )
+        manifest.write(
+            staged,
+            _provenance(model, exporter)
+            | record
+            | {"gin_config": job.gin_config, "fingerprint": fingerprint},
+        )
+        version = destination.publish(staged)
+    return ExportResult.of(version, destination.reported_path(version))
+
+
+def _first_verified(model: Model, plan: Plan, staged: str, checks: VerificationSettings) -> dict[str, Any]:
+    """Leaves in `staged` the first writer's artifact that passes, and returns its part of the manifest."""
+    notes = [*model.source.notes, *plan.notes]
+    refusals: list[Report] = []
+    for writer in plan.writers:
+        try:
+            resources.require(staged, *writer.needs())
+            with progress.stage(f"Writing the {writer.engine} graph"):
+                record = isolation.run(_write, writer, staged)
+        except InputError:
+            if not refusals:
+                raise
+            break  # A fall-back that cannot be written must not hide why it was needed.
+        with progress.stage("Verifying"):
+            report = verification.verify(model, staged, writer.engine, checks)
+        if report.passed:
+            if refusals and writer.engine != plan.writers[0].engine:
+                notes.append(f"The {plan.writers[0].engine} graph was set aside: {refusals[0].failures}.")
+            return record | {
+                "engine": writer.engine,
+                "notes": notes + record["notes"],
+                "verification": dataclasses.asdict(report),
+                "quality_gate": checks.gate and dataclasses.asdict(checks.gate),
+            }
+        progress.say(f"  refused: {report.failures}")
+        refusals.append(report)
+        shutil.rmtree(staged)
+        os.mkdir(staged)
+    fix = (
+        "Use more bits, or relax the QualityGate bindings if this loss is acceptable."
+        if plan.is_quantized
+        else "If the checkpoint is sound, this is a bug in t5_export: please report it with the lines above."
+    )
+    raise CheckFailed(
+        f"the export does not give the checkpoint's answers, so nothing was published.\n{refusals[-1]}\n{fix}"
+    )
+
+
+def _write(writer: Writer, staged: str) -> dict[str, Any]:
+    notes = list(writer.write(staged) or ())
+    if os.path.exists(os.path.join(staged, "saved_model.pb")):
+        from t5_export.serving import platform_rules, warm_up
+
+        signatures = warm_up.write_requests(staged)
+        return {"notes": notes + platform_rules.check_export(staged), "signatures": signatures}
+    from t5_export.runtime import signatures_of
+
+    return {"notes": notes, "signatures": {name: str(found) for name, found in signatures_of(staged).items()}}
+
+
+@contextlib.contextmanager
+def _naming_a_full_disk(staged: str, export_dir: str) -> Iterator[None]:
+    try:
+        yield
+    except ExportError:
+        raise
+    except Exception as error:
+        is_full = os.strerror(errno.ENOSPC) in str(error)
+        if is_full or shutil.disk_usage(os.path.dirname(staged)).free < _FULL_DISK_BYTES:
+            raise InputError(
+                f"the disk filled up while exporting to {export_dir}, and nothing was published.\n"
+                "Free some space or choose another --export_dir."
+            ) from error
+        raise
+
+
+def _provenance(model: Model, exporter: Exporter) -> dict[str, Any]:
+    source = model.source
+    return {
+        "family": model.family,
+        "target": exporter.target,
+        "exporter": {"name": type(exporter).__name__, **dataclasses.asdict(exporter)},
+        "source": {
+            "kind": source.kind,
+            "location": source.location,
+            "step": source.step,
+            "weights": source.weights,
+        },
+        **model.describe(),
+    }
+
+
+def _fingerprint(model: Model, exporter: Exporter, checks: VerificationSettings) -> str:
+    """Changes whenever the source's files, the settings or the software do."""
+    try:
+        stamps = [(path, files.size(path), files.modified_ns(path)) for path in model.source.files]
+    except OSError as error:
+        raise InputError(
+            f"{error.filename} disappeared during the export: training may have deleted an old checkpoint.\n"
+            "Export a newer step, or a copy."
+        ) from error
+    everything = [_provenance(model, exporter), stamps, repr(checks), manifest.package_versions()]
+    return hashlib.sha256(json.dumps(everything).encode()).hexdigest()
+
+
+def _reusable(destination: publishing.Destination, fingerprint: str) -> str | None:
+    # Only the newest counts, since that is the one a server would load.
+    for version in publishing.versions(destination.versions_dir)[-1:]:
+        record = manifest.read(version)
+        if (
+            record
+            and record.get("fingerprint") == fingerprint
+            and not manifest.damaged_files(version, record)
+        ):
+            return version
+    return None

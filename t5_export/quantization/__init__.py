@@ -1,0 +1,53 @@
+"""Quantization, apart from any one target: the precisions to try, and the rounding itself."""
+
+import dataclasses
+
+import numpy as np
+
+from t5_export.errors import InputError
+from t5_export.model import T5Model
+
+_BITS = {"none": None, "int8": 8, "int4": 4}
+# If the quality gate refuses, ever more of the most damaged matrices stay in float.
+_FLOAT_SHARES = (0.0, 0.05, 0.2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    bits: int | None  # None is float32.
+    float_share: float = 0.0
+
+    def stored_bytes(self, model: T5Model) -> int:
+        bits = 32 if self.bits is None else (self.bits + 1) * (1 - self.float_share) + 32 * self.float_share
+        return int(model.parameter_count * bits / 8) + 2**23
+
+
+def attempts(quantize: str) -> tuple[Precision, ...]:
+    if not isinstance(quantize, str) or quantize not in _BITS:
+        raise InputError(f"quantize cannot be {quantize!r}.\nChoose from {', '.join(_BITS)}.")
+    bits = _BITS[quantize]
+    return tuple(Precision(bits, share) for share in (_FLOAT_SHARES if bits else (0.0,)))
+
+
+def quantize(matrix: np.ndarray, bits: int, block: int) -> tuple[np.ndarray, np.ndarray]:
+    """Rounds an [in, out] matrix, symmetrically, with a scale for every `block` entries of a column.
+
+    Returns int8 levels [in / block, block, out] and float32 scales [in / block, 1, out].
+    """
+    blocks = matrix.reshape(-1, block, matrix.shape[1])
+    top = 2 ** (bits - 1) - 1
+    scales = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(top)
+    scales[scales == 0] = 1
+    return np.rint(blocks / scales).astype(np.int8), scales
+
+
+def matrices_kept_in_float(model: T5Model, precision: Precision) -> tuple[str, ...]:
+    if not precision.bits or not precision.float_share:
+        return ()
+    from t5_export.quantization import damage
+
+    return damage.worst_matrices(model, precision.bits, precision.float_share)
+
+
+def notes_on(kept: tuple[str, ...]) -> tuple[str, ...]:
+    return (f"To pass the quality gate, these matrices stay in float: {', '.join(kept)}.",) if kept else ()

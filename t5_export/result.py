@@ -1,0 +1,53 @@
+"""What an export returns, and how it reads in a terminal and in a notebook."""
+
+import dataclasses
+import html
+import shlex
+from collections.abc import Mapping
+
+from t5_export import files, manifest
+from t5_export.verification.report import Report
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class ExportResult:
+    path: str
+    report: Report
+    target: str
+    engine: str
+    size: int  # Bytes.
+    signatures: Mapping[str, str]
+    notes: tuple[str, ...]
+    reused: bool
+
+    @classmethod
+    def of(cls, version: str, path: str, reused: bool = False) -> "ExportResult":
+        record = manifest.read(version)
+        assert record is not None
+        return cls(
+            path=path,
+            report=Report.from_json(record["verification"]),
+            target=record["target"],
+            engine=record["engine"],
+            size=files.tree_size(version),
+            signatures=record["signatures"],
+            notes=tuple(record["notes"]),
+            reused=reused,
+        )
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            [
+                f"{'Reused' if self.reused else 'Published'} {self.path} "
+                f"({self.target}, {self.engine} engine, {files.format_size(self.size)})",
+                "Signatures:",
+                *(f"  {name}: {signature}" for name, signature in self.signatures.items()),
+                str(self.report),
+                *(f"Note: {note}" for note in self.notes),
+                f"Try it: echo 'Your text' | python -m t5_export.main predict {shlex.quote(self.path)}",
+            ]
+        )
+
+    def _repr_html_(self) -> str:
+        headline, _, details = repr(self).partition("\n")
+        return f"<p><b>{html.escape(headline)}</b></p><pre>{html.escape(details)}</pre>"

@@ -1,0 +1,47 @@
+"""Checks a published export again: its files always, and its answers if the checkpoint is at hand."""
+
+import dataclasses
+from typing import Any
+
+from t5_export import loading, manifest, progress, sources, text_lines, verification
+from t5_export.decoding import Decoding
+from t5_export.errors import InputError
+from t5_export.settings import Job
+from t5_export.verification.report import Check, Report
+from t5_export.verification.settings import QualityGate, VerificationSettings
+
+
+def verify(path: str, job: Job) -> list[Report]:
+    version = loading.find_version(path)
+    record = manifest.read(version)
+    if record is None:
+        raise InputError(
+            f"{version} has no t5_export manifest.\nUse `inspect` for other people's SavedModels."
+        )
+    damaged = manifest.damaged_files(version, record)
+    detail = "; ".join(damaged) or f"all {len(record['files'])} have their recorded hashes"
+    reports = [Report("its manifest", (Check("files", not damaged, detail),))]
+    if job.settings.model_dir:
+        reports.append(_compare(version, record, job))
+    return reports
+
+
+def _compare(version: str, record: dict[str, Any], job: Job) -> Report:
+    request = job.source_request
+    if request.checkpoint_step == -1 and record.get("source", {}).get("step") is not None:
+        request = dataclasses.replace(request, checkpoint_step=record["source"]["step"])
+    model = sources.read(request)
+    if model.family != record.get("family"):
+        raise InputError(
+            f"{version} was not exported from a model like {request.model_dir}.\nCheck --model_dir."
+        )
+    fixed = dict(record.get("decoding", {}))
+    per_row = fixed.pop("defaults", {})
+    if not per_row.get("temperature"):
+        per_row = {name: value for name, value in per_row.items() if name not in ("top_k", "top_p")}
+    gate = record["quality_gate"] and QualityGate(**record["quality_gate"])
+    checks = VerificationSettings(text_lines.as_lines(job.settings.verify_inputs), gate)
+    with progress.stage("Verifying"):
+        return verification.verify(
+            model.with_decoding(Decoding(**fixed, **per_row)), version, record["engine"], checks
+        )

@@ -1,0 +1,83 @@
+"""The oracle of last resort, for when the source's own library is absent or would not fit in memory."""
+
+import dataclasses
+
+import numpy as np
+
+from t5_export import progress, resources
+from t5_export.model import T5Model
+from t5_export.runtime.tokenizer import EOS_ID, PAD_ID, Tokenizer
+from t5_export.verification.numpy_t5 import NumpyT5, log_softmax
+from t5_export.verification.oracle import Answer, Answers, Question
+
+_PROMPTS_AT_ONCE = 32
+_CAVEAT = "This oracle shares the export's reader and vocabulary, so it cannot see a misread checkpoint."
+
+
+class _StreamedWeights:
+    """Reads a tensor when it is needed, and keeps those that every decoding step needs, while there is room."""
+
+    def __init__(self, model: T5Model) -> None:
+        self._model = model
+        self._kept: dict[str, np.ndarray] = {}
+        self._room = resources.available_memory() // 2
+
+    def __call__(self, name: str) -> np.ndarray:
+        if name in self._kept:
+            return self._kept[name]
+        values = self._model.tensors[name].read()
+        is_used_once = name.startswith("encoder.") or name.endswith(
+            ("cross_attention.k", "cross_attention.v")
+        )
+        if not is_used_once and values.nbytes < self._room:
+            self._kept[name] = values
+            self._room -= values.nbytes
+        return values
+
+
+def answer(model: T5Model, question: Question) -> Answers:
+    t5 = NumpyT5(model.plain_architecture(), _StreamedWeights(model))
+    tokenizer, policy = Tokenizer(model.vocabulary), model.policy
+    rows = []
+    for start in range(0, len(question.prompts), _PROMPTS_AT_ONCE):
+        part = slice(start, start + _PROMPTS_AT_ONCE)
+        inputs = [tokenizer.encode(text, policy.max_input_length)[0] for text in question.prompts[part]]
+        encoded = t5.encode(inputs)
+        found = [Answer(ids, states.mean(axis=0)) for ids, states in zip(inputs, encoded, strict=True)]
+        if t5.architecture.decoder_layers:
+            memory = t5.remember(encoded)
+            targets = [
+                tokenizer.encode(text, policy.decode_length_limit)[0] for text in question.targets[part]
+            ]
+            _force(t5, memory, targets, found)
+            _decode_greedily(t5, memory, question.greedy_length, found)
+        rows += [dataclasses.replace(row, greedy_text=tokenizer.decode(row.greedy_ids)) for row in found]
+    return Answers("a NumPy forward pass", rows, _CAVEAT)
+
+
+def _force(
+    t5: NumpyT5, memory: dict[str, list[np.ndarray]], targets: list[list[int]], rows: list[Answer]
+) -> None:
+    all_states = t5.decode([[PAD_ID, *ids[:-1]] for ids in targets], memory)
+    for row, ids, states in zip(rows, targets, all_states, strict=True):
+        log_probs = log_softmax(t5.logits(states))
+        row.target_ids.extend(ids)
+        row.target_log_probs.extend(log_probs[np.arange(len(ids)), ids].tolist())
+        row.target_top_ids.extend(log_probs.argmax(axis=1).tolist())
+
+
+def _decode_greedily(
+    t5: NumpyT5, memory: dict[str, list[np.ndarray]], length: int, rows: list[Answer]
+) -> None:
+    for _ in progress.track(range(length), "greedy steps"):
+        going = [index for index, row in enumerate(rows) if EOS_ID not in row.greedy_ids]
+        if not going:
+            continue
+        their_memory = {name: [parts[index] for index in going] for name, parts in memory.items()}
+        states = t5.decode([[PAD_ID, *rows[index].greedy_ids] for index in going], their_memory)
+        last = log_softmax(t5.logits(np.stack([sequence[-1] for sequence in states])))
+        for index, log_probs in zip(going, last, strict=True):
+            second, best = np.partition(log_probs, -2)[-2:].tolist()
+            rows[index].greedy_ids.append(int(log_probs.argmax()))
+            rows[index].greedy_log_probs.append(best)
+            rows[index].greedy_margins.append(best - second)

@@ -1,0 +1,30 @@
+"""What a user can adjust about verification."""
+
+import dataclasses
+from typing import Any
+
+from t5_export.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class QualityGate:
+    """How far a quantized export may stray from the float model and still be published."""
+
+    min_top_token_agreement: float = 0.85
+    max_divergence: float = 0.4  # The mean gap between the two log-probabilities of a token.
+    min_identical_outputs: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            if not isinstance(value, int | float) or value < 0 or (name.startswith("min_") and value > 1):
+                raise InputError(
+                    f"QualityGate.{name} cannot be {value!r}.\nShares go from 0 to 1, and the divergence from 0 up."
+                )
+
+
+@dataclasses.dataclass(frozen=True)
+class VerificationSettings:
+    inputs: tuple[str, ...] = ()  # The user's own, asked beside the built-in ones.
+    gate: QualityGate | None = None  # For a quantized artifact.
+    # The oracle's answers, which one export's attempts share.
+    memo: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
