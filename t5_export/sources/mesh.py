@@ -1,0 +1,180 @@
+"""Reads a Mesh-TF model directory from its files alone: t5 is not imported, and no task is needed."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from t5_export import decoding as decoding_rules
+from t5_export import files, gin_syntax, mesh_bindings
+from t5_export.decoding import Decoding
+from t5_export.errors import InputError
+from t5_export.gin_syntax import Binding
+from t5_export.model import Architecture, LazyTensor, MeshRecipe, Shape, Source, T5Model
+from t5_export.sources import mesh_architecture, mesh_checkpoint, mesh_vocabulary, operative_config
+from t5_export.sources.mesh_checkpoint import Checkpoint
+from t5_export.sources.operative_config import ModelConfig
+from t5_export.sources.request import SourceRequest
+from t5_export.sources.tensor_checks import check_tensors, check_vocabulary_fits
+from t5_export.upstream.tasks import VocabularySpec
+
+_MODEL_TYPES = ("bitransformer", "lm", "delimited_lm", "bi_student_teacher")
+
+# Given the task's name, if the config has one, and the embedding's rows.
+TaskLookup = Callable[[str | None, int | None], VocabularySpec | None]
+
+
+def recognizes(request: SourceRequest) -> bool:
+    directory, named = mesh_checkpoint.split(request.model_dir)
+    if not files.is_dir(directory):
+        return False
+    found = mesh_checkpoint.survey(directory)
+    if named is not None:
+        return named in found or (bool(found) and named.startswith("model.ckpt"))
+    return bool(found) or operative_config.find_file(directory) is not None
+
+
+def read(
+    request: SourceRequest, live_bindings: Sequence[Binding] = (), task_lookup: TaskLookup | None = None
+) -> T5Model:
+    """The last two arguments carry what a live model knows beyond its directory."""
+    if request.weights:
+        raise InputError(
+            f"--weights applies to a Hugging Face model, and {request.model_dir} is Mesh-TF's.\n"
+            "Give --model_dir the base model that the file was trained from."
+        )
+    directory, _ = mesh_checkpoint.split(request.model_dir)
+    checkpoint = mesh_checkpoint.find(request.model_dir, request.checkpoint_step)
+    config_path = operative_config.find_file(directory)
+    statements = gin_syntax.parse_file(config_path) if config_path else []
+    written = [*operative_config.only_bindings(statements), *live_bindings]
+    macros = [binding for binding in (*written, *request.upstream_bindings) if not binding.argument]
+    own = gin_syntax.expand_macros([*written, *macros])
+    users = gin_syntax.expand_macros([*macros, *request.upstream_bindings])
+
+    config = ModelConfig(own, users, imported=bool(request.module_imports))
+    notes = [*checkpoint.notes, *config.notes]
+    model_type = _model_type([*own, *users], checkpoint, notes)
+    _complete(config, checkpoint, model_type, notes)
+    if operative_config.last_value([*own, *users], ["run", "MtfModel"], "predict_fn"):
+        notes.append("The model's own predict_fn is not exported: the export decodes in the usual way.")
+
+    rows = mesh_architecture.embedding_rows(checkpoint.shapes)
+    bindings = [*macros, *own, *users]
+    registered = task_lookup(mesh_vocabulary.task_name(bindings), rows) if task_lookup else None
+    found = mesh_vocabulary.find(request, directory, bindings, rows, registered)
+    vocabulary = found.vocabulary()
+    rows = rows or vocabulary.size
+    check_vocabulary_fits(vocabulary, rows, found.path or directory)
+
+    reason = mesh_architecture.beyond_plain_t5(config, model_type)
+    architecture = None if reason else mesh_architecture.architecture(config, rows)
+    return T5Model(
+        source=Source(
+            kind="mesh",
+            location=request.model_dir,
+            directory=directory,
+            files=(*checkpoint.files, *filter(None, (config_path, found.path))),
+            step=checkpoint.step,
+            notes=(*notes, *found.notes),
+        ),
+        tensors=_tensors(checkpoint, architecture, config),
+        architecture=architecture,
+        vocabulary=vocabulary,
+        decoding=decoding_rules.overlay(
+            mesh_bindings.decoding_from(users), _own_decoding(own, checkpoint, model_type)
+        ),
+        mesh=MeshRecipe(
+            checkpoint=checkpoint.prefix,
+            gin_config=f"{config}utils.get_variable_dtype.master_dtype = {checkpoint.dtype!r}\n",
+            model_type=model_type,
+            variables=checkpoint.shapes,
+            vocab_size=rows,
+            sentencepiece_model=found.sentencepiece_model,
+            extra_ids=found.extra_ids,
+            module_imports=request.module_imports if config.custom_layers else (),
+        ),
+        beyond_plain_t5=reason,
+    )
+
+
+def _model_type(bindings: Sequence[Binding], checkpoint: Checkpoint, notes: list[str]) -> str:
+    model_type = operative_config.last_value(bindings, ["run", "MtfModel"], "model_type")
+    if model_type is None:
+        # A config records only what gin supplied, and notebooks pass the type as an argument.
+        if not any(name.startswith("transformer/") for name in checkpoint.shapes):
+            return "bitransformer"
+        notes.append(
+            "Assumed model_type 'lm', since the checkpoint has a single stack. If it was trained on inputs "
+            "and targets, pass --gin_param=\"run.model_type = 'delimited_lm'\"."
+        )
+        return "lm"
+    if model_type not in _MODEL_TYPES:
+        raise InputError(
+            f"{checkpoint.prefix} has model_type {model_type!r:.80}, which Mesh-TF cannot decode.\n"
+            f"An export takes {', '.join(_MODEL_TYPES)}."
+        )
+    return model_type
+
+
+def _complete(config: ModelConfig, checkpoint: Checkpoint, model_type: str, notes: list[str]) -> None:
+    """Makes up from the checkpoint what the config lacks, or all of it where there is none."""
+    mesh_architecture.settle_norms(config, checkpoint.shapes)
+    assumed = mesh_architecture.fill_from_shapes(config, checkpoint.shapes)
+    if model_type == "bitransformer" and not config.from_training:
+        assumed.append("what shapes cannot show, such as the norms' epsilon, is as in T5")
+        notes.append(
+            f"No operative config describes the model, so its shapes do. Assumed: {'; '.join(assumed)}."
+        )
+    elif assumed:
+        notes.append(f"The config does not say, so it was assumed that {assumed[0]}.")
+    if not any(key[1:] == ("make_layer_stack", "layers") for key in config.bindings):
+        raise InputError(
+            f"{checkpoint.prefix} is not a plain T5, so its shapes do not settle its architecture.\n"
+            "Put the operative_config.gin of its training beside it, or pass that as --gin_file."
+        )
+
+
+def _own_decoding(bindings: Sequence[Binding], checkpoint: Checkpoint, model_type: str) -> Decoding:
+    decoding = mesh_bindings.decoding_from(b for b in bindings if not mesh_bindings.is_sampling(b))
+    decoding = dataclasses.replace(decoding, beam_scoring="mesh")
+    tables = [shape for name, shape in checkpoint.shapes.items() if name.endswith("/positional_embedding")]
+    if not tables:
+        return decoding
+    # Learned positions end somewhere, and a decoder-only model spends them on both sides.
+    policy, positions = decoding_rules.resolve(decoding), min(shape[-2] for shape in tables)
+    is_one_stack = model_type.endswith("lm")
+    outputs = min(policy.defaults.max_decode_length, positions // 2 if is_one_stack else positions)
+    inputs = min(policy.max_input_length, positions - outputs if is_one_stack else positions)
+    return dataclasses.replace(decoding, max_input_length=inputs, max_decode_length=outputs)
+
+
+def _tensors(
+    checkpoint: Checkpoint, plain: Architecture | None, config: ModelConfig
+) -> dict[str, LazyTensor]:
+    def lazy(shape: Shape, variable: str, transposed: bool) -> LazyTensor:
+        load = functools.partial(
+            _load, checkpoint.prefix, variable, checkpoint.shapes[variable], transposed, shape
+        )
+        return LazyTensor(f"{variable} in {checkpoint.prefix}", shape, load)
+
+    if plain is None:  # Mesh-TF checks these against the model when it builds it.
+        return {name: lazy(shape, name, False) for name, shape in checkpoint.shapes.items()}
+    shapes = plain.tensor_shapes()
+    variables = {
+        name: mesh_architecture.variable_of(name, shape, plain, config) for name, shape in shapes.items()
+    }
+    check_tensors(
+        checkpoint.prefix,
+        {variable: shape for variable, shape, _ in variables.values()},
+        checkpoint.shapes,
+        "Copy the checkpoint again with the operative_config.gin of the same run, "
+        "or correct the config with --gin_param.",
+    )
+    return {name: lazy(shapes[name], variable, flip) for name, (variable, _, flip) in variables.items()}
+
+
+def _load(prefix: str, variable: str, stored: Shape, transposed: bool, shape: Shape) -> np.ndarray:
+    values = mesh_checkpoint.load(prefix, variable, stored)
+    return np.ascontiguousarray(values.T if transposed else values).reshape(shape)

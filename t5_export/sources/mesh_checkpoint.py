@@ -1,0 +1,174 @@
+"""Finds a Mesh-TF checkpoint among a directory's files, and reads its variables one at a time."""
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from t5_export import files
+from t5_export.errors import InputError
+from t5_export.model import Shape
+
+_FILE = re.compile(r"(?P<name>.+?)\.(?:index|meta|data-\d{5}-of-(?P<shards>\d{5}))")
+_STEP = re.compile(r"-(\d+)$")
+# Optimizer slots, the step counter, and the teacher of a distilled model.
+_NOT_WEIGHTS = re.compile(r"(_slot_(v|vr|vc|m)|/adam_[mv]|_momentum_v|^global_step)$|^teacher/")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    prefix: str
+    step: int | None
+    files: tuple[str, ...]
+    shapes: Mapping[str, Shape]  # Of the weights alone.
+    dtype: str
+    notes: tuple[str, ...]
+
+
+def is_checkpoint_file(name: str) -> bool:
+    return _FILE.fullmatch(name) is not None
+
+
+def split(location: str) -> tuple[str, str | None]:
+    """The directory, and the checkpoint's name if `location` is its prefix or one of its files."""
+    if files.is_dir(location):
+        return location, None
+    directory, name = os.path.split(location)
+    match = _FILE.fullmatch(name)
+    return directory or ".", match["name"] if match else name
+
+
+def survey(directory: str) -> dict[str, dict[str, bool]]:
+    """For each checkpoint, oldest first: the files that it needs, and whether each is there."""
+    listing = set(files.list_dir(directory))
+    shard_counts: dict[str, int] = {}
+    for match in filter(None, map(_FILE.fullmatch, sorted(listing))):
+        shard_counts[match["name"]] = int(match["shards"] or shard_counts.get(match["name"], 0))
+    found = {}
+    for name in sorted(shard_counts, key=lambda name: (_step(name) or 0, name.startswith("model.ckpt"))):
+        count = shard_counts[name]
+        shards = [f"{name}.data-{index:05d}-of-{count:05d}" for index in range(count)] or [f"{name}.data-*"]
+        found[name] = {file: file in listing for file in (f"{name}.index", *shards)}
+    return found
+
+
+def find(location: str, step: int) -> Checkpoint:
+    """The checkpoint of that step or, for -1, the highest whose files are all there."""
+    directory, named = split(location)
+    found = survey(directory)
+    complete = [name for name, needed in found.items() if all(needed.values())]
+    name = _choose(directory, list(found), complete, named, step)
+    prefix = os.path.join(directory, name)
+    others = [other for other in map(_step, complete) if other not in (None, _step(name))]
+    fix = f"Copy every {name}.* file" + (
+        f", or export the complete step {others[-1]} with --checkpoint_step={others[-1]}." if others else "."
+    )
+    if missing := [file for file, is_there in found[name].items() if not is_there]:
+        listed = ", ".join(missing[:5]) + (f" and {len(missing) - 5} more" if missing[5:] else "")
+        raise InputError(f"{prefix} is incomplete: {listed} {'are' if missing[1:] else 'is'} missing.\n{fix}")
+    notes = []
+    if named is None and step == -1:
+        if name != (newest := list(found)[-1]):
+            notes.append(f"{newest} lacks some of its files, so {name} was read.")
+        elif (recorded := _recorded_name(directory)) not in (None, name):
+            notes.append(f"The `checkpoint` file is stale: it names {recorded}, and the newest is {name}.")
+    paths = tuple(os.path.join(directory, file) for file in found[name])
+    shapes, dtype = _read_index(prefix, paths, fix)
+    return Checkpoint(prefix, _step(name), paths, shapes, dtype, tuple(notes))
+
+
+def load(prefix: str, name: str, shape: Shape) -> np.ndarray:
+    """Opens the checkpoint anew: training may have deleted or replaced it since it was found."""
+    import tensorflow as tf
+
+    try:
+        values = _reader(prefix).get_tensor(name)
+    except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
+        raise unreadable(prefix, error) from error
+    if values.shape != shape:
+        raise unreadable(prefix, ValueError(f"{name} has changed its shape"))
+    return values
+
+
+def unreadable(prefix: str, error: Exception) -> InputError:
+    directory, name = os.path.split(prefix)
+    if not files.is_dir(directory) or not all(survey(directory).get(name, {name: False}).values()):
+        return InputError(
+            f"{prefix} was deleted while it was being read, as training does with older checkpoints.\n"
+            "Export again, or copy the checkpoint's files to a directory of their own first."
+        )
+    cause = str(error).strip().splitlines()[0]
+    return InputError(
+        f"{prefix} is damaged or still being written: {cause}\n"
+        "Let the training or the copy finish, copy it again, or choose another --checkpoint_step."
+    )
+
+
+def _step(name: str) -> int | None:
+    match = _STEP.search(name)
+    return int(match[1]) if match else None
+
+
+def _choose(directory: str, names: list[str], complete: list[str], named: str | None, step: int) -> str:
+    if not names:
+        raise InputError(
+            f"{directory} holds no checkpoint.\nCopy the model.ckpt-STEP.index and .data-* files into it."
+        )
+    if named is not None and step not in (-1, _step(named)):
+        raise InputError(f"--model_dir names {named}, but --checkpoint_step is {step}.\nGive only one.")
+    wanted = [name for name in names if named in (None, name) and step in (-1, _step(name))]
+    if not wanted:
+        steps = ", ".join(name if _step(name) is None else str(_step(name)) for name in names)
+        raise InputError(
+            f"{directory} has no checkpoint {named or f'at step {step}'}. The steps there are: {steps}.\n"
+            "Choose one with --checkpoint_step, or leave it out for the newest."
+        )
+    return ([name for name in wanted if name in complete] or wanted)[-1]
+
+
+def _recorded_name(directory: str) -> str | None:
+    """What the `checkpoint` file calls the newest, less the training machine's directories."""
+    path = os.path.join(directory, "checkpoint")
+    if not files.exists(path) or files.is_dir(path):
+        return None
+    content = files.read_bytes(path).decode(errors="replace")
+    match = re.search(r'\bmodel_checkpoint_path: *"(.*)"', content)
+    return re.split(r"[/\\]", match[1])[-1] if match else None
+
+
+def _reader(prefix: str) -> Any:
+    import tensorflow as tf
+
+    return tf.compat.v1.train.NewCheckpointReader(prefix)
+
+
+def _read_index(prefix: str, paths: tuple[str, ...], fix: str) -> tuple[dict[str, Shape], str]:
+    import tensorflow as tf
+
+    try:
+        sizes = [files.size(path) for path in paths]
+        for path, size in zip(paths, sizes, strict=True):
+            if size < 1024 and files.read_bytes(path).startswith(_LFS_POINTER):
+                raise InputError(f"{path} is a Git LFS pointer, not the file itself.\nRun `git lfs pull`.")
+        reader = _reader(prefix)
+        shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+    except (tf.errors.OpError, ValueError, RuntimeError, IndexError, OSError) as error:
+        raise unreadable(prefix, error) from error
+    needed = sum(math.prod(shapes[name]) * dtype.size for name, dtype in dtypes.items() if dtype != tf.string)
+    if needed > sum(sizes[1:]):
+        raise InputError(
+            f"{prefix} is truncated or still being written: its .data files hold {sum(sizes[1:]):,} bytes "
+            f"of the {needed:,} that its index lists.\n{fix}"
+        )
+    weights = {name: tuple(shapes[name]) for name in sorted(shapes) if not _NOT_WEIGHTS.search(name)}
+    if not any(re.search(r"(^|/)(encoder|decoder|transformer|shared)/", name) for name in weights):
+        raise InputError(
+            f"{prefix} is not a Mesh-TF transformer: its variables have names such as "
+            f"{next(iter(weights or shapes), 'nothing')}.\nGive --model_dir a directory that t5 trained."
+        )
+    return weights, dtypes[max(weights, key=lambda name: math.prod(weights[name]))].name

@@ -1,0 +1,212 @@
+"""Finds a Mesh-TF model's vocabulary. Its checkpoint does not hold one, and its config only points."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from t5_export import files, isolation
+from t5_export.errors import InputError
+from t5_export.gin_syntax import Binding
+from t5_export.runtime.tokenizer import EOS_ID, FIRST_BYTE_ID, Vocabulary
+from t5_export.sources.operative_config import last_value, references_in
+from t5_export.sources.request import SourceRequest
+from t5_export.upstream import tasks
+from t5_export.upstream.tasks import VocabularySpec
+
+_SENTINELS = 100
+_WORD_START = "\u2581"
+_BYTE_IDS = FIRST_BYTE_ID + 256
+_TASK_TAKERS = ("get_vocabulary", "get_sentencepiece_model_path", "mesh_train_dataset_fn")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Standard:
+    name: str
+    pattern: str  # Of its paths in T5's bucket.
+    repository: str  # Where the hub has the same file.
+    rows: int
+
+
+_STANDARD = (
+    _Standard("T5's", r"gs://t5-data/vocabs/cc_all\.32000(\.100extra)?/.*", "google-t5/t5-small", 32_128),
+    _Standard("mT5's", r"gs://t5-data/vocabs/mc4\.250000(\.100extra)?/.*", "google/mt5-small", 250_112),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Found:
+    sentencepiece_model: bytes | None  # As in the file. None is bytes.
+    extra_ids: int
+    path: str | None = None
+    notes: tuple[str, ...] = ()
+
+    def vocabulary(self) -> Vocabulary:
+        """With the sentinels that seqio adds: pieces of their own, numbered downward from the last id."""
+        if self.sentencepiece_model is None:
+            return Vocabulary("mesh", None, _BYTE_IDS + self.extra_ids)
+        model = _parse(self.sentencepiece_model, self.path)
+        for index in reversed(range(self.extra_ids)):
+            kind = model.SentencePiece.USER_DEFINED
+            model.pieces.add(piece=f"{_WORD_START}<extra_id_{index}>", score=0.0, type=kind)
+        return Vocabulary("mesh", model.SerializeToString(), len(model.pieces))
+
+
+def task_name(bindings: Sequence[Binding]) -> str | None:
+    """`bindings` include the definitions of macros."""
+    name = last_value(bindings, _TASK_TAKERS, "mixture_or_task_name")
+    name = name if isinstance(name, str) else last_value(bindings, ["MIXTURE_NAME"], "")
+    return name if isinstance(name, str) else None
+
+
+def is_standard(spec: VocabularySpec) -> bool:
+    return any(re.fullmatch(standard.pattern, spec.path or "") for standard in _STANDARD)
+
+
+def find(
+    request: SourceRequest,
+    directory: str,
+    bindings: Sequence[Binding],
+    rows: int | None,
+    registered: VocabularySpec | None = None,
+) -> Found:
+    """From the flag, the config, the task, the directory, or last the embedding's size.
+
+    `registered` is the task's vocabulary, where the caller has the task at hand.
+    """
+    extra_ids = last_value(bindings, ["SentencePieceVocabulary"], "extra_ids")
+    if extra_ids is not None and not (type(extra_ids) is int and 0 <= extra_ids <= (rows or 2**20)):
+        raise InputError(f"SentencePieceVocabulary.extra_ids cannot be {extra_ids!r:.80}.\nT5's is 100.")
+    if request.vocabulary:
+        return _from_file(request.vocabulary, extra_ids, rows)
+    task = task_name(bindings)
+    spec = _from_config(bindings, extra_ids) or registered
+    notes = []
+    if spec is None and task and request.module_imports:
+        spec = isolation.run(tasks.vocabulary_after_imports, request.module_imports, task)
+        if spec is None:
+            notes.append(f"--module_import did not register the task {task!r}.")
+    found = _from_spec(spec, directory, rows) if spec else _from_directory(directory, extra_ids, rows)
+    found = found or _from_size(directory, task, rows)
+    return dataclasses.replace(found, notes=(*notes, *found.notes))
+
+
+def _from_config(bindings: Sequence[Binding], extra_ids: int | None) -> VocabularySpec | None:
+    named = repr(list(references_in(last_value(bindings, ["run"], "vocabulary"))))
+    if "ByteVocabulary" in named:
+        return VocabularySpec(is_bytes=True, extra_ids=0)
+    if re.search("t2t_vocabulary|tfds_vocabulary|separate_vocabularies", named):
+        raise InputError(
+            f"the model's vocabulary is {named[1:-1]}, and an export takes one SentencePiece model or bytes.\n"
+            "If it is a single SentencePiece file after all, pass that as --vocabulary."
+        )
+    path = last_value(bindings, ["SentencePieceVocabulary"], "sentencepiece_model_file")
+    return VocabularySpec(path=path, extra_ids=extra_ids) if isinstance(path, str) else None
+
+
+def _from_spec(spec: VocabularySpec, directory: str, rows: int | None) -> Found:
+    if spec.is_bytes or spec.content is not None:
+        return Found(spec.content, spec.extra_ids or 0, notes=spec.notes)
+    assert spec.path is not None
+    # A config does not get to send us to a bucket, unless the model is in one anyway.
+    may_look = not files.is_remote(spec.path) or spec.path.split(":")[0] == directory.split(":")[0]
+    if may_look and _is_file(spec.path):
+        return _from_file(spec.path, spec.extra_ids, rows, *spec.notes)
+    if _is_file(beside := os.path.join(directory, re.split(r"[/\\]", spec.path)[-1])):
+        return _from_file(
+            beside, spec.extra_ids, rows, f"The vocabulary is {beside}, in place of {spec.path}."
+        )
+    for standard in _STANDARD:
+        if re.fullmatch(standard.pattern, spec.path):
+            note = f"The vocabulary is the hub's copy, in {standard.repository}, of {spec.path}."
+            return _from_hub(standard, None if "100extra" in spec.path else spec.extra_ids, rows, note)
+    if found := _from_directory(directory, spec.extra_ids, rows):
+        return found
+    raise InputError(
+        f"the model's vocabulary, {spec.path}, is out of reach.\n"
+        "Pass that path or a copy of the file as --vocabulary, or put it in the model directory."
+    )
+
+
+def _from_directory(directory: str, extra_ids: int | None, rows: int | None) -> Found | None:
+    names = [name for name in files.list_dir(directory) if name.endswith((".model", ".spm"))]
+    paths = [path for name in names if _is_file(path := os.path.join(directory, name))]
+    if len({files.read_bytes(path) for path in paths}) > 1:
+        raise InputError(
+            f"{directory} holds several vocabularies: {', '.join(names)}.\nChoose one with --vocabulary."
+        )
+    return _from_file(paths[0], extra_ids, rows, f"The vocabulary is {paths[0]}.") if paths else None
+
+
+def _from_size(directory: str, task: str | None, rows: int | None) -> Found:
+    fix = "pass its SentencePiece file as --vocabulary" + (
+        f", or the module that registers the task {task!r} as --module_import." if task else "."
+    )
+    assumed = f"Assumed {{}} vocabulary, since the embedding has its {rows} rows. If the model has another, "
+    if rows == 384:
+        return Found(None, 0, notes=(assumed.format("ByT5's byte") + fix,))
+    for standard in _STANDARD:
+        if rows == standard.rows:
+            name = f"{standard.name} standard (from {standard.repository} on the hub)"
+            return _from_hub(standard, None, rows, assumed.format(name) + fix)
+    raise InputError(f"nothing in {directory} says which vocabulary the model has.\nPlease {fix}")
+
+
+def _from_hub(standard: _Standard, extra_ids: int | None, rows: int | None, note: str) -> Found:
+    from t5_export.sources import hub
+
+    try:
+        path = hub.download_file(standard.repository, "spiece.model")
+    except InputError as error:
+        raise InputError(
+            f"the model needs {standard.name} standard vocabulary, and {str(error).splitlines()[0]}\n"
+            f"Copy spiece.model from {standard.repository} on the hub, and pass it as --vocabulary."
+        ) from error
+    return dataclasses.replace(_from_file(path, extra_ids, rows), notes=(note,))
+
+
+def _from_file(path: str, extra_ids: int | None, rows: int | None, *notes: str) -> Found:
+    content = files.read_bytes(path)
+    pieces = _parse(content, path).pieces
+    if any(piece.piece == f"{_WORD_START}<extra_id_0>" for piece in pieces):
+        extra_ids = 0
+    elif extra_ids is None:
+        extra_ids = _SENTINELS if rows is None or len(pieces) + _SENTINELS <= rows else 0
+        # The table is padded to a multiple of 128, which may leave room for sentinels that it never had.
+        if extra_ids and (rows is None or rows - len(pieces) < 128) and len(pieces) != 32_000:
+            notes += (
+                f"Assumed T5's {_SENTINELS} sentinels after the vocabulary's {len(pieces)} pieces. "
+                'If training had another number, pass --gin_param="SentencePieceVocabulary.extra_ids = N".',
+            )
+    return Found(content, extra_ids, path, notes)
+
+
+def _parse(content: bytes, path: str | None) -> Any:
+    import sentencepiece
+    from sentencepiece import sentencepiece_model_pb2
+
+    try:
+        end_id = sentencepiece.SentencePieceProcessor(model_proto=content).eos_id() if content else None
+    except RuntimeError:
+        end_id = None
+    if end_id is None:
+        raise InputError(
+            f"{path} is not a SentencePiece model, or is cut short.\n"
+            "Pass the .model file, not the .vocab one or a Git LFS pointer, as --vocabulary."
+        )
+    if end_id != EOS_ID:
+        raise InputError(
+            f"{path or 'the vocabulary'} ends a text with id {end_id}, and Mesh-TF stops only at id {EOS_ID}.\n"
+            "Pass the vocabulary that the model was trained with, made with --pad_id=0 --eos_id=1 --unk_id=2."
+        )
+    return sentencepiece_model_pb2.ModelProto.FromString(content)
+
+
+def _is_file(path: str) -> bool:
+    try:
+        return (
+            files.exists(path) and not files.is_dir(path) if files.is_remote(path) else os.path.isfile(path)
+        )
+    except OSError:
+        return False
