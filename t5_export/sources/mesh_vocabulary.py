@@ -87,7 +87,7 @@ def find(
         spec = isolation.run(tasks.vocabulary_after_imports, request.module_imports, task)
         if spec is None:
             notes.append(f"--module_import did not register the task {task!r}.")
-    found = _from_spec(spec, directory, rows) if spec else _from_directory(directory, extra_ids, rows)
+    found = from_spec(spec, directory, rows) if spec else _from_directory(directory, extra_ids, rows)
     found = found or _from_size(directory, task, rows)
     return dataclasses.replace(found, notes=(*notes, *found.notes))
 
@@ -105,7 +105,7 @@ def _from_config(bindings: Sequence[Binding], extra_ids: int | None) -> Vocabula
     return VocabularySpec(path=path, extra_ids=extra_ids) if isinstance(path, str) else None
 
 
-def _from_spec(spec: VocabularySpec, directory: str, rows: int | None) -> Found:
+def from_spec(spec: VocabularySpec, directory: str, rows: int | None) -> Found:
     if spec.is_bytes or spec.content is not None:
         return Found(spec.content, spec.extra_ids or 0, notes=spec.notes)
     assert spec.path is not None

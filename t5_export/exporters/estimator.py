@@ -1,0 +1,82 @@
+"""The estimator engine: Mesh-TF's own graph, which covers every architecture that Mesh-TF has."""
+
+import dataclasses
+import os
+import tempfile
+from typing import ClassVar
+
+from t5_export.errors import InputError
+from t5_export.exporters.base import Exporter, Plan, Writer
+from t5_export.model import Model, T5Model
+from t5_export.upstream.decoding_support import beyond_mesh
+
+_LARGEST_BATCH = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class EstimatorWriter(Writer):
+    engine: ClassVar[str] = "estimator"
+
+    model: T5Model
+    instance_key: bool = False
+    batch_size: int = 1
+    score: bool = False
+
+    def write(self, directory: str) -> tuple[str, ...]:
+        _check_decoding(self.model)
+        from t5_export import batch_lifting
+        from t5_export.upstream import estimator_graph, mesh_model
+
+        mesh_model.load(self.model)
+        # Mesh-TF ends a beam search by its batch's longest input, so there each row goes alone.
+        is_search = self.model.policy.defaults.beam_size > 1
+        batch_sizes = {"serving_default": 1 if is_search else self.batch_size}
+        if self.score:
+            batch_sizes["score"] = self.batch_size
+        lifted = batch_lifting.LiftedModel(self.instance_key, keeps_seeds=False)
+        for name, batch_size in batch_sizes.items():
+            # Inside the staging directory, so that whatever clears that up clears this too.
+            with tempfile.TemporaryDirectory(dir=directory) as scratch:
+                fixed = estimator_graph.export(
+                    self.model, os.path.join(scratch, "fixed"), batch_size, name == "score"
+                )
+                lifted.add(name, fixed, "serving_default", batch_size)
+        lifted.save(directory)
+        if is_search and self.batch_size > 1:
+            return ("Beam search runs one row at a time, so that a row's length limit is its own.",)
+        return ()
+
+    def needs(self) -> tuple[int, int]:
+        # Mesh-TF holds each weight as stored and again in float32, and lifting makes a third copy.
+        weights = 4 * self.model.parameter_count
+        return weights + weights // 8, 3 * weights + 10**9
+
+
+@dataclasses.dataclass(frozen=True)
+class EstimatorExporter(Exporter):
+    target: ClassVar[str] = "saved_model"
+    engines: ClassVar[tuple[str, ...]] = ("estimator",)
+
+    batch_size: int = 1  # Rows computed at once. A request may have any number.
+    score: bool = False  # Adds the `score` signature.
+    instance_key: bool = False
+
+    def plan(self, model: Model) -> Plan:
+        assert isinstance(model, T5Model)
+        if model.mesh is None:
+            raise InputError(
+                f"the estimator engine needs a Mesh-TF checkpoint, and {model.source.location} is not one.\n"
+                "Use --engine=native."
+            )
+        if type(self.batch_size) is not int or not 1 <= self.batch_size <= _LARGEST_BATCH:
+            raise InputError(
+                f"EstimatorExporter.batch_size must be from 1 to {_LARGEST_BATCH}, not {self.batch_size!r}."
+            )
+        _check_decoding(model)
+        return Plan((EstimatorWriter(model, self.instance_key, self.batch_size, self.score),))
+
+
+def _check_decoding(model: T5Model) -> None:
+    if settings := beyond_mesh(model, model.policy.defaults):
+        fix = "Leave that out, or use --engine=native." if model.architecture else "Leave that out."
+        raise InputError(f"Mesh-TF's estimator cannot decode this model with {', '.join(settings)}.\n{fix}")

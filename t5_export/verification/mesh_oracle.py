@@ -1,0 +1,85 @@
+"""The real Mesh-TF and seqio as the oracle, in float32."""
+
+import dataclasses
+import importlib.metadata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from t5_export.model import T5Model
+from t5_export.runtime.options import Options
+from t5_export.runtime.tokenizer import EOS_ID, bytes_read
+from t5_export.upstream.decoding_support import beyond_mesh
+from t5_export.verification.oracle import Answer, Answers, Question
+
+_ROWS_AT_ONCE = 8
+
+
+def memory_needed(model: T5Model) -> int:
+    """Mesh-TF holds each weight as stored and again in float32, and transposes some as it runs."""
+    return int(2.25 * 4 * model.parameter_count) + 2 * 10**9
+
+
+def answer(model: T5Model, question: Question) -> Answers:
+    from t5_export.upstream import mesh_model
+    from t5_export.upstream.mesh_session import MeshSession
+
+    recipe, policy = model.mesh, model.policy
+    assert recipe
+    built, vocabulary = mesh_model.load(model), mesh_model.vocabulary(recipe)
+
+    def ids_of(text: str, length: int, ends: bool = True) -> list[int]:
+        ids = vocabulary.encode(text.encode(errors="replace")[: bytes_read(length)].decode(errors="replace"))
+        return [*ids[: length - 1], EOS_ID] if ends else list(ids[:length])
+
+    inputs = [
+        ids_of(text, policy.max_input_length, mesh_model.ends_inputs(recipe)) for text in question.prompts
+    ]
+    rows = [Answer(ids) for ids in inputs]
+    # Padding changes nothing in a plain T5. In other models it may, so they get the export's length.
+    input_length = max(map(len, inputs)) if model.architecture else policy.max_input_length
+    batch_size = _even_batch_size(len(inputs))
+    options = None if question.options is None or beyond_mesh(model, question.options) else question.options
+    is_asked_in_full = bool(model.architecture and question.greedy_length)
+
+    with mesh_model.explained(model):
+        session = MeshSession(built, input_length)
+        if options:
+            search = session.decoder(1 if options.beam_size > 1 else batch_size, options, policy)
+        if is_asked_in_full:
+            targets = [ids_of(text, policy.decode_length_limit) for text in question.targets]
+            greedy = session.decoder(batch_size, Options(max_decode_length=question.greedy_length), policy)
+            force = session.forcer(batch_size, max(question.greedy_length, *map(len, targets)))
+        session.start(recipe.checkpoint)
+
+    if is_asked_in_full:
+        greedy_ids = [_until_end(ids) for ids in greedy(inputs)["ids"]]
+        forced, own = force(inputs, targets), force(inputs, greedy_ids)
+        for index, (row, target, ids) in enumerate(zip(rows, targets, greedy_ids, strict=True)):
+            rows[index] = dataclasses.replace(
+                row,
+                embedding=forced["embedding"][index],
+                target_ids=target,
+                target_log_probs=forced["log_probs"][index, : len(target)].tolist(),
+                target_top_ids=forced["top_ids"][index, : len(target)].tolist(),
+                greedy_ids=ids,
+                greedy_text=vocabulary.decode(ids),
+                greedy_log_probs=own["log_probs"][index, : len(ids)].tolist(),
+                greedy_margins=own["margins"][index, : len(ids)].tolist(),
+            )
+    if options:
+        texts = [vocabulary.decode(_until_end(ids)) for ids in search(inputs)["ids"]]
+        rows = [dataclasses.replace(row, searched_text=text) for row, text in zip(rows, texts, strict=True)]
+    return Answers(f"Mesh-TF {importlib.metadata.version('mesh-tensorflow')}", rows)
+
+
+def _even_batch_size(count: int) -> int:
+    """Mesh-TF's batch is fixed, so a last one that is nearly empty costs as much as a full one."""
+    batches = -(-count // _ROWS_AT_ONCE)
+    return -(-count // batches)
+
+
+def _until_end(ids: np.ndarray | Sequence[Any]) -> list[int]:
+    found = [int(token) for token in ids]
+    return found[: found.index(EOS_ID) + 1] if EOS_ID in found else found
