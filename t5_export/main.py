@@ -72,6 +72,8 @@ def _dispatch(arguments: list[str]) -> int:
                 f"The commands are {', '.join(COMMANDS)}; a checkpoint is named with --model_dir."
             )
         return command.run(options)
+    if not paths and (implied := os.environ.get(getattr(command, "PATH_VARIABLE", ""))):
+        paths = [implied]
     if len(paths) != 1:
         raise InputError(f"{name} takes one PATH, and got {len(paths)}.\nRun `t5-export {name} PATH`.")
     return command.run(os.path.expanduser(paths[0]), options)
