@@ -1,0 +1,5 @@
+"""Placeholder until the reader lands."""
+
+
+def recognizes(request: object) -> bool:
+    return False

@@ -1,0 +1,64 @@
+"""The files of a Hugging Face model, in a directory or on the hub."""
+
+import os
+from typing import Any
+
+from t5_export import files
+from t5_export.errors import InputError
+from t5_export.sources import hub
+
+
+class Folder:
+    """Finds files by name, downloads only those asked for, and remembers which were found."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._repository = hub.Repository(name) if hub.is_name(name) and not files.exists(name) else None
+        self._paths: dict[str, str | None] = {}
+
+    @property
+    def is_on_hub(self) -> bool:
+        return self._repository is not None
+
+    @property
+    def found(self) -> list[str]:
+        return [path for path in self._paths.values() if path]
+
+    @property
+    def directory(self) -> str:
+        return os.path.dirname(self.found[0]) if self._repository else self.name
+
+    def find(self, filename: str) -> str | None:
+        if filename not in self._paths:
+            path = os.path.join(self.name, filename)
+            if self._repository:
+                self._paths[filename] = self._repository.download(filename)
+            else:
+                # A link into a cache that is gone is a damaged file, not one that the model does without.
+                self._paths[filename] = path if files.exists(path) or os.path.islink(path) else None
+        return self._paths[filename]
+
+    def json(self, filename: str) -> dict[str, Any]:
+        """Empty where there is no such file."""
+        if (path := self.find(filename)) is None:
+            return {}
+        refuse_lfs_pointer(path)
+        return files.read_json(path)
+
+
+def first_bytes(path: str, count: int) -> bytes:
+    try:
+        with files.open_binary(path) as stream:
+            return stream.read(count)
+    except OSError as error:
+        raise InputError(
+            f"cannot read {path}: {error.strerror}.\nCheck the path and its permissions."
+        ) from error
+
+
+def refuse_lfs_pointer(path: str) -> None:
+    if first_bytes(path, 64).startswith(b"version https://git-lfs."):
+        raise InputError(
+            f"{path} is a Git LFS pointer, not the file that it points to.\n"
+            "Run `git lfs pull` in that repository, or give --model_dir the model's hub name."
+        )
