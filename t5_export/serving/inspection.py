@@ -144,7 +144,7 @@ def _readable(facts: Table) -> dict[str, Any]:
         elif name == "parameters" and isinstance(value, int):
             table[name] = f"{value:,}"
         elif name == "checks" and isinstance(value, list):
-            table |= {check.get("name"): check.get("detail") for check in value if isinstance(check, dict)}
+            table |= {str(check.get("name")): check.get("detail") for check in value if type(check) is dict}
         elif value not in (None, "", [], {}):
             table[name] = _readable(value) if isinstance(value, Mapping) else value
     return table

@@ -13,8 +13,9 @@ from google.protobuf import message, text_format
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 from tensorflow.python.framework import op_def_registry
+from tensorflow.python.util import deprecation
 
-from t5_export import files
+from t5_export import batch_lifting, files
 from t5_export.errors import InputError
 from t5_export.runtime.interface import Signature, TensorSpec
 
@@ -107,8 +108,16 @@ def _describe_graph(meta_graph: Any, directory: str) -> MetaGraph:
         ),
         device_pins=dict(collections.Counter(node.device for node in every_node if is_pinned(node.device))),
         missing_files=tuple(_missing_files(meta_graph, directory, not _VARIABLE_OPS.isdisjoint(ops))),
-        hides_fixed_batch=False,
+        hides_fixed_batch=_hides_fixed_batch(meta_graph),
     )
+
+
+def _hides_fixed_batch(meta_graph: Any) -> bool:
+    try:
+        with deprecation.silence():
+            return batch_lifting.is_liftable(meta_graph)
+    except (AssertionError, LookupError, TypeError, ValueError):  # Its nodes do not form a graph.
+        return False
 
 
 def _specs(tensors: Mapping[str, Any]) -> dict[str, TensorSpec]:

@@ -1,0 +1,33 @@
+"""Describes a checkpoint, an export or anyone's SavedModel, without running it.
+
+A SavedModel is also checked against the rules of --platform. Exit status 1 means that one failed.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from t5_export.cli.flags import Flag
+
+FLAGS = (
+    Flag(
+        "platform",
+        str,
+        None,
+        "Whose rules a SavedModel must keep. Default: vertex.",
+        choices=("ml_engine", "vertex", "tf_serving"),
+    ),
+    Flag("json", bool, False, "Print JSON."),
+    Flag("checkpoint_step", int, -1, "The step of a checkpoint; -1 is the highest complete one."),
+    Flag("vocabulary", str, None, "A SentencePiece file, where a checkpoint does not name one."),
+)
+
+
+def run(path: str, options: Mapping[str, Any]) -> int:
+    from t5_export.serving import inspection
+    from t5_export.sources.request import SourceRequest
+
+    request = SourceRequest(path, options["checkpoint_step"], options["vocabulary"])
+    found = inspection.inspect(request, options["platform"])
+    print(json.dumps(found.to_json(), indent=2) if options["json"] else found)
+    return 0 if found.passed else 1

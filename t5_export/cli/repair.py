@@ -1,0 +1,31 @@
+"""Rewrites anyone's SavedModel so that the cloud accepts it, and checks that its answers are unchanged.
+
+Drops the TPU metagraph, clears device pins and lifts MtfModel.export's fixed batch size. The original
+is never modified. Prints the published directory.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from t5_export.cli.flags import Flag
+from t5_export.errors import InputError
+
+FLAGS = (
+    Flag("export_dir", str, None, "The repaired model is published below it, as the next version."),
+    Flag("verify_inputs", str, None, "A file of texts, one a line, to compare the answers on."),
+    Flag("verify_request", list, (), "A file with the JSON of a predict request to compare the answers on."),
+)
+
+
+def run(path: str, options: Mapping[str, Any]) -> int:
+    from t5_export import files, progress
+    from t5_export.serving import repair
+
+    if not options["export_dir"]:
+        raise InputError("repair needs --export_dir.\nName the directory to publish the repaired model in.")
+    lines = files.read_text(options["verify_inputs"]).split("\n") if options["verify_inputs"] else []
+    probes = repair.Probes(tuple(filter(str.strip, lines)), tuple(options["verify_request"] or ()))
+    result = repair.repair(path, options["export_dir"], probes)
+    progress.say(str(result))
+    print(result.path)
+    return 0

@@ -1,0 +1,33 @@
+import importlib
+
+import pytest
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command in this process, with its flags' defaults. Returns its exit status and stdout."""
+
+    def run(name, path, **options):
+        module = importlib.import_module(f"t5_export.cli.{name}")
+        defaults = {flag.name: flag.default for flag in module.FLAGS}
+        assert set(options) <= set(defaults)
+        capsys.readouterr()
+        status = module.run(str(path), defaults | options)
+        return status, capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def two_metagraphs(tmp_path_factory):
+    from tests.builders import saved_models
+
+    return saved_models.tpu_estimator_export(tmp_path_factory.mktemp("tpu_estimator"))
+
+
+@pytest.fixture(scope="session")
+def sound_model(tmp_path_factory):
+    """Shared: copy it before changing it."""
+    from tests.builders import saved_models
+
+    return saved_models.word_scorer(tmp_path_factory.mktemp("sound") / "it's a $model; really")

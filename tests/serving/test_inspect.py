@@ -1,0 +1,133 @@
+import dataclasses
+import json
+import os
+import shutil
+
+import pytest
+import tensorflow as tf
+
+from t5_export import files
+from t5_export.errors import CheckFailed, InputError
+from t5_export.serving import platform_rules, saved_model_files
+from tests.builders import saved_models
+
+
+@pytest.fixture
+def copy(sound_model, tmp_path):
+    return shutil.copytree(sound_model, str(tmp_path / "1"))
+
+
+@pytest.fixture
+def rules(command):
+    """The rules that do not pass, by name."""
+
+    def inspect(path, platform="tf_serving"):
+        status, output = command("inspect", path, platform=platform, json=True)
+        found = {rule["rule"]: rule for rule in json.loads(output)["rules"] if rule["status"] != "pass"}
+        assert all(rule["fix"] for rule in found.values())
+        assert status == any(rule["status"] == "fail" for rule in found.values())
+        return {name: f"{rule['status']}: {rule['detail']}" for name, rule in found.items()}
+
+    return inspect
+
+
+def test_a_sound_model_is_described_and_passes(command, sound_model):
+    status, table = command("inspect", os.path.dirname(sound_model))
+    assert status == 0
+    assert "input  words   string [None]" in table
+    assert "output values  float32 [None]" in table
+    assert "Passes the rules of Vertex AI" in table
+    assert command("inspect", f"{sound_model}/saved_model.pb") == (0, table)
+
+
+def test_a_missing_key_warns_only_where_there_are_batch_jobs(rules, sound_model):
+    assert rules(sound_model, "tf_serving") == {}
+    assert rules(sound_model, "vertex")["instance key"].startswith("warn")
+    assert platform_rules.check_export(sound_model) == []
+
+
+def test_two_serve_graphs_fail_in_the_cloud_but_load_in_tf_serving(command, rules, two_metagraphs):
+    for platform in ("ml_engine", "vertex"):
+        assert "exactly one metagraph with tag: serve" in rules(two_metagraphs, platform)["tags"]
+    assert rules(two_metagraphs, "tf_serving") == {}
+    assert "TPUPartitionedCall" in command("inspect", two_metagraphs)[1]
+    with pytest.raises(CheckFailed, match="repair"):
+        platform_rules.check_export(two_metagraphs)
+
+
+def test_a_fixed_outer_dimension_fails(rules, tmp_path):
+    fixed = saved_models.word_scorer(tmp_path / "fixed", batch=8)
+    assert rules(fixed)["outer dimension"].startswith("fail: serving_default/words is string [8]")
+    scalar = saved_models.word_scorer(tmp_path / "scalar", through=tf.reduce_sum)
+    assert rules(scalar) == {"outer dimension": "fail: serving_default/values is float32 []"}
+
+
+def test_python_ops_fail_and_are_not_run(rules, tmp_path):
+    calls = []
+    model = saved_models.word_scorer(
+        tmp_path / "python", through=lambda values: tf.py_function(calls.append, [values], tf.float32)
+    )
+    assert rules(model) == {"ops": "fail: ops that call Python, which a server lacks: EagerPyFunc"}
+    assert not calls
+
+
+def test_xla_warns(rules, tmp_path):
+    model = saved_models.word_scorer(tmp_path / "xla", through=tf.function(tf.exp, jit_compile=True))
+    assert rules(model) == {"ops": "warn: The graph needs XLA"}
+
+
+def test_a_custom_op_inside_a_function_fails_and_its_name_stays_text(command, rules, copy):
+    saved_models.edit_ops(copy, "ResourceGather", op="Mine\x1b[2J")
+    assert "neither TensorFlow nor TF Text: Mine" in rules(copy)["ops"]
+    assert "\x1b" not in command("inspect", copy)[1]
+
+
+@pytest.mark.parametrize(
+    ("device", "fails"),
+    [
+        ("/device:GPU:0", True),
+        ("/job:worker/task:3", True),
+        ("/job:tpu_worker/device:CPU:0", True),
+        ("/device:CPU:1", True),
+        ("/cpu:0", False),
+        ("/job:localhost/replica:0/task:0/device:CPU:0", False),
+    ],
+)
+def test_only_devices_that_a_server_may_lack_are_pins(rules, copy, device, fails):
+    saved_models.edit_ops(copy, "ResourceGather", device=device)
+    assert list(rules(copy)) == ["devices"] * fails
+
+
+@pytest.mark.parametrize(
+    "name", ["variables/variables.index", "variables/variables.data-00000-of-00001", "assets/words.txt"]
+)
+def test_a_missing_file_is_named(rules, copy, name):
+    os.remove(os.path.join(copy, name))
+    assert rules(copy) == {"files": f"fail: missing: {name}"}
+
+
+def test_size_only_warns(sound_model):
+    large = dataclasses.replace(saved_model_files.describe(sound_model), size_bytes=501 * 10**6)
+    warnings = {found.rule: found.detail for found in platform_rules.require(large, "ml_engine", "it")}
+    assert "500.0 MB" in warnings["size"]
+
+
+@pytest.mark.parametrize("content", [b"", b"not a model"])
+def test_a_damaged_graph_is_an_input_error(command, copy, content):
+    with open(f"{copy}/saved_model.pb", "wb") as stream:
+        stream.write(content)
+    with pytest.raises(InputError, match="saved_model.pb"):
+        command("inspect", copy)
+
+
+def test_the_text_format_is_read(rules, copy):
+    with open(f"{copy}/saved_model.pbtxt", "w") as stream:
+        stream.write(str(saved_model_files.read_proto(copy)))
+    os.remove(f"{copy}/saved_model.pb")
+    assert rules(copy) == {}
+
+
+def test_a_remote_path_is_read(rules, sound_model):
+    for name in files.walk(sound_model):
+        files.copy(f"{sound_model}/{name}", f"ram://inspect/7/{name}")
+    assert rules("ram://inspect") == {}
