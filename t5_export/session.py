@@ -1,16 +1,20 @@
 """Runs any SavedModel the way TensorFlow Serving does: in a session, by signature name."""
 
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_text  # noqa: F401  Registers the SentencePiece ops.
+from tensorflow.python.saved_model import loader_impl
 
 from t5_export.errors import InputError
 from t5_export.runtime.interface import Arrays, LoadedExport, Signature, TensorSpec
 from t5_export.runtime.options import OptionError
+
+with warnings.catch_warnings(action="ignore"):
+    import tensorflow_text  # noqa: F401  Registers the SentencePiece ops.
 
 
 def _specs(tensors: Mapping[str, Any]) -> dict[str, TensorSpec]:
@@ -36,7 +40,8 @@ class SavedModelSession(LoadedExport):
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
         try:
             with self._session.graph.as_default():
-                meta_graph = tf.compat.v1.saved_model.load(self._session, ["serve"], directory)
+                # The public function around this class only adds a deprecation warning.
+                meta_graph = loader_impl.SavedModelLoader(directory).load(self._session, ["serve"])
         except (OSError, RuntimeError, ValueError, tf.errors.OpError) as error:
             raise InputError(
                 f"{directory} does not load: {str(error).strip().splitlines()[0]}\n"

@@ -11,6 +11,7 @@ from t5_export.exporters.base import Exporter
 # Class name to module. The first for a family and a target is that pair's default.
 REGISTRY = {
     "SavedModelExporter": "saved_model",
+    "OnnxExporter": "onnx",
     "EstimatorExporter": "estimator",
 }
 

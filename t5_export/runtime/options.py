@@ -38,10 +38,13 @@ class Options:
     early_stopping: int = 0  # transformers' False, True and "never" are 0, 1 and 2.
 
     @property
+    def is_constrained(self) -> bool:
+        return bool(self.min_decode_length or self.no_repeat_ngram_size or self.repetition_penalty != 1)
+
+    @property
     def is_plain_greedy(self) -> bool:
         """Whether the likeliest token is always the one taken."""
-        is_constrained = self.min_decode_length or self.no_repeat_ngram_size or self.repetition_penalty != 1
-        return self.beam_size == 1 and not self.temperature and not is_constrained
+        return self.beam_size == 1 and not self.temperature and not self.is_constrained
 
 
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))

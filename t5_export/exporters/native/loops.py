@@ -23,7 +23,6 @@ def while_loop(condition: Callable[[Any], tf.Tensor], body: Callable[[Any], Any]
         [state],
         shape_invariants=[shapes],
         parallel_iterations=1,
-        return_same_structure=True,
     )[0]
 
 

@@ -1,0 +1,42 @@
+"""The ONNX target: two graphs, one weight file, and the runtime that drives them."""
+
+import dataclasses
+from typing import ClassVar
+
+from t5_export import quantization
+from t5_export.exporters.base import Exporter, Plan, Writer
+from t5_export.model import Model, T5Model
+from t5_export.quantization import Precision
+
+
+@dataclasses.dataclass(frozen=True)
+class OnnxWriter(Writer):
+    engine: ClassVar[str] = "native"
+
+    model: T5Model
+    precision: Precision
+
+    def write(self, directory: str) -> tuple[str, ...]:
+        from t5_export.exporters.onnx import saving
+
+        kept = quantization.matrices_kept_in_float(self.model, self.precision)
+        saving.save(self.model, directory, self.precision.bits, kept)
+        return quantization.notes_on(kept)
+
+    def needs(self) -> tuple[int, int]:
+        stored = self.precision.stored_bytes(self.model)
+        return stored, stored + 10**9
+
+
+@dataclasses.dataclass(frozen=True)
+class OnnxExporter(Exporter):
+    target: ClassVar[str] = "onnx"
+
+    quantize: str = "none"
+
+    def plan(self, model: Model) -> Plan:
+        assert isinstance(model, T5Model)
+        model.plain_architecture()
+        attempts = quantization.attempts(self.quantize)
+        writers = tuple(OnnxWriter(model, precision) for precision in attempts)
+        return Plan(writers, is_quantized=attempts[0].bits is not None)

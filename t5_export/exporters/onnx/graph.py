@@ -1,0 +1,111 @@
+"""A small builder of ONNX graphs whose weights lie in one shared file."""
+
+from collections.abc import Sequence
+from typing import IO, Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+WEIGHTS_FILE = "weights.bin"
+# Pinned, because the onnx package writes a newer IR than older runtimes read.
+_IR_VERSION = 9
+_OPSETS = {"": 18, "com.microsoft": 1}
+_ALIGNMENT = 4096  # Lets ONNX Runtime map a tensor where it lies.
+
+Dimensions = Sequence[int | str]
+
+
+class WeightFile:
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self.tensors: dict[str, Any] = {}
+
+    def add(self, name: str, values: np.ndarray) -> None:
+        values = np.ascontiguousarray(values)
+        self._stream.write(bytes(-self._stream.tell() % _ALIGNMENT))
+        tensor = onnx.TensorProto(
+            name=name,
+            dims=values.shape,
+            data_type=helper.np_dtype_to_tensor_dtype(values.dtype),
+            data_location=onnx.TensorProto.EXTERNAL,
+        )
+        for key, value in (
+            ("location", WEIGHTS_FILE),
+            ("offset", self._stream.tell()),
+            ("length", values.nbytes),
+        ):
+            tensor.external_data.add(key=key, value=str(value))
+        self._stream.write(values.data)
+        self.tensors[name] = tensor
+
+
+class Graph:
+    """Values are names. Any other argument of an op becomes a constant: int64 or float32 unless it has a dtype."""
+
+    def __init__(self, name: str, weights: WeightFile) -> None:
+        self._name = name
+        self._weights = weights
+        self._nodes: list[Any] = []
+        self._inputs: list[Any] = []
+        self._outputs: list[Any] = []
+        self._initializers: dict[str, Any] = {}
+        self._renamed: dict[str, str] = {}
+
+    def has_weight(self, name: str) -> bool:
+        return name in self._weights.tensors
+
+    def weight_shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._weights.tensors[name].dims)
+
+    def weight(self, name: str) -> str:
+        self._initializers[name] = self._weights.tensors[name]
+        return name
+
+    def input(self, name: str, dtype: type, shape: Dimensions) -> str:
+        self._inputs.append(_value_info(name, dtype, shape))
+        return name
+
+    def output(self, name: str, value: str, dtype: type, shape: Dimensions) -> None:
+        # Renamed and not copied: a cache must be written where the caller bound it.
+        self._renamed[value] = name
+        self._outputs.append(_value_info(name, dtype, shape))
+
+    def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+        return self.ops(kind, (True,), *inputs, **attributes)[0]
+
+    def ops(self, kind: str, wanted: Sequence[bool], *inputs: Any, **attributes: Any) -> list[str]:
+        """An op with several outputs, of which the `wanted` are returned. `kind` may lead with its domain."""
+        domain, _, kind = kind.rpartition(".")
+        name = f"{kind}_{len(self._nodes)}"
+        outputs = [f"{name}:{index}" if is_wanted else "" for index, is_wanted in enumerate(wanted)]
+        values = [value if isinstance(value, str) else self._constant(value) for value in inputs]
+        self._nodes.append(helper.make_node(kind, values, outputs, name, domain=domain, **attributes))
+        return [output for output in outputs if output]
+
+    def _constant(self, value: Any) -> str:
+        array = np.asarray(value)
+        if not hasattr(value, "dtype") and array.dtype.kind == "f":
+            array = array.astype(np.float32)
+        name = f"{array.dtype}:{array.tolist()}"
+        self._initializers[name] = numpy_helper.from_array(array, name)
+        return name
+
+    def save(self, path: str) -> None:
+        for node in self._nodes:
+            node.input[:] = [self._renamed.get(value, value) for value in node.input]
+            node.output[:] = [self._renamed.get(value, value) for value in node.output]
+        graph = helper.make_graph(
+            self._nodes, self._name, self._inputs, self._outputs, self._initializers.values()
+        )
+        opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items()]
+        model = helper.make_model(
+            graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="t5_export"
+        )
+        with open(path, "wb") as stream:
+            stream.write(model.SerializeToString())
+        onnx.checker.check_model(path)
+
+
+def _value_info(name: str, dtype: type, shape: Dimensions) -> Any:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)

@@ -1,0 +1,55 @@
+"""Fills an ONNX export's directory."""
+
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Collection
+
+from t5_export import runtime
+from t5_export.exporters.onnx import weights
+from t5_export.exporters.onnx.graph import WEIGHTS_FILE, Graph, WeightFile
+from t5_export.exporters.onnx.transformer import Transformer
+from t5_export.model import T5Model
+from t5_export.quantization import balancing
+from t5_export.runtime.config import CONFIG_FILE, DECODER_FILE, ENCODER_FILE, Config
+
+_RUNTIME_PACKAGE = "t5_runtime"
+_REQUIREMENTS = "numpy>=1.24\nonnxruntime>=1.23\nsentencepiece>=0.2\n"
+
+
+def save(model: T5Model, directory: str, bits: int | None, kept_in_float: Collection[str]) -> None:
+    architecture = model.plain_architecture()
+    with open(os.path.join(directory, WEIGHTS_FILE), "wb") as stream:
+        file = WeightFile(stream)
+        weights.write(balancing.balanced(model) if bits else model, file, bits, kept_in_float)
+    encoder = Graph("encoder", file)
+    Transformer(architecture, encoder).encode()
+    encoder.save(os.path.join(directory, ENCODER_FILE))
+    if architecture.decoder_layers:
+        decoder = Graph("decoder", file)
+        Transformer(architecture, decoder).decode()
+        decoder.save(os.path.join(directory, DECODER_FILE))
+    config = Config(
+        policy=model.policy,
+        vocab_size=architecture.vocab_size,
+        d_model=architecture.d_model,
+        d_ff=architecture.d_ff,
+        num_heads=architecture.num_heads,
+        head_size=weights.head_size(architecture),
+        decoder_layers=architecture.decoder_layers,
+    )
+    with open(os.path.join(directory, CONFIG_FILE), "w", encoding="utf-8") as text:
+        json.dump(dataclasses.asdict(config), text, indent=2)
+    model.vocabulary.save(directory)
+    _copy_runtime(directory)
+
+
+def _copy_runtime(directory: str) -> None:
+    source, copy = os.path.dirname(runtime.__file__), os.path.join(directory, _RUNTIME_PACKAGE)
+    os.mkdir(copy)
+    for name in os.listdir(source):
+        if name.endswith(".py"):
+            shutil.copyfile(os.path.join(source, name), os.path.join(copy, name))
+    with open(os.path.join(directory, "requirements.txt"), "w", encoding="utf-8") as text:
+        text.write(_REQUIREMENTS)

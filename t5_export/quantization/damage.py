@@ -1,0 +1,35 @@
+"""Finds the matrices that rounding hurts most."""
+
+import math
+
+import numpy as np
+
+from t5_export import quantization
+from t5_export.exporters import layout
+from t5_export.model import T5Model
+from t5_export.quantization import calibration
+
+
+def worst_matrices(model: T5Model, bits: int, share: float) -> tuple[str, ...]:
+    """That share of the graphs' matrices whose products on the built-in text change the most when rounded."""
+    errors: dict[str, float] = {}
+
+    def measure(name: str, x: np.ndarray, matrix: np.ndarray) -> None:
+        exact = x @ matrix
+        rounded = _rounded(x.T, 8).T @ _rounded(matrix, bits)
+        errors[name] = float(
+            np.mean(np.linalg.norm(rounded - exact, axis=1) / (np.linalg.norm(exact, axis=1) + 1e-20))
+        )
+
+    calibration.observe(model, measure)
+    architecture = model.plain_architecture()
+    fused = layout.fused_matrices(architecture)
+    if architecture.decoder_layers:
+        fused[architecture.head_name] = (architecture.head_name,)
+    ranked = sorted(fused, key=lambda name: -max(errors[part] for part in fused[name]))
+    return tuple(ranked[: math.ceil(share * len(ranked))])
+
+
+def _rounded(matrix: np.ndarray, bits: int) -> np.ndarray:
+    levels, scales = quantization.quantize(matrix, bits, len(matrix))
+    return (levels * scales)[0]
