@@ -1,16 +1,14 @@
 """Reads config.json and generation_config.json."""
 
-import math
 import re
 from collections.abc import Mapping
-from typing import Any
 
-from t5_export import files
 from t5_export.decoding import Decoding
 from t5_export.errors import InputError
 from t5_export.model import Architecture, LazyTensor
 from t5_export.sources.hf_folder import Folder
 from t5_export.sources.hf_weights import EMBEDDING, FIRST_QUERY, HEAD
+from t5_export.sources.json_settings import Settings
 
 _FAMILIES = ("t5", "mt5", "umt5")
 _ALIASES = {
@@ -45,43 +43,6 @@ _NOT_APPLIED = {
 _DEFAULT_MAX_LENGTH = 20
 
 
-class Settings:
-    """A JSON config, whose values are checked as they are taken. A null is the same as no value."""
-
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self.values = {key: value for key, value in files.read_json(path).items() if value is not None}
-
-    def refuse(self, key: str, expected: str) -> InputError:
-        return InputError(
-            f"{self.path}: {key} must be {expected}, not {str(self.values[key])[:60]!r}.\nMend that line."
-        )
-
-    def whole(self, key: str, default: Any = None, least: int = 1) -> Any:
-        value = self.number(key, default)
-        if key in self.values and (value != int(value) or not least <= value < 2**31):
-            raise self.refuse(key, f"a whole number of at least {least}")
-        return value and int(value)
-
-    def number(self, key: str, default: Any = None) -> Any:
-        value = self.values.get(key, default)
-        if key in self.values and (type(value) not in (int, float) or not abs(value) < math.inf):
-            raise self.refuse(key, "a number, without quotes")
-        return value
-
-    def flag(self, key: str, default: Any = None) -> Any:
-        value = self.values.get(key, default)
-        if key in self.values and value not in (True, False):
-            raise self.refuse(key, "true or false, without quotes")
-        return value if value is None else bool(value)
-
-    def text(self, key: str, default: Any = None) -> Any:
-        value = self.values.get(key, default)
-        if key in self.values and not isinstance(value, str):
-            raise self.refuse(key, "text")
-        return value
-
-
 class Config(Settings):
     """config.json."""
 
@@ -96,7 +57,8 @@ class Config(Settings):
         if self.family not in _FAMILIES:
             kind = f"a {self.family!r} model" if self.family else "no known kind of model"
             raise InputError(
-                f"{path} describes {kind}, not a T5.\nGive --model_dir a T5, Flan-T5, mT5, UMT5 or ByT5 model."
+                f"{path} describes {kind}, not a T5.\n"
+                "Give --model_dir a T5, Flan-T5, mT5, UMT5 or ByT5 model."
             )
         if task := re.search(r"For(\w+Classification|QuestionAnswering)", self.classes):
             raise InputError(

@@ -1,4 +1,4 @@
-"""Turns the steps of a transformers tokenizer into a `Vocabulary`: rewriting rules and SentencePiece models."""
+"""Turns the steps of a transformers tokenizer into a `Vocabulary`: rules and SentencePiece models."""
 
 import base64
 import dataclasses

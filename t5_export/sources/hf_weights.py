@@ -62,7 +62,8 @@ def _shards(folder: Folder, index: str) -> list[str]:
     shards = sorted(set(places.values()))
     if missing := [shard for shard in shards if not folder.find(shard)]:
         raise InputError(
-            f"{folder.name} is incomplete: {', '.join(missing)} is missing.\nCopy every file that {index} lists."
+            f"{folder.name} is incomplete: {', '.join(missing)} is missing.\n"
+            f"Copy every file that {index} lists."
         )
     return shards
 

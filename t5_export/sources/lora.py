@@ -9,9 +9,9 @@ import numpy as np
 from t5_export.errors import InputError
 from t5_export.model import LazyTensor
 from t5_export.sources import hf_weights, tensor_checks
-from t5_export.sources.hf_config import Settings
 from t5_export.sources.hf_folder import Folder
 from t5_export.sources.hf_weights import EMBEDDING, HEAD, Tensors
+from t5_export.sources.json_settings import Settings
 
 CONFIG_NAME = "adapter_config.json"
 FILE_NAMES = ("adapter_model.safetensors", "adapter_model.bin")

@@ -71,12 +71,14 @@ def tiny_model(vocab_size, family="T5", head="ForConditionalGeneration", seed=0,
     with torch.no_grad():
         for name, weight in model.named_parameters():
             weight.normal_()
-            if "layer_norm" in name:
+            if name == "decoder.final_layer_norm.weight":
+                weight.copy_(weight.sign() + 0.1 * weight)  # Or a tied model would repeat its last token.
+            elif "layer_norm" in name:
                 weight.mul_(0.1).add_(1)
             elif name.endswith(".q.weight"):
                 weight.mul_(1.5 * (config.d_model * config.d_kv) ** -0.5)
-            elif name.endswith((".o.weight", ".wo.weight")):
-                weight.mul_(3 * weight.shape[1] ** -0.5)
+            elif name.endswith(".wo.weight"):
+                weight.mul_(2 * weight.shape[1] ** -0.5)
             elif name != "shared.weight" and "relative_attention_bias" not in name:
                 weight.mul_(weight.shape[1] ** -0.5)
         if hasattr(model, "lm_head"):
@@ -86,12 +88,17 @@ def tiny_model(vocab_size, family="T5", head="ForConditionalGeneration", seed=0,
 
 def _make_it_end(model, torch):
     """Takes away the tokens that would win whatever the input, and lets the end token win now and then."""
-    inputs, outputs = torch.randint(3, 100, (2, 32, 12))
-    states = model(input_ids=inputs, decoder_input_ids=outputs, output_hidden_states=True)
-    mean = states.decoder_hidden_states[-1].mean((0, 1))
     head = model.lm_head.weight
-    head -= torch.outer(head @ mean, mean) / mean.dot(mean)
-    head[1] *= 2.2
+    head[140:] *= 0.7  # Mostly sentinels, which make dull text.
+    inputs, outputs = torch.randint(3, 140, (2, 48, 12))
+    outputs[:, 0] = 0
+    states = model(input_ids=inputs, decoder_input_ids=outputs, output_hidden_states=True)
+    states = states.decoder_hidden_states[-1]
+    for usual in (states.mean((0, 1)), states[:, 0].mean(0) - states.mean((0, 1))):
+        head[1:] -= torch.outer(head[1:] @ usual, usual) / usual.dot(usual)
+    logits = states.flatten(0, 1) @ head.T
+    head[1] /= (logits[:, 1] / logits[:, 2:].amax(1)).quantile(0.85)
+    head[1] -= logits[:, 2:].amax(1).mean() * usual / usual.dot(usual)  # But seldom at the first step.
 
 
 def tiny_t5(directory, **config_overrides):

@@ -1,0 +1,55 @@
+"""Typed access to a checkpoint's JSON configs."""
+
+import math
+from typing import Any
+
+from t5_export import files
+from t5_export.errors import InputError
+
+
+class Settings:
+    """A JSON config, whose values are checked as they are taken. A null is the same as no value."""
+
+    def __init__(self, path: str, values: dict[str, Any] | None = None) -> None:
+        self.path = path
+        values = files.read_json(path) if values is None else values
+        self.values = {key: value for key, value in values.items() if value is not None}
+
+    def require(self, *keys: str) -> None:
+        if missing := [key for key in keys if key not in self.values]:
+            raise InputError(f"{self.path} lacks {' and '.join(missing)}.\nUse the file that training wrote.")
+
+    def section(self, key: str) -> "Settings":
+        self.require(key)
+        if not isinstance(self.values[key], dict):
+            raise self.refuse(key, "an object")
+        return Settings(self.path, self.values[key])
+
+    def refuse(self, key: str, expected: str) -> InputError:
+        return InputError(
+            f"{self.path}: {key} must be {expected}, not {str(self.values[key])[:60]!r}.\nMend that line."
+        )
+
+    def whole(self, key: str, default: Any = None, least: int = 1) -> Any:
+        value = self.number(key, default)
+        if key in self.values and (value != int(value) or not least <= value < 2**31):
+            raise self.refuse(key, f"a whole number of at least {least}")
+        return value and int(value)
+
+    def number(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key, default)
+        if key in self.values and (type(value) not in (int, float) or not abs(value) < math.inf):
+            raise self.refuse(key, "a number, without quotes")
+        return value
+
+    def flag(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key, default)
+        if key in self.values and value not in (True, False):
+            raise self.refuse(key, "true or false, without quotes")
+        return value if value is None else bool(value)
+
+    def text(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key, default)
+        if key in self.values and not isinstance(value, str):
+            raise self.refuse(key, "text")
+        return value
