@@ -51,6 +51,7 @@ def from_hub(model_dir: str, output_dir: str) -> None:
         config = json.load(stream)
     shards = [safetensors.safe_open(path, "np") for path in glob.glob(f"{glob.escape(source)}/*.safetensors")]
     shard_of = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118  Not a dict.
+    tied = config.get("tie_word_embeddings", True)
     activations = {"relu": "relu", "gated-gelu": ["gelu", "linear"]}
     mesh_writer.configure(
         ["models/t5.1.0.small.gin"],
@@ -59,7 +60,7 @@ def from_hub(model_dir: str, output_dir: str) -> None:
                 *(f"{key} = {config[key]}" for key in ("d_model", "d_ff", "d_kv", "num_heads", "num_layers")),
                 f"decoder/make_layer_stack.num_layers = {config.get('num_decoder_layers') or '%num_layers'}",
                 f"DenseReluDense.activation = {activations[config.get('feed_forward_proj', 'relu')]!r}",
-                f"Unitransformer.shared_embedding_and_softmax_weights = {config.get('tie_word_embeddings', True)}",
+                f"Unitransformer.shared_embedding_and_softmax_weights = {tied}",
                 "get_variable_dtype.master_dtype = 'float32'",
                 _LENGTHS,
             ]

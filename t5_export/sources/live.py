@@ -1,4 +1,4 @@
-"""Reads a live `MtfModel`. It only looks: the model, its TPU and the notebook's gin state stay as they are."""
+"""Reads a live `MtfModel`. It only looks: the model, its TPU and gin's state stay as they are."""
 
 import dataclasses
 import os

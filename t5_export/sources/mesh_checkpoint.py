@@ -1,10 +1,12 @@
 """Finds a Mesh-TF checkpoint among a directory's files, and reads its variables one at a time."""
 
+import contextlib
 import dataclasses
 import math
 import os
 import re
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -87,12 +89,25 @@ def load(prefix: str, name: str, shape: Shape) -> np.ndarray:
     import tensorflow as tf
 
     try:
-        values = _reader(prefix).get_tensor(name)
+        with _reader(prefix) as reader:
+            values = reader.get_tensor(name)
     except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
         raise unreadable(prefix, error) from error
     if values.shape != shape:
         raise unreadable(prefix, ValueError(f"{name} has changed its shape"))
     return values
+
+
+@contextlib.contextmanager
+def openable(prefix: str) -> Iterator[str]:
+    """TensorFlow takes a prefix for a glob, so a directory such as run[lr=0.1] is reached through a link."""
+    directory, name = os.path.split(prefix)
+    if files.is_remote(prefix) or not re.search(r"[][*?\\]", directory):
+        yield prefix
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        os.symlink(os.path.abspath(directory), link := os.path.join(scratch, "model"))
+        yield os.path.join(link, name)
 
 
 def unreadable(prefix: str, error: Exception) -> InputError:
@@ -141,10 +156,12 @@ def _recorded_name(directory: str) -> str | None:
     return re.split(r"[/\\]", match[1])[-1] if match else None
 
 
-def _reader(prefix: str) -> Any:
+@contextlib.contextmanager
+def _reader(prefix: str) -> Iterator[Any]:
     import tensorflow as tf
 
-    return tf.compat.v1.train.NewCheckpointReader(prefix)
+    with openable(prefix) as path:
+        yield tf.compat.v1.train.NewCheckpointReader(path)
 
 
 def _read_index(prefix: str, paths: tuple[str, ...], fix: str) -> tuple[dict[str, Shape], str]:
@@ -155,8 +172,8 @@ def _read_index(prefix: str, paths: tuple[str, ...], fix: str) -> tuple[dict[str
         for path, size in zip(paths, sizes, strict=True):
             if size < 1024 and files.read_bytes(path).startswith(_LFS_POINTER):
                 raise InputError(f"{path} is a Git LFS pointer, not the file itself.\nRun `git lfs pull`.")
-        reader = _reader(prefix)
-        shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+        with _reader(prefix) as reader:
+            shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
     except (tf.errors.OpError, ValueError, RuntimeError, IndexError, OSError) as error:
         raise unreadable(prefix, error) from error
     needed = sum(math.prod(shapes[name]) * dtype.size for name, dtype in dtypes.items() if dtype != tf.string)

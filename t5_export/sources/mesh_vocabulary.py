@@ -98,7 +98,7 @@ def _from_config(bindings: Sequence[Binding], extra_ids: int | None) -> Vocabula
         return VocabularySpec(is_bytes=True, extra_ids=0)
     if re.search("t2t_vocabulary|tfds_vocabulary|separate_vocabularies", named):
         raise InputError(
-            f"the model's vocabulary is {named[1:-1]}, and an export takes one SentencePiece model or bytes.\n"
+            f"the model's vocabulary is {named[1:-1]}, and an export takes one SentencePiece or bytes.\n"
             "If it is a single SentencePiece file after all, pass that as --vocabulary."
         )
     path = last_value(bindings, ["SentencePieceVocabulary"], "sentencepiece_model_file")
@@ -197,7 +197,7 @@ def _parse(content: bytes, path: str | None) -> Any:
         )
     if end_id != EOS_ID:
         raise InputError(
-            f"{path or 'the vocabulary'} ends a text with id {end_id}, and Mesh-TF stops only at id {EOS_ID}.\n"
+            f"{path or 'the vocabulary'} ends a text with id {end_id}, but Mesh-TF stops at id {EOS_ID}.\n"
             "Pass the vocabulary that the model was trained with, made with --pad_id=0 --eos_id=1 --unk_id=2."
         )
     return sentencepiece_model_pb2.ModelProto.FromString(content)

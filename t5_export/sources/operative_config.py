@@ -19,8 +19,10 @@ from t5_export.upstream import catalog
 STACKS = ("encoder", "decoder")
 
 # Mesh-TF looks an activation's name up among all of its functions.
-_ACTIVATIONS = ("linear", "relu", "gelu", "swish", "elu", "selu", "sigmoid", "tanh", "softplus")
-_ACTIVATIONS += ("leaky_relu", "squared_relu", "square", "abs", "sin", "cos", "exp", "identity")
+_ACTIVATIONS = (
+    *("linear", "identity", "relu", "leaky_relu", "squared_relu", "gelu", "swish", "elu", "selu"),
+    *("sigmoid", "tanh", "softplus", "square", "abs", "sin", "cos", "exp"),
+)
 _TRAINING_ONLY = re.compile(
     r"(\w*dropout_rate|label_smoothing|z_loss\w*|loss_(fn|denominator|on_targets_only)|recompute_grads"
     r"|teacher_checkpoint)"
@@ -62,7 +64,7 @@ def part_name(reference: Any) -> str | None:
     if not isinstance(reference, Reference) or reference.evaluate:
         return None
     part = catalog.model_part(reference.name)
-    return part and part.name
+    return part.name if part else None
 
 
 class ModelConfig:
@@ -160,6 +162,7 @@ def _check_literals(binding: Binding, argument: Any, value: Any) -> None:
             _check_literals(binding, argument, item)
     elif isinstance(value, dict):
         for key, item in value.items():  # A layer's own arguments.
+            _check_literals(binding, None, key)
             _check_literals(binding, key, item)
     elif isinstance(value, float | complex) and not math.isfinite(abs(value)):
         raise InputError(f"{binding.location}: {binding.name} must be finite.\nMend the config.")

@@ -6,6 +6,7 @@ from typing import Any
 
 from t5_export.model import T5Model
 from t5_export.runtime.tokenizer import EOS_ID, bytes_read
+from t5_export.sources import mesh_checkpoint
 from t5_export.upstream import mesh_model
 
 # isort: split
@@ -63,7 +64,7 @@ def export(model: T5Model, directory: str, batch_size: int, scores: bool) -> str
     def predict(**arguments: Any) -> Any:
         return mesh_model.decode(arguments["model"], arguments["features"]["inputs"], policy.defaults, policy)
 
-    with mesh_model.explained(model):
+    with mesh_model.explained(model), mesh_checkpoint.openable(recipe.checkpoint) as checkpoint:
         # With no TPU, the estimator is made with export_to_tpu=False. Its model_dir is never read.
         estimator = t5.models.MtfModel(
             model_dir=directory,
@@ -75,6 +76,4 @@ def export(model: T5Model, directory: str, batch_size: int, scores: bool) -> str
             autostack=False,  # Stacked variables would differ between signatures, and so not be shared.
             extra_gin_bindings=[],
         ).estimator(_Vocabulary(pieces, recipe.vocab_size), disable_tpu=True, score_in_predict_mode=scores)
-        return os.fsdecode(
-            estimator.export_saved_model(directory, serving_input, checkpoint_path=recipe.checkpoint)
-        )
+        return os.fsdecode(estimator.export_saved_model(directory, serving_input, checkpoint_path=checkpoint))

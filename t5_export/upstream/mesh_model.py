@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from t5_export import progress
+from t5_export import isolation, progress
 from t5_export.errors import InputError
 from t5_export.model import MeshRecipe, T5Model
 from t5_export.runtime.options import Options, Policy
@@ -76,7 +76,7 @@ def explained(model: T5Model) -> Iterator[None]:
         ArithmeticError,
         RuntimeError,
     ) as error:
-        if os.environ.get("T5_EXPORT_VERBOSE"):
+        if os.environ.get(isolation.VERBOSE_VARIABLE):
             raise
         if not tf.io.gfile.exists(f"{model.mesh.checkpoint}.index"):
             raise mesh_checkpoint.unreadable(model.mesh.checkpoint, error) from error
