@@ -12,7 +12,9 @@ from t5_export.exporters.base import Exporter
 REGISTRY = {
     "SavedModelExporter": "saved_model",
     "OnnxExporter": "onnx",
+    "TritonExporter": "triton",
     "EstimatorExporter": "estimator",
+    "ElmoExporter": "elmo",
 }
 
 

@@ -19,6 +19,7 @@ _FILE = re.compile(r"(?P<name>.+?)\.(?:index|meta|data-\d{5}-of-(?P<shards>\d{5}
 _STEP = re.compile(r"-(\d+)$")
 # Optimizer slots, the step counter, and the teacher of a distilled model.
 _NOT_WEIGHTS = re.compile(r"(_slot_(v|vr|vc|m)|/adam_[mv]|_momentum_v|^global_step)$|^teacher/")
+_TRANSFORMER_SCOPES = r"(^|/)(encoder|decoder|transformer|shared)/"
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -59,8 +60,11 @@ def survey(directory: str) -> dict[str, dict[str, bool]]:
     return found
 
 
-def find(location: str, step: int) -> Checkpoint:
-    """The checkpoint of that step or, for -1, the highest whose files are all there."""
+def find(location: str, step: int, scopes: str = _TRANSFORMER_SCOPES) -> Checkpoint:
+    """The checkpoint of that step or, for -1, the highest whose files are all there.
+
+    It is refused unless `scopes` matches the name of one of its variables.
+    """
     directory, named = split(location)
     found = survey(directory)
     complete = [name for name, needed in found.items() if all(needed.values())]
@@ -80,7 +84,7 @@ def find(location: str, step: int) -> Checkpoint:
         elif (recorded := _recorded_name(directory)) not in (None, name):
             notes.append(f"The `checkpoint` file is stale: it names {recorded}, and the newest is {name}.")
     paths = tuple(os.path.join(directory, file) for file in found[name])
-    shapes, dtype = _read_index(prefix, paths, fix)
+    shapes, dtype = _read_index(prefix, paths, fix, scopes)
     return Checkpoint(prefix, _step(name), paths, shapes, dtype, tuple(notes))
 
 
@@ -164,7 +168,7 @@ def _reader(prefix: str) -> Iterator[Any]:
         yield tf.compat.v1.train.NewCheckpointReader(path)
 
 
-def _read_index(prefix: str, paths: tuple[str, ...], fix: str) -> tuple[dict[str, Shape], str]:
+def _read_index(prefix: str, paths: tuple[str, ...], fix: str, scopes: str) -> tuple[dict[str, Shape], str]:
     import tensorflow as tf
 
     try:
@@ -183,7 +187,7 @@ def _read_index(prefix: str, paths: tuple[str, ...], fix: str) -> tuple[dict[str
             f"of the {needed:,} that its index lists.\n{fix}"
         )
     weights = {name: tuple(shapes[name]) for name in sorted(shapes) if not _NOT_WEIGHTS.search(name)}
-    if not any(re.search(r"(^|/)(encoder|decoder|transformer|shared)/", name) for name in weights):
+    if not any(re.search(scopes, name) for name in weights):
         raise InputError(
             f"{prefix} is not a Mesh-TF transformer: its variables have names such as "
             f"{next(iter(weights or shapes), 'nothing')}.\nGive --model_dir a directory that t5 trained."
