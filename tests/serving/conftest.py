@@ -2,6 +2,8 @@ import importlib
 
 import pytest
 
+import t5_export
+
 
 @pytest.fixture
 def command(capsys):
@@ -31,3 +33,20 @@ def sound_model(tmp_path_factory):
     from tests.builders import saved_models
 
     return saved_models.word_scorer(tmp_path_factory.mktemp("sound") / "it's a $model; really")
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory):
+    from tests.builders import huggingface
+
+    directory = tmp_path_factory.mktemp("checkpoint")
+    huggingface.tiny_t5(directory)
+    return directory
+
+
+@pytest.fixture(scope="session")
+def triton_repository(tiny_checkpoint, tmp_path_factory):
+    """Shared: copy it before changing it."""
+    directory = tmp_path_factory.mktemp("triton") / "my models"
+    options = {"max_decode_length": 12, "decode_length_limit": 20_000}
+    return t5_export.export(tiny_checkpoint, directory, target="triton", **options).path

@@ -131,3 +131,14 @@ def test_a_remote_path_is_read(rules, sound_model):
     for name in files.walk(sound_model):
         files.copy(f"{sound_model}/{name}", f"ram://inspect/7/{name}")
     assert rules("ram://inspect") == {}
+
+
+def test_a_checkpoint_is_described_and_is_no_saved_model(command, tiny_checkpoint):
+    status, output = command("inspect", tiny_checkpoint, json=True)
+    facts = json.loads(output)
+    config = json.loads((tiny_checkpoint / "config.json").read_text())
+    assert (status, facts["kind"]) == (0, "huggingface checkpoint")
+    assert facts["architecture"]["d_ff"] == config["d_ff"]
+    assert facts["size_bytes"] > 4 * facts["parameters"] > 0
+    status, table = command("inspect", tiny_checkpoint, platform="vertex")
+    assert (status, "--target=saved_model" in table) == (1, True)

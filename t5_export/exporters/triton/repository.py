@@ -1,0 +1,209 @@
+"""Publishes into a Triton model repository, which a running server may be reading."""
+
+import contextlib
+import dataclasses
+import fcntl
+import hashlib
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator
+
+from t5_export import files, progress, publishing
+from t5_export.errors import InputError
+from t5_export.exporters.triton import config
+
+INTERFACE_FILE = "triton_interface.txt"
+_CONFIG_FILE = "config.pbtxt"
+_STAMP = "# Written by t5_export ({}). Later exports keep any edits made here.\n"
+_ELSEWHERE = "Choose another --export_dir or TritonExporter.model_name"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Generated:
+    """A text file that we write and the user may edit. Its first line records what we wrote."""
+
+    path: str
+    body: str
+
+    @property
+    def text(self) -> str:
+        return _stamp(self.body) + self.body
+
+    def state(self) -> str:
+        """One of: absent; current (edited or not); outdated; and conflicting, if it is edited as well."""
+        if not files.exists(self.path):
+            return "absent"
+        stamp, _, body = files.read_text(self.path).partition("\n")
+        if f"{stamp}\n" == _stamp(self.body):
+            return "current"
+        return "outdated" if f"{stamp}\n" == _stamp(body) else "conflicting"
+
+
+def _stamp(body: str) -> str:
+    return _STAMP.format(hashlib.sha256(body.encode()).hexdigest()[:12])
+
+
+class Repository(publishing.Destination):
+    def __init__(self, export_dir: str, serving: config.Serving) -> None:
+        super().__init__(export_dir)
+        self._root, self._serving = export_dir, serving
+        self.versions_dir = os.path.join(export_dir, serving.model_name)
+        self._stream_dir = os.path.join(export_dir, serving.stream_name)
+        self._is_remote = files.is_remote(export_dir)
+        self._configs = [
+            _Generated(os.path.join(self.versions_dir, _CONFIG_FILE), config.model_config(serving))
+        ]
+        # Triton downloads each model of a remote repository apart, so one cannot reach another's weights.
+        self._has_stream = serving.stream and not self._is_remote
+        if self._has_stream:
+            self._configs.append(
+                _Generated(os.path.join(self._stream_dir, _CONFIG_FILE), config.stream_config(serving))
+            )
+        if not self._is_remote:
+            self.staging_parent = _out_of_sight(export_dir, self.versions_dir)
+
+    def reported_path(self, version: str) -> str:
+        return self._root
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[str]:
+        self._refuse_conflicts()  # Now, and not only after minutes of work.
+        with super().staging() as staged:
+            yield staged
+
+    def publish(self, staged: str) -> str:
+        scratch = os.path.dirname(staged)
+        runtime_needs = files.read_text(os.path.join(staged, "requirements.txt"))
+        extras = {
+            "requirements.txt": config.requirements(runtime_needs, self._serving),
+            "Dockerfile": config.DOCKERFILE,
+        }
+        with self._locked():
+            self._refuse_conflicts()
+            version = self._publish_model(staged, scratch)
+            if self._has_stream:
+                self._publish_stream(version, scratch)
+            elif self._serving.stream:
+                progress.say(f"  {self._serving.stream_name} is left out: it needs a local repository.")
+            for name, body in extras.items():
+                self._refresh(_Generated(os.path.join(self._root, name), body), scratch)
+        if not self._is_remote and shlex.quote(path := os.path.abspath(self._root)) != path:
+            progress.say(
+                "  Triton's Python backend cannot start from a path with spaces or shell characters:\n"
+                "  give tritonserver a symbolic link to this one, or use the Dockerfile."
+            )
+        return version
+
+    def _publish_model(self, staged: str, scratch: str) -> str:
+        if files.exists(self.versions_dir) or self._is_remote:
+            self._refresh(self._configs[0], scratch)
+            return super().publish(staged)
+        # A model directory without its config or its first version would stop a server from starting.
+        whole = os.path.join(scratch, "model")
+        publishing.Destination(whole).publish(staged)
+        _write(os.path.join(whole, _CONFIG_FILE), self._configs[0].text)
+        os.rename(whole, self.versions_dir)
+        return os.path.join(self.versions_dir, "1")
+
+    def _publish_stream(self, version: str, scratch: str) -> None:
+        whole, number = os.path.join(scratch, "stream"), os.path.basename(version)
+        files.copy(os.path.join(version, "model.py"), os.path.join(whole, number, "model.py"))
+        if not os.path.exists(self._stream_dir):
+            _write(os.path.join(whole, _CONFIG_FILE), self._configs[1].text)
+            os.rename(whole, self._stream_dir)
+            return
+        self._refresh(self._configs[1], scratch)
+        # Deleting a version of the model leaves its twin here, with no weights to load.
+        for twin in publishing.versions(self._stream_dir):
+            name = os.path.basename(twin)
+            if name == number or not os.path.isdir(os.path.join(self.versions_dir, name)):
+                shutil.rmtree(twin)
+        os.rename(os.path.join(whole, number), os.path.join(self._stream_dir, number))
+
+    def _refresh(self, generated: _Generated, scratch: str) -> None:
+        """Touches nothing that is up to date, since a polling server would reload the model for it."""
+        if generated.state() in ("absent", "outdated"):
+            written = os.path.join(scratch, "text")
+            _write(written, generated.text)
+            (files.copy if self._is_remote else os.replace)(written, generated.path)
+
+    def _refuse_conflicts(self) -> None:
+        if publishing.versions(self._root) or publishing.is_complete(self._root):
+            raise InputError(
+                f"{self._root} holds another kind of export, whose versions Triton would take for models.\n"
+                "Choose another --export_dir."
+            )
+        if files.exists(os.path.join(self._root, _CONFIG_FILE)):
+            raise InputError(f"{self._root} is a Triton model.\nGive --export_dir the repository above it.")
+        for version in publishing.versions(self.versions_dir):
+            if cause := self._why_it_would_break(version):
+                raise InputError(
+                    f"this export's config.pbtxt would break {version}: {cause}.\n"
+                    f"{_ELSEWHERE}, or remove the old versions."
+                )
+        for generated in self._configs:
+            if generated.state() == "conflicting":
+                raise InputError(
+                    f"{generated.path} is edited or someone else's, and this export would replace it.\n"
+                    f"{_ELSEWHERE}, or move that file away."
+                )
+        for twin in publishing.versions(self._stream_dir) if self._has_stream else ():
+            if set(files.list_dir(twin)) - {"model.py", "__pycache__"}:
+                raise InputError(f"{twin} is another model's version.\n{_ELSEWHERE}.")
+        if not self._serving.stream and files.exists(self._stream_dir):
+            raise InputError(
+                f"{self._stream_dir} would go on streaming the old version's answers.\n"
+                "Remove it, or leave TritonExporter.stream on."
+            )
+
+    def _why_it_would_break(self, version: str) -> str:
+        path = os.path.join(version, INTERFACE_FILE)
+        if not files.exists(path):
+            return "t5_export did not write that version for Triton"
+        theirs, ours = files.read_text(path).splitlines(), config.interface(self._serving).splitlines()
+        if theirs == ours:
+            return ""
+        if theirs[:-1] == ours[:-1] and (kind := re.search(r"KIND_\w+", theirs[-1])):
+            return f"it was exported for {kind[0]}, and this one is for {self._serving.kind}"
+        return "it has other inputs or outputs"
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Keeps two exports' configs and versions from interleaving. The lock leaves no file behind."""
+        if self._is_remote:
+            yield
+            return
+        os.makedirs(self._root, exist_ok=True)
+        descriptor = os.open(self._root, os.O_RDONLY)
+        try:
+            with contextlib.suppress(OSError):  # Some network file systems cannot lock a directory.
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)
+
+
+def _out_of_sight(root: str, model_dir: str) -> str:
+    """Where to stage, given that Triton takes every directory of a repository for a model."""
+    root = os.path.realpath(root)
+    beside = os.path.dirname(root)
+    if not os.path.isdir(root) or (os.access(beside, os.W_OK) and not _is_mount(root)):
+        return beside
+    return model_dir  # In here, Triton passes over a directory whose name is not a number.
+
+
+def _is_mount(directory: str) -> bool:
+    """No rename crosses a mount. `ismount` alone misses a bind mount, such as a container's volume."""
+    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+        if any(line.split()[4].replace(r"\040", " ") == directory for line in mounts):
+            return True
+    return os.path.ismount(directory)
+
+
+def _write(path: str, text: str) -> None:
+    with open(path, "w", encoding="utf-8") as stream:
+        stream.write(text)
+        stream.flush()
+        os.fsync(stream.fileno())

@@ -1,0 +1,162 @@
+"""What exporting does to a repository. No server is needed here."""
+
+import ast
+import concurrent.futures
+import os
+import pathlib
+import re
+import shutil
+import sys
+
+import pytest
+
+import t5_export
+from t5_export import files, loading, main
+from t5_export.errors import InputError
+from t5_export.exporters.triton import TritonExporter, repository
+
+
+@pytest.fixture
+def copy(triton_repository, tmp_path):
+    return shutil.copytree(triton_repository, tmp_path / "models")
+
+
+@pytest.fixture
+def publish(triton_repository):
+    """Publishes the shared export's files again, which spares writing and verifying them."""
+
+    def run(root, **settings):
+        destination = TritonExporter(**settings).destination(str(root))
+        with destination.staging() as staged:
+            shutil.copytree(f"{triton_repository}/t5/1", staged, dirs_exist_ok=True)
+            return destination.publish(staged)
+
+    return run
+
+
+def stamps(root):
+    return {name: (root / name).stat().st_mtime_ns for name in files.walk(str(root))}
+
+
+def test_the_layout_holds_the_weights_once(triton_repository):
+    assert files.list_dir(triton_repository) == ["Dockerfile", "requirements.txt", "t5", "t5_stream"]
+    assert files.list_dir(f"{triton_repository}/t5") == ["1", "config.pbtxt"]
+    twin = [name for name in files.walk(f"{triton_repository}/t5_stream") if "__pycache__" not in name]
+    assert twin == ["1/model.py", "config.pbtxt"]
+    needs = pathlib.Path(triton_repository, "requirements.txt").read_text()
+    assert [line.split()[0] for line in needs.splitlines() if "numpy" in line] == ["numpy<2"]
+
+
+def test_the_server_needs_only_what_the_requirements_list(triton_repository):
+    imported = set()
+    for path in pathlib.Path(triton_repository).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.partition(".")[0])
+    listed = re.findall(
+        r"^\w+", pathlib.Path(triton_repository, "requirements.txt").read_text(), re.MULTILINE
+    )
+    assert imported - sys.stdlib_module_names == {*listed, "t5_runtime", "triton_python_backend_utils"}
+
+
+def test_predict_inspect_and_verify_take_the_repository(
+    triton_repository, tiny_checkpoint, tmp_path, capsys, in_process
+):
+    (tmp_path / "input").write_text("Hello world\n")
+    expected = t5_export.load(triton_repository).predict(["Hello world"])[0]
+    assert main.main(["predict", triton_repository, f"--input_file={tmp_path}/input"]) == 0
+    assert capsys.readouterr().out == f"{expected}\n"
+    assert main.main(["inspect", triton_repository]) == 0
+    assert "Triton model" in capsys.readouterr().out
+    assert main.main(["verify", triton_repository, f"--model_dir={tiny_checkpoint}"]) == 0
+
+
+def test_a_second_export_only_adds_files(copy, publish):
+    before = stamps(copy)
+    assert publish(copy) == loading.find_version(str(copy)) == f"{copy}/t5/2"
+    assert stamps(copy).items() > before.items()
+    assert (copy / "t5_stream/2/model.py").exists()
+
+
+@pytest.mark.parametrize("is_mount", [False, True])
+def test_staging_is_never_a_model_or_a_version(copy, monkeypatch, is_mount):
+    monkeypatch.setattr(repository, "_is_mount", lambda directory: is_mount)
+    with TritonExporter().destination(str(copy)).staging() as staged:
+        assert staged.startswith(f"{copy}/t5/." if is_mount else f"{copy.parent}/.")
+        assert [path.name for path in sorted(copy.iterdir()) if path.is_dir()] == ["t5", "t5_stream"]
+
+
+def test_simultaneous_first_exports_each_get_a_version(tmp_path, publish):
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(publish, [tmp_path / "new" / "models"] * 4))
+    for name in ("t5", "t5_stream"):
+        assert files.list_dir(f"{tmp_path}/new/models/{name}") == ["1", "2", "3", "4", "config.pbtxt"]
+    assert os.listdir(tmp_path / "new") == ["models"]
+
+
+def test_tuning_may_change_and_edits_are_kept(copy, publish):
+    config = copy / "t5/config.pbtxt"
+    publish(copy, instance_count=3)
+    assert "count: 3" in config.read_text()
+    for path in (config, copy / "Dockerfile"):
+        path.write_text(path.read_text() + "# mine\n")
+    publish(copy, instance_count=3)
+    assert config.read_text().endswith("# mine\n")
+    assert (copy / "Dockerfile").read_text().endswith("# mine\n")
+    with pytest.raises(InputError, match="config.pbtxt is edited"):
+        publish(copy, instance_count=2)
+
+
+def test_a_config_that_would_break_old_versions_is_refused(copy, publish):
+    before = stamps(copy)
+    with pytest.raises(InputError, match="would break .*t5/1: it was exported for KIND_CPU"):
+        publish(copy, kind="KIND_GPU")
+    with pytest.raises(InputError, match="t5_stream would go on streaming"):
+        publish(copy, stream=False)
+    assert stamps(copy) == before
+    interface = copy / "t5/1" / repository.INTERFACE_FILE
+    interface.write_text(interface.read_text().replace("top_p", "top_a"))
+    with pytest.raises(InputError, match="other inputs or outputs"):
+        publish(copy)
+    interface.unlink()
+    with pytest.raises(InputError, match="did not write that version"):
+        publish(copy)
+
+
+def test_other_layouts_are_refused(copy, publish, tmp_path):
+    (tmp_path / "plain/1").mkdir(parents=True)
+    for root in (tmp_path / "plain", copy / "t5", copy / "t5/1"):
+        with pytest.raises(InputError, match="--export_dir"):
+            publish(root)
+
+
+def test_a_deleted_versions_twin_goes_too(copy, publish):
+    publish(copy)
+    shutil.rmtree(copy / "t5/1")
+    publish(copy)
+    assert files.list_dir(f"{copy}/t5_stream") == ["2", "3", "config.pbtxt"]
+
+
+def test_a_gpu_repository_asks_for_the_gpu_runtime(tmp_path, publish):
+    publish(tmp_path / "gpu", kind="KIND_GPU")
+    assert "KIND_GPU" in (tmp_path / "gpu/t5/config.pbtxt").read_text()
+    assert "onnxruntime-gpu>=" in (tmp_path / "gpu/requirements.txt").read_text()
+
+
+def test_a_remote_repository_has_no_streaming_twin(publish):
+    version = publish("ram://triton")
+    assert files.exists(f"{version}/model.py")
+    assert files.exists("ram://triton/t5/config.pbtxt")
+    assert not files.exists("ram://triton/t5_stream/config.pbtxt")
+
+
+@pytest.mark.parametrize(
+    "binding", ["model_name = '../x\"'", "kind = 'gpu'", "threads = -1", "stream = 'no'"]
+)
+def test_bad_gin_settings_are_named(tiny_checkpoint, tmp_path, capsys, binding):
+    flags = [f"--model_dir={tiny_checkpoint}", f"--export_dir={tmp_path}/m", "--gin_file=triton.gin"]
+    assert main.main([*flags, f"--gin_param=TritonExporter.{binding}"]) == 2
+    assert f"TritonExporter.{binding.split()[0]}" in capsys.readouterr().err
+    assert os.listdir(tmp_path) == []
