@@ -36,6 +36,8 @@ class Beams:
                 controls.constrain(row, beam.ids, self._options)
         else:
             offsets -= controls.log_sum_exp(logits)
+        if self._is_mesh:  # Mesh-TF lets each beam offer only its two likeliest tokens.
+            logits = np.where(logits >= np.partition(logits, -2)[:, -2:-1], logits, np.float32(NO_SCORE))
         # Twice as many as beams, so that enough go on even if every beam ends here.
         choices = _best(logits, offsets, 2 * beams)
         grown = [

@@ -65,6 +65,8 @@ def beam_search(
         log_probs = controls.constrain(
             tf.nn.log_softmax(logits), history, loops.take(options, tf.range(active * beams) // beams)
         )
+        if is_mesh:  # Mesh-TF lets each beam offer only its two likeliest tokens.
+            log_probs = tf.where(log_probs >= tf.math.top_k(log_probs, 2).values[:, 1:], log_probs, NO_SCORE)
         totals = tf.reshape(log_probs + tf.reshape(state.alive.scores, [-1, 1]), [active, -1])
         # Twice as many as beams, so that enough go on even if every beam ends here.
         totals, choices = tf.math.top_k(totals, 2 * beams)
