@@ -169,7 +169,8 @@ def test_tensors_are_checked_beyond_plain_t5_too(copied, damage, cause, tmp_path
 def test_a_layer_of_the_users_own_needs_its_module(copied, tmp_path, monkeypatch):
     (tmp_path / "their_layers.py").write_text(
         "import gin\nfrom mesh_tensorflow.transformer import transformer_layers\n"
-        "@gin.configurable\ndef theirs(width):\n    return transformer_layers.DenseReluDense(hidden_size=width)\n"
+        "@gin.configurable\ndef theirs(width):\n"
+        "    return transformer_layers.DenseReluDense(hidden_size=width)\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     directory = copied("talking_heads")

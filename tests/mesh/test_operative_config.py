@@ -69,7 +69,7 @@ def test_what_could_run_code_or_makes_no_sense_is_refused(copied, binding, cause
         "EncDecAttention.fold_scaling_into_initializer = False",
         "make_layer_stack.layer_stack_cls = @ReversibleLayerStack",
         "encoder/make_layer_stack.layers = [@narrow/SelfAttention, @DenseReluDense]",
-        "encoder/LayerStack.sublayers_per_layer = [@sublayer_call_layer, @sublayer_residual, @sublayer_rms_norm]",
+        "encoder/LayerStack.sublayers_per_layer = [@sublayer_call_layer, @sublayer_rms_norm]",
         "beam_search.num_prefilter = 4",
     ],
 )
@@ -100,7 +100,8 @@ def test_learned_positions_bound_the_default_lengths(copied):
 
 def test_upstream_decoding_bindings():
     text = (
-        "Bitransformer.decode.max_decode_length = 20\nutils.run.sequence_length = {'inputs': 99, 'targets': 7}\n"
+        "Bitransformer.decode.max_decode_length = 20\n"
+        "utils.run.sequence_length = {'inputs': 99, 'targets': 7}\n"
         "Unitransformer.sample_autoregressive.temperature = 0.5\nBitransformer.decode.sampling_keep_top_k = 5"
     )
     expected = Decoding(max_input_length=99, max_decode_length=20, temperature=0.5, top_k=5)

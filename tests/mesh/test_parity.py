@@ -13,6 +13,7 @@ import pytest
 import t5_export
 from t5_export.runtime.interface import to_rows, without_padding
 from t5_export.runtime.options import Options
+from t5_export.runtime.tokenizer import Tokenizer
 from t5_export.verification import mesh_oracle
 from t5_export.verification.oracle import Question
 from tests.builders import mesh
@@ -117,7 +118,14 @@ def test_the_real_t5_small_answers_batches_of_0_1_and_100_through_the_estimator(
 def test_four_beams_on_the_real_t5_small_give_mesh_tfs_translations(t5_small, ntrex, tmp_path):
     prompts = [f"translate English to German: {sentence}" for sentence in ntrex["en"][:200]]
     native = t5_export.load(t5_export.export(t5_small, tmp_path, engine="native").path)
-    found = native.predict(prompts, beam_size=4)
-    question = Question(tuple(prompts), tuple(prompts), 0, dataclasses.replace(BEAMS, max_decode_length=128))
-    expected = [answer.searched_text for answer in mesh_oracle.answer(read(t5_small), question).rows]
-    assert sum(ours == theirs for ours, theirs in zip(found, expected, strict=True)) >= 196
+    source = read(t5_small)
+    tokenizer, same = Tokenizer(source.vocabulary), 0
+    lengths = {prompt: len(tokenizer.encode(prompt, 512)[0]) for prompt in prompts}
+    prompts.sort(key=lengths.get)
+    # Mesh-TF pads to the longest, so like goes with like. Its search ends at 1.5 x the input + 10.
+    for part in (tuple(prompts[start : start + 40]) for start in range(0, 200, 40)):
+        options = dataclasses.replace(BEAMS, max_decode_length=min(128, int(1.5 * lengths[part[-1]] + 10)))
+        answers = mesh_oracle.answer(source, Question(part, part, 0, options)).rows
+        found = native.predict(part, beam_size=4)
+        same += sum(text == answer.searched_text for text, answer in zip(found, answers, strict=True))
+    assert same >= 196
