@@ -54,13 +54,14 @@ def answer(model: T5Model, question: Question) -> Answers:
         answers = numpy_oracle.answer(model, question)
         cause = (str(error).strip() or type(error).__name__).splitlines()[0][:160]
         return dataclasses.replace(answers, caveat=f"transformers cannot load it ({cause}). {answers.caveat}")
-    asker = _Asker(network, tokenizer, model.policy.max_input_length, model.policy.decode_length_limit)
+    policy = model.policy
+    asker = _Asker(network, tokenizer, len(tokenizer), policy.max_input_length, policy.decode_length_limit)
     rows: list[Answer] = []
     with torch.no_grad():
         for start in range(0, len(question.prompts), _BATCH_ROWS):
             part = slice(start, start + _BATCH_ROWS)
             rows += asker.rows(question.prompts[part], question.targets[part], question.greedy_length)
-        if question.options and hasattr(network, "lm_head") and model.policy.beam_scoring == "transformers":
+        if question.options and hasattr(network, "lm_head") and policy.beam_scoring == "transformers":
             rows = [
                 dataclasses.replace(row, searched_text=asker.search(row.input_ids, question.options))
                 for row in rows
@@ -72,6 +73,7 @@ def answer(model: T5Model, question: Question) -> Answers:
 class _Asker:
     network: Any
     tokenizer: Any
+    size: int  # len(tokenizer), which copies the vocabulary on every call.
     input_limit: int
     target_limit: int
 
@@ -151,7 +153,7 @@ class _Asker:
         return self._text(ids[0].tolist())
 
     def _text(self, ids: list[int]) -> str:
-        kept = [i for i in ids if i not in (PAD_ID, EOS_ID, UNK_ID) and i < len(self.tokenizer)]
+        kept = [i for i in ids if i not in (PAD_ID, EOS_ID, UNK_ID) and i < self.size]
         if not self.tokenizer.is_fast:  # Its decode() would put spaces around added tokens.
             return self.tokenizer.convert_tokens_to_string(self.tokenizer.convert_ids_to_tokens(kept))
         return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
