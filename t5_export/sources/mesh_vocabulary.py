@@ -111,6 +111,7 @@ def from_spec(spec: VocabularySpec, directory: str, rows: int | None) -> Found:
     assert spec.path is not None
     # A config does not get to send us to a bucket, unless the model is in one anyway.
     may_look = not files.is_remote(spec.path) or spec.path.split(":")[0] == directory.split(":")[0]
+    may_look |= spec.is_from_task and not is_standard(spec)
     if may_look and _is_file(spec.path):
         return _from_file(spec.path, spec.extra_ids, rows, *spec.notes)
     if _is_file(beside := os.path.join(directory, re.split(r"[/\\]", spec.path)[-1])):

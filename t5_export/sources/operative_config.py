@@ -75,7 +75,7 @@ class ModelConfig:
         self.bindings: dict[Key, Binding] = {}
         self.notes: list[str] = []
         # Training records every argument that it knows, so what such a config lacks had its default.
-        self.from_training = last_value(own, ["make_layer_stack"], "layers") is not None
+        self.from_training = last_value([*own, *users], ["make_layer_stack"], "layers") is not None
         for binding in own:
             self._take(binding)
         # In gin a scoped binding beats an unscoped one, and an operative config scopes nearly all.

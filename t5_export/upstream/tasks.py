@@ -19,6 +19,7 @@ class VocabularySpec:
     path: str | None = None
     content: bytes | None = dataclasses.field(default=None, repr=False)
     extra_ids: int | None = None
+    is_from_task: bool = False  # Then the user's own code named it, not a stranger's config.
     notes: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
 
@@ -62,7 +63,9 @@ def vocabulary_of(task: str) -> VocabularySpec | None:
             f"the task {task!r} has different vocabularies for inputs and targets, and an export takes one.\n"
             "If they are the same after all, pass the file as --vocabulary."
         )
-    return dataclasses.replace(specs.pop(), notes=(f"The vocabulary is that of the task {task!r}.",))
+    return dataclasses.replace(
+        specs.pop(), is_from_task=True, notes=(f"The vocabulary is that of the task {task!r}.",)
+    )
 
 
 def describe(vocabulary: Any) -> VocabularySpec:

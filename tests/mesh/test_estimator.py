@@ -109,7 +109,8 @@ def test_it_loads_in_tensorflow_2_too(full, loaded):
 def test_scores_of_both_engines_match_upstreams_export(loaded, tmp_path):
     source = mesh.model_dir("t5.1.1")
     upstream = t5_export.load(mesh.upstream_export(source, tmp_path / "theirs", 6, eval_with_score=True))
-    expected = upstream.score([f"summarize: {prompt}" for prompt in PROMPTS], TARGETS)
+    request = {"inputs": [f"summarize: {prompt}" for prompt in PROMPTS], "targets": TARGETS}
+    expected = upstream.run("serving_default", request)["scores"]
     native = t5_export.load(t5_export.export(source, tmp_path / "native", prefix="summarize: ").path)
     np.testing.assert_allclose(loaded.score(PROMPTS, TARGETS), expected, atol=1e-3)
     np.testing.assert_allclose(native.score(PROMPTS, TARGETS), expected, atol=1e-3)
