@@ -36,6 +36,7 @@ def run(function: Callable[..., _Result], *arguments: Any) -> _Result:
     verbose = bool(os.environ.get(VERBOSE_VARIABLE))
     # A GPU would be claimed whole, perhaps from under a training job.
     environment = os.environ | QUIET_ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "-1"}
+    environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning is ruinous beside a busy job.
     if verbose:
         environment["TF_CPP_MIN_LOG_LEVEL"] = "0"
     environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)

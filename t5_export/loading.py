@@ -50,4 +50,9 @@ def load_version(
         raise InputError(f"ONNX Runtime cannot read {version}.\nCopy it to a local directory first.")
     from t5_export.runtime import OnnxT5
 
-    return OnnxT5(version, threads=threads, providers=providers)
+    try:
+        return OnnxT5(version, threads=threads, providers=providers)
+    except Exception as error:  # ONNX Runtime's errors have no narrower base.
+        raise InputError(
+            f"{version} does not load: {str(error).strip()}\n`t5-export verify` says whether its files are intact."
+        ) from error

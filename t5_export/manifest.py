@@ -37,14 +37,14 @@ def read(directory: str) -> dict[str, Any] | None:
             continue
         manifest = files.read_json(path)
         version = manifest.get("format_version")
-        if not isinstance(version, int) or not isinstance(manifest.get("files"), dict):
-            raise InputError(
-                f"{path} is damaged: it lacks its format version or its file list.\nExport again."
-            )
-        if version > FORMAT_VERSION:
+        if isinstance(version, int) and version > FORMAT_VERSION:
             raise InputError(
                 f"{path} has format {version}, and this t5_export reads formats up to {FORMAT_VERSION}.\n"
                 "Upgrade t5_export."
+            )
+        if not isinstance(version, int) or not isinstance(manifest.get("files"), dict):
+            raise InputError(
+                f"{path} is damaged: it lacks its format version or its file list.\nExport again."
             )
         return manifest
     return None

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from . import denormals
 from .config import DECODER_FILE, ENCODER_FILE, Config
 
 _FIRST_ROOM = 48  # Tokens of cache; it doubles when it is full.
@@ -42,9 +43,10 @@ class Engine:
             # Idle threads that spin would take cores from the other session.
             options.add_session_config_entry("session.force_spinning_stop", "0" if runs_in_a_loop else "1")
             path = os.path.join(directory, name)
-            return onnxruntime.InferenceSession(
-                path, options, providers=providers or ["CPUExecutionProvider"]
-            )
+            with denormals.making_a_session(options):
+                return onnxruntime.InferenceSession(
+                    path, options, providers=providers or ["CPUExecutionProvider"]
+                )
 
         self.config = config
         self._encoder = session(ENCODER_FILE, runs_in_a_loop=False)
@@ -55,7 +57,8 @@ class Engine:
     def encode(self, inputs: Sequence[Sequence[int]]) -> Encoded:
         ids = padded(inputs, np.int64)
         mask = (np.arange(ids.shape[1]) < np.array([len(row) for row in inputs])[:, None]).astype(np.int64)
-        states, *memory = self._encoder.run(None, {"input_ids": ids, "attention_mask": mask})
+        with denormals.flushed():
+            states, *memory = self._encoder.run(None, {"input_ids": ids, "attention_mask": mask})
         return Encoded(states, dict(zip(self._memory_names, memory, strict=True)) | {"attention_mask": mask})
 
 
@@ -95,7 +98,8 @@ class Decoder:
             self._bind(self._binding.bind_input, "ids", self._ids)
             self._bind(self._binding.bind_output, "unscaled_logits", self._logits)
             self._bind(self._binding.bind_output, "logit_scales", self._scales)
-        self._session.run_with_iobinding(self._binding)
+        with denormals.flushed():
+            self._session.run_with_iobinding(self._binding)
         self.length += new
         return self._logits, self._scales
 

@@ -125,7 +125,10 @@ class Transformer:
 
     def _attend(self, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
         # T5 folds the 1/sqrt(d_kv) into the query's initial values, so there is no scaling here.
-        context = tf.matmul(tf.nn.softmax(tf.matmul(q, k, transpose_b=True) + bias), v)
+        scores = tf.raw_ops.BatchMatMulV3(x=q, y=k, Tout=tf.float32, adj_y=True) + bias
+        # oneDNN takes over Softmax and BatchMatMulV2 and compiles a kernel for every shape, which here
+        # is new at each step. It leaves these ops alone, and they are five times as fast for it.
+        context = tf.raw_ops.BatchMatMulV3(x=tf.exp(tf.nn.log_softmax(scores)), y=v, Tout=tf.float32)
         return tf.reshape(tf.transpose(context, [0, 2, 1, 3]), [-1, self.architecture.inner_size])
 
     def _position_biases(self, stack: str, past: tf.Tensor, new: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -1,0 +1,183 @@
+"""The command as a user types it."""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import t5_export
+from t5_export import main
+from tests.builders import huggingface
+from tests.builders.huggingface import PROMPTS
+
+
+@pytest.fixture
+def command(capfd, monkeypatch, in_process):
+    def run(*arguments, stdin=b""):
+        capfd.readouterr()
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        return (main.main([str(argument) for argument in arguments]), *capfd.readouterr())
+
+    return run
+
+
+def test_help_imports_nothing_heavy():
+    code = (
+        "import sys; from t5_export import main\n"
+        "for name in main.COMMANDS: assert main.main([name, '--help']) == 0\n"
+        "sys.exit(sorted({'tensorflow', 't5', 'torch', 'onnxruntime', 'numpy'} & sys.modules.keys()) or 0)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "--model_dir" in done.stdout and "--input_file" in done.stdout
+
+
+def test_export_prints_only_its_path_and_leaves_earlier_versions_alone(command, checkpoint, tmp_path):
+    arguments = [
+        "--gin_file=export.gin",
+        "--gin_file=onnx.gin",
+        "--model_dir",
+        checkpoint,
+        f"--export_dir={tmp_path}/a b",
+    ]
+    assert command(*arguments)[:2] == (0, f"{tmp_path}/a b/1\n")
+    before = (tmp_path / "a b/1/t5_export.json").read_bytes()
+    status, out, err = command("export", *arguments, "--beam_size=2")
+    assert (status, out) == (0, f"{tmp_path}/a b/2\n")
+    for expected in (
+        "kB",
+        "serving_default: inputs -> ",
+        "Verified against transformers",
+        f"predict '{tmp_path}/a b/2'",
+    ):
+        assert expected in err or expected.replace("kB", "MB") in err
+    assert (tmp_path / "a b/1/t5_export.json").read_bytes() == before
+    assert (
+        "Decoding.beam_size = 2" in json.loads((tmp_path / "a b/2/t5_export.json").read_text())["gin_config"]
+    )
+
+
+def test_reuse_holds_only_while_nothing_changed(in_process, checkpoint, tmp_path):
+    source = shutil.copytree(checkpoint, tmp_path / "model")
+
+    def export(**options):
+        return os.path.basename(
+            t5_export.export(source, tmp_path / "out", target="onnx", reuse=True, **options).path
+        )
+
+    assert [export(), export(), export(beam_size=2), export(beam_size=2)] == ["1", "1", "2", "2"]
+    huggingface.tiny_t5(source, seed=1)
+    assert export(beam_size=2) == "3"
+    (tmp_path / "out/3/weights.bin").write_bytes(b"")
+    assert export(beam_size=2) == "4"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "--model_dir and --export_dir"),
+        (["--modeldir=x"], "Unknown command line flag 'modeldir'"),
+        (["predcit", "x"], "'predcit' is not a command"),
+        (["--target=tflite"], "saved_model, onnx, triton"),
+        (["--beam_size=four"], "beam_size"),
+        (["--model_dir=/no/such/model", "--export_dir=OUT"], "/no/such/model does not exist"),
+        (["--model_dir=MODEL", "--export_dir=OUT", "--beam_size=0"], "beam_size must be"),
+        (
+            ["--model_dir=MODEL", "--export_dir=OUT", "--beam_size=2", "--temperature=1"],
+            "temperature=0 or beam_size=1",
+        ),
+        (["--model_dir=MODEL", "--export_dir=OUT", "--engine=estimator"], "Mesh-TF"),
+        (["--model_dir=MODEL", "--export_dir=OUT", "--target=onnx", "--instance_key"], "instance_key"),
+        (
+            ["--model_dir=MODEL", "--export_dir=OUT", "--verify_inputs=/no/such.txt"],
+            "cannot read /no/such.txt",
+        ),
+        (["predict"], "one PATH"),
+        (["predict", "MODEL"], "holds no export"),
+    ],
+)
+def test_a_mistake_gets_exit_2_and_one_message(command, checkpoint, tmp_path, arguments, message):
+    filled = [word.replace("MODEL", str(checkpoint)).replace("OUT", str(tmp_path)) for word in arguments]
+    status, out, err = command(*filled)
+    assert (status, out, err.count("error: ")) == (2, "", 1)
+    assert message in err and os.listdir(tmp_path) == []
+
+
+def test_an_unknown_python_option_is_named(checkpoint, tmp_path):
+    with pytest.raises(t5_export.InputError, match="Did you mean beam_size"):
+        t5_export.export(checkpoint, tmp_path, beams_size=2)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
+)
+def test_predict_prints_a_line_for_each_line(command, exports, reference, encoding, newline):
+    status, out, _ = command(
+        "predict", os.path.dirname(exports["onnx"].path), stdin=newline.join(PROMPTS).encode(encoding)
+    )
+    assert (status, out.split("\n")) == (0, [*reference.generate(PROMPTS)[0], ""])
+
+
+def test_predict_reaches_every_signature(command, exports, runtimes, tmp_path):
+    path, model = exports["onnx"].path, runtimes["onnx"]
+    _, out, _ = command("predict", path, "--json", "--beam_size=3", "--options=n_best=2", stdin=b"Hello\n")
+    assert json.loads(out) == model.generate(["Hello"], beam_size=3, n_best=2)[0]
+    assert (
+        float(command("predict", path, "--signature=score", stdin=b"a\tb\n")[1])
+        == model.score(["a"], ["b"])[0]
+    )
+    assert (
+        command("predict", path, "--signature=embed", f"--output_file={tmp_path}/e.npz", stdin=b"a\nb c\n")[0]
+        == 0
+    )
+    np.testing.assert_allclose(
+        np.load(tmp_path / "e.npz")["embeddings/1"], model.embed(["b c"])[0], atol=1e-5
+    )
+
+
+def test_predict_with_a_bad_option_keeps_the_old_output(command, exports, tmp_path):
+    (tmp_path / "out.txt").write_text("kept")
+    status, _, err = command(
+        "predict", exports["onnx"].path, "--beam_size=99", f"--output_file={tmp_path}/out.txt"
+    )
+    assert (status, (tmp_path / "out.txt").read_text()) == (2, "kept")
+    assert "beam_size must be" in err
+
+
+def test_verify_checks_hashes_and_answers(command, checkpoint, exports, tmp_path):
+    copy = shutil.copytree(exports["onnx"].path, tmp_path / "1")
+    assert command("verify", copy)[0] == 0
+    status, out, _ = command("verify", tmp_path, f"--model_dir={checkpoint}")
+    assert status == 0 and "ok    log-probabilities" in out
+    status, out, _ = command("verify", copy, f"--model_dir={huggingface.tiny_t5(tmp_path / 'other', seed=1)}")
+    assert status == 1 and "FAIL  log-probabilities" in out
+    with open(copy / "weights.bin", "r+b") as weights:
+        weights.write(b"x")
+    (copy / "decoder.onnx").unlink()
+    status, out, _ = command("verify", copy)
+    assert status == 1 and "weights.bin has changed" in out and "decoder.onnx is missing" in out
+    status, _, err = command("predict", copy)
+    assert status == 2 and "does not load" in err
+
+
+@pytest.mark.parametrize("name", ["verify", "predict"])
+def test_a_newer_format_is_refused(command, exports, tmp_path, name):
+    path = shutil.copytree(exports["onnx"].path, tmp_path / "1") / "t5_export.json"
+    path.write_text(json.dumps({"format_version": 2}))
+    status, _, err = command(name, tmp_path)
+    assert status == 2 and "Upgrade t5_export" in err
+
+
+def test_an_object_store_gets_saved_model_pb_last(monkeypatch, exports, runtimes):
+    from t5_export import files, publishing
+
+    written, copy = [], files.copy
+    monkeypatch.setattr(files, "copy", lambda source, to: written.append(to) or copy(source, to))
+    version = publishing.Destination("ram://bucket/t5").publish(exports["saved_model"].path)
+    assert written[-1] == f"{version}/saved_model.pb" and len(written) > 3
+    assert t5_export.load("ram://bucket/t5").predict(PROMPTS) == runtimes["saved_model"].predict(PROMPTS)

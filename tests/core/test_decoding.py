@@ -1,0 +1,227 @@
+"""Every decoding control, in both runtimes, against the real transformers."""
+
+import collections
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import t5_export
+from t5_export.runtime.interface import to_rows, without_padding
+from tests.builders.huggingface import CORPUS, PROMPTS
+from tests.core.conftest import LENGTH, TARGETS
+
+TEXTS = [*PROMPTS, *CORPUS.splitlines()]
+THEIR_NAMES = {
+    "beam_size": "num_beams",
+    "n_best": "num_return_sequences",
+    "min_decode_length": "min_new_tokens",
+    "max_decode_length": "max_new_tokens",
+}
+CONTROLS = [
+    {"max_decode_length": 3},
+    {"min_decode_length": 12},
+    {"repetition_penalty": 1.8},
+    {"repetition_penalty": 0.6},
+    {"no_repeat_ngram_size": 1},
+    {"no_repeat_ngram_size": 2, "min_decode_length": 60, "max_decode_length": 60},
+    {"no_repeat_ngram_size": 3, "repetition_penalty": 0.3, "max_decode_length": 30},
+    {"beam_size": 2},
+    {"beam_size": 4, "n_best": 3},
+    {"beam_size": 4, "n_best": 4, "max_decode_length": 2},
+    {"beam_size": 3, "n_best": 2, "length_penalty": 2.0},
+    {"beam_size": 3, "n_best": 3, "length_penalty": -0.5},
+    {"beam_size": 3, "n_best": 3, "early_stopping": True},
+    {"beam_size": 3, "n_best": 3, "early_stopping": "never"},
+    {"beam_size": 3, "repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "min_decode_length": 6},
+]
+
+
+def run_rows(model, texts, options):
+    return [
+        without_padding(row) for row in to_rows(model.run("generate", {"inputs": texts, "options": options}))
+    ]
+
+
+def test_greedy_text_is_transformers_alone_and_in_company(loaded, reference):
+    expected, _ = reference.generate(TEXTS)
+    assert len(set(expected)) > len(TEXTS) / 2
+    assert loaded.predict(TEXTS) == expected
+    assert [loaded.predict([text])[0] for text in TEXTS] == expected
+
+
+def test_an_output_that_copies_its_prompt_is_unchanged_by_drafts(loaded, reference):
+    # Feeding the model its own words makes it meet bigrams of the prompt, and so draft from it.
+    texts = [f"{text} {output}" for text, output in zip(TEXTS, reference.generate(TEXTS)[0], strict=True)]
+    assert [loaded.predict([text])[0] for text in texts] == reference.generate(texts)[0]
+
+
+@pytest.mark.parametrize("options", CONTROLS, ids=str)
+def test_a_control_does_what_transformers_does(loaded, reference, options):
+    expected, found = reference.generate(
+        TEXTS, **{THEIR_NAMES.get(name, name): x for name, x in options.items()}
+    )
+    assert expected != reference.generate(TEXTS)[0]
+    rows = loaded.generate(TEXTS, **options)
+    assert [text for row in rows for text in row["outputs"]] == expected
+    if "beam_size" in options:
+        np.testing.assert_allclose(
+            [x for row in rows for x in row["scores"]], found.sequences_scores, atol=1e-3
+        )
+
+
+def test_greedy_scores_and_counts_are_the_models(loaded, reference):
+    _, found = reference.generate(TEXTS)
+    steps = reference.model.compute_transition_scores(found.sequences, found.scores, normalize_logits=True)
+    is_real = (found.sequences[:, :-1] == 1).cumsum(1) == 0
+    rows = loaded.generate(TEXTS)
+    np.testing.assert_allclose([row["scores"][0] for row in rows], (steps * is_real).sum(1), atol=1e-3)
+    assert [row["output_tokens"] for row in rows] == is_real.sum(1).tolist()
+    assert [row["input_tokens"] for row in rows] == reference.encode(TEXTS).attention_mask.sum(1).tolist()
+
+
+def test_score_and_embed_are_transformers(loaded, reference):
+    np.testing.assert_allclose(
+        loaded.score(TEXTS, TEXTS[::-1]), reference.log_probs(TEXTS, TEXTS[::-1]).sum(1), atol=1e-3
+    )
+    inputs = reference.encode(TEXTS)
+    states, mask = (
+        reference.model.encoder(**inputs).last_hidden_state.detach(),
+        inputs.attention_mask[..., None],
+    )
+    np.testing.assert_allclose(loaded.embed(TEXTS), (states * mask).sum(1) / mask.sum(1), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 0.5}, {"temperature": 2.0, "top_k": 5}, {"temperature": 0.7, "top_p": 0.6}],
+    ids=str,
+)
+def test_samples_follow_transformers_distribution(loaded, reference, options):
+    from scipy import stats
+
+    _, found = reference.generate(TEXTS[:1], max_new_tokens=1, do_sample=True, **({"top_k": 0} | options))
+    chances = collections.Counter()
+    for token, chance in enumerate(found.scores[0][0].double().softmax(0).tolist()):
+        chances[
+            reference.tokenizer.decode([token] if token > 2 else [], clean_up_tokenization_spaces=False)
+        ] += chance
+    shared = ",".join(f"{name}={value}" for name, value in options.items()) + ",max_decode_length=1,n_best=25"
+    rows = run_rows(loaded, TEXTS[:1] * 120, [f"{shared},seed={seed}" for seed in range(120)])
+    counts = collections.Counter(text for row in rows for text in row["outputs"])
+    assert all(chances[text] > 0 for text in counts)
+    common = [text for text, chance in chances.items() if chance * counts.total() >= 10]
+    observed, expected = (
+        [counts[text] for text in common],
+        [chances[text] * counts.total() for text in common],
+    )
+    assert len(common) > 1
+    assert (
+        stats.chi2.sf(sum((o - e) ** 2 / e for o, e in zip(observed, expected, strict=True)), len(common))
+        > 1e-3
+    )
+
+
+def test_a_seed_gives_one_text_in_both_runtimes_and_no_seed_gives_many(runtimes):
+    options = {"temperature": 1.0, "top_p": 0.95, "n_best": 2, "seed": 7}
+    first, second = (
+        [row["outputs"] for row in model.generate(TEXTS, **options)] for model in runtimes.values()
+    )
+    assert first == second
+    for model in runtimes.values():
+        assert len(set(model.predict(TEXTS[:1] * 8, temperature=2.0, min_decode_length=8))) > 4
+
+
+MODES = [
+    "",
+    "max_decode_length=5",
+    "beam_size=2",
+    "beam_size=4,n_best=2,length_penalty=0.3",
+    "beam_size=4,min_decode_length=9",
+]
+MODES += [
+    "temperature=1,seed=1",
+    "temperature=0.8,top_k=9,seed=2,n_best=3",
+    "repetition_penalty=2,no_repeat_ngram_size=2",
+]
+
+
+@settings(derandomize=True, deadline=None, max_examples=15, database=None)
+@given(st.lists(st.tuples(st.sampled_from(TEXTS), st.sampled_from(MODES)), min_size=2, max_size=9))
+def test_a_rows_result_does_not_depend_on_its_company(loaded, rows):
+    together = run_rows(loaded, *map(list, zip(*rows, strict=True)))
+    for (text, options), found in zip(rows, together, strict=True):
+        (alone,) = run_rows(loaded, [text], [options])
+        assert found.pop("scores") == pytest.approx(alone.pop("scores"), abs=1e-3)
+        assert found == alone
+
+
+@pytest.mark.parametrize("count", [0, 1, 1000])
+def test_any_batch_size_is_answered_by_every_signature(loaded, count):
+    texts = (TEXTS * 100)[:count]
+    assert loaded.predict(texts) == (loaded.predict(TEXTS) * 100)[:count]
+    assert (
+        len(loaded.generate(texts, beam_size=2, max_decode_length=2))
+        == len(loaded.score(texts, texts))
+        == count
+    )
+    assert loaded.embed(texts).shape == (count, 32)
+
+
+def test_odd_rows_do_not_fail_their_neighbours(loaded):
+    odd = ["", b"\xff\xfe caf\xe9", "word " * 300_000, "\x00", "\ud800"]
+    rows = loaded.generate([TEXTS[0], *odd])
+    assert rows[0]["outputs"] == loaded.predict(TEXTS[:1])
+    assert [row["truncated"] for row in rows] == [False, False, False, True, False, False]
+    ids = loaded.run("score", {"inputs": [odd[2]], "targets": [""]})["input_ids"][0]
+    assert len(ids) == 512 and ids[-1] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ("beams=4", "unknown option .?beams"),
+        ("beam_size=33", "beam_size must be a whole number from 1 to 32"),
+        ("beam_size=1.5", "beam_size must be"),
+        ("beam_size", "beam_size must be"),
+        ("n_best=2", "n_best must not exceed beam_size"),
+        ("temperature=1,n_best=33", "n_best must be"),
+        ("temperature=-1", "temperature must be"),
+        ("temperature=nan", "temperature must be"),
+        ("temperature=1,beam_size=2", "temperature=0 or beam_size=1"),
+        ("top_p=0.5", "set a temperature"),
+        ("max_decode_length=1000000000000", "max_decode_length must be"),
+        (f"min_decode_length={LENGTH + 1}", "min_decode_length must not exceed"),
+    ],
+)
+def test_a_senseless_option_is_named(loaded, options, named):
+    with pytest.raises(ValueError, match=named):
+        run_rows(loaded, TEXTS[:2], ["", options])
+
+
+def test_options_may_be_typed_loosely(loaded):
+    loose, strict = run_rows(
+        loaded, TEXTS[:1] * 2, [" beam_size = 2,, beam_size=3.0 , n_best=3e0,\n", "beam_size=3,n_best=3"]
+    )
+    assert loose["outputs"] == strict["outputs"] and len(loose["outputs"]) == 3
+
+
+def test_a_request_of_the_wrong_size_is_refused(loaded):
+    with pytest.raises(ValueError, match="at most 10000 rows"):
+        loaded.run("serving_default", {"inputs": [""] * 10_001})
+    with pytest.raises(ValueError, match="one entry for each"):
+        loaded.run("generate", {"inputs": ["a", "b"], "options": [""]})
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_exports_defaults_and_prefix_apply_to_bare_text(
+    in_process, checkpoint, reference, tmp_path, target
+):
+    result = t5_export.export(
+        checkpoint, tmp_path, target=target, prefix="summarize: ", beam_size=3, max_decode_length=LENGTH
+    )
+    prefixed = ["summarize: " + text for text in TEXTS]
+    model = t5_export.load(result.path)
+    assert model.predict(TEXTS) == reference.generate(prefixed, num_beams=3)[0]
+    assert model.predict(TEXTS, beam_size=1) == reference.generate(prefixed)[0]

@@ -1,0 +1,181 @@
+"""After any fault, earlier versions are whole, no half version shows, and the next run works and clears up."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import t5_export
+from t5_export import manifest, pipeline, publishing, resources, verification
+
+# Exports for real, and stops to wait for a signal once the named function has returned.
+PAUSING = """
+import importlib, sys
+from t5_export import main
+from t5_export.verification import transformers_oracle
+transformers_oracle.is_usable = lambda model: False
+module, name = sys.argv[1].rsplit(".", 1)
+module = importlib.import_module("t5_export." + module)
+original = getattr(module, name)
+def pausing(*arguments):
+    result = original(*arguments)
+    print("paused", flush=True)
+    sys.stdin.readline()
+    return result
+setattr(module, name, pausing)
+sys.exit(main.main(sys.argv[2:]))
+"""
+
+
+@pytest.fixture
+def export_dir(exports, tmp_path):
+    shutil.copytree(exports["onnx"].path, tmp_path / "out" / "1")
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def export(in_process, checkpoint):
+    return lambda directory, source=checkpoint: t5_export.export(
+        source, directory, target="onnx", max_decode_length=4
+    )
+
+
+@contextlib.contextmanager
+def paused_after(function, checkpoint, export_dir):
+    flags = [
+        f"--model_dir={checkpoint}",
+        f"--export_dir={export_dir}",
+        "--target=onnx",
+        "--max_decode_length=4",
+    ]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", PAUSING, function, *flags], text=True, **pipes) as process:
+        try:
+            assert process.stdout.readline() == "paused\n"
+            yield process
+        finally:
+            process.kill()
+
+
+def assert_whole(export_dir, *versions):
+    assert [os.path.basename(path) for path in publishing.versions(str(export_dir))] == list(versions)
+    for version in versions:
+        assert not manifest.damaged_files(str(export_dir / version), manifest.read(str(export_dir / version)))
+
+
+@pytest.mark.parametrize(
+    "stage",
+    ["resources.require", "isolation.run", "verification.verify", "manifest.write", "publishing._flush"],
+)
+def test_kill_9(export, checkpoint, export_dir, stage):
+    with paused_after(stage, checkpoint, export_dir) as process:
+        process.kill()
+    assert_whole(export_dir, "1")
+    assert len(os.listdir(export_dir)) == 2
+    export(export_dir)
+    assert sorted(os.listdir(export_dir)) == ["1", "2"]
+
+
+def test_a_worker_does_not_outlive_a_killed_parent():
+    code = 'from t5_export import isolation; isolation.run(exec, \'from t5_export import progress; progress.say("up"); __import__("time").sleep(600)\')'
+    with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE) as parent:
+        assert parent.stderr.readline() == b"up\n"
+        (worker,) = psutil.Process(parent.pid).children()
+        parent.kill()
+    with contextlib.suppress(psutil.TimeoutExpired):
+        worker.wait(20)
+    assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_worker_that_is_killed_is_explained():
+    from t5_export import isolation
+
+    with pytest.raises(t5_export.ExportError, match="want of memory"):
+        isolation.run(exec, "import os; os.kill(os.getpid(), 9)")
+
+
+def test_ctrl_c(checkpoint, export_dir):
+    with paused_after("isolation.run", checkpoint, export_dir) as process:
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
+        assert "Traceback" not in process.stderr.read()
+    assert os.listdir(export_dir) == ["1"]
+
+
+def test_two_exports_at_once(export, checkpoint, export_dir):
+    with paused_after("manifest.write", checkpoint, export_dir) as first:
+        export(export_dir)
+        assert first.communicate("\n")[0] == f"{export_dir}/3\n"
+    assert_whole(export_dir, "1", "2", "3")
+
+
+def test_a_version_number_taken_at_the_last_moment(export, export_dir, monkeypatch):
+    stale, versions = [[]], publishing.versions
+    monkeypatch.setattr(
+        publishing, "versions", lambda directory: stale.pop() if stale else versions(directory)
+    )
+    assert export(export_dir).path == str(export_dir / "2")
+    assert_whole(export_dir, "1", "2")
+
+
+@pytest.fixture
+def small_disk(exports, tmp_path):
+    """A real file system with one version on it, and no room for another."""
+    size = exports["onnx"].size * 3 // 2
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", tmp_path], capture_output=True
+    ).returncode:
+        pytest.skip("mounting a tmpfs needs root")
+    shutil.copytree(exports["onnx"].path, tmp_path / "1")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_full_disk(export, small_disk, monkeypatch):
+    with pytest.raises(t5_export.InputError, match="needs .* of disk"):
+        export(small_disk)
+    monkeypatch.setattr(resources, "require", lambda *_: None)  # As if another program filled it meanwhile.
+    with pytest.raises(t5_export.InputError, match="the disk filled up"):
+        export(small_disk)
+    assert os.listdir(small_disk) == ["1"]
+    subprocess.run(["mount", "-o", "remount,size=50m", small_disk], check=True)
+    export(small_disk)
+    assert_whole(small_disk, "1", "2")
+
+
+def test_a_read_only_directory(export, small_disk):
+    subprocess.run(["mount", "-o", "remount,ro", small_disk], check=True)
+    with pytest.raises(t5_export.InputError, match="cannot write to .*Read-only"):
+        export(small_disk)
+    assert_whole(small_disk, "1")
+
+
+def test_too_little_memory_is_said_before_the_work(export, tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "available_memory", lambda: 10**8)
+    with pytest.raises(t5_export.InputError, match="needs 1.0 GB of memory, and 100.0 MB is available"):
+        export(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("module", "function", "fault", "message"),
+    [
+        (pipeline.resources, "require", os.remove, "model.safetensors"),
+        (verification, "verify", os.remove, "disappeared"),
+        (verification, "verify", lambda path: os.utime(path, (1, 1)), "changed during the export"),
+    ],
+)
+def test_a_checkpoint_that_training_touches(
+    export, checkpoint, export_dir, tmp_path, monkeypatch, module, function, fault, message
+):
+    source, original = shutil.copytree(checkpoint, tmp_path / "run"), getattr(module, function)
+    monkeypatch.setattr(
+        module, function, lambda *arguments: (original(*arguments), fault(source / "model.safetensors"))[0]
+    )
+    with pytest.raises(t5_export.InputError, match=message):
+        export(export_dir, source)
+    assert os.listdir(export_dir) == ["1"]

@@ -1,0 +1,68 @@
+import io
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import t5_export
+from t5_export import files, text_lines
+from t5_export.runtime.options import MAX_TEXT_BYTES, OPTION_NAMES
+from tools import fuzz
+
+
+@pytest.mark.parametrize("name", fuzz.PARSERS)
+def test_mutated_input_is_read_or_refused(name):
+    fuzz.fuzz(name, cases=1000, seed=0)
+
+
+VALUES = ["0", "1", "2", "3.0", "-1", "0.5", "1e1", "1e99", "", "never", "True", "x", "33", "1=1", "+2", "٣"]
+
+
+@settings(derandomize=True, deadline=None, max_examples=150, database=None)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([*OPTION_NAMES, "", "x"]), st.sampled_from(VALUES)),
+        max_size=3,
+        unique_by=lambda x: x[0],
+    )
+)
+def test_the_graph_and_the_runtime_read_options_alike(runtimes, pairs):
+    def outcome(model):
+        options = "seed=0," + ",".join(
+            f"{name}={value}" for name, value in pairs if (name, value) != ("seed", "-1")
+        )
+        try:
+            return model.run("generate", {"inputs": ["Hello"], "options": [options]})["outputs"].tolist()
+        except ValueError as error:
+            return str(error).split()[0]
+
+    assert outcome(runtimes["saved_model"]) == outcome(runtimes["onnx"])
+
+
+def test_an_endless_line_is_cut_and_the_next_one_kept():
+    lines = list(text_lines.read_lines(io.BytesIO(b"a" * (3 * MAX_TEXT_BYTES + 5) + b"\nnext")))
+    assert [len(line) for line in lines] == [MAX_TEXT_BYTES, 4]
+
+
+def test_json_that_is_nested_too_deeply_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"a":' * 100_000)
+    with pytest.raises(t5_export.InputError, match="nested too deeply"):
+        files.read_json(str(tmp_path / "config.json"))
+
+
+def test_predict_reads_a_long_file_only_as_fast_as_it_answers(exports, monkeypatch, tmp_path):
+    from t5_export.serving import predict
+
+    output = tmp_path / "out.txt"
+
+    def lines(_):
+        for number in range(1500):
+            if number == 1024:
+                assert output.read_text().count("\n") == 1024
+            yield "a"
+
+    monkeypatch.setattr(text_lines, "read_lines", lines)
+    predict.predict_lines(
+        exports["onnx"].path, predict.PredictSettings(input_file=__file__, output_file=str(output))
+    )
+    assert output.read_text().count("\n") == 1500

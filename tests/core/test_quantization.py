@@ -1,0 +1,146 @@
+import os
+import platform
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import t5_export
+from t5_export import quantization, sources
+from t5_export.quantization import balancing
+from t5_export.sources.request import SourceRequest
+from t5_export.verification.numpy_t5 import NumpyT5
+from tests.builders import huggingface
+from tests.builders.huggingface import PROMPTS
+from tests.core.conftest import Reference, no_workers
+
+# Random weights have none of a trained model's margins.
+LOOSE = t5_export.QualityGate(min_top_token_agreement=0.5, max_divergence=1.0)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Wide enough for its matrices to outweigh its graphs."""
+    return huggingface.tiny_t5(
+        tmp_path_factory.mktemp("wide"), d_model=128, d_ff=1024, **huggingface.GATED_UNTIED
+    )
+
+
+@pytest.fixture(scope="module")
+def int8(wide, tmp_path_factory):
+    with no_workers():
+        return t5_export.export(
+            wide, tmp_path_factory.mktemp("int8"), target="onnx", quantize="int8", max_decode_length=8
+        )
+
+
+@pytest.mark.parametrize(
+    ("target", "quantize", "weights", "share", "gap"),
+    [
+        ("saved_model", "int8", "variables", 0.28, 0.05),
+        ("onnx", "int8", "weights.bin", 0.3, 0.1),
+        ("onnx", "int4", "weights.bin", 0.22, 0.6),
+    ],
+)
+def test_a_quantized_export_is_small_and_close(
+    in_process, wide, tmp_path, target, quantize, weights, share, gap
+):
+    result = t5_export.export(
+        wide, tmp_path, target=target, quantize=quantize, quality_gate=LOOSE, max_decode_length=8
+    )
+    stored = tmp_path / "1" / weights
+    assert (
+        sum(x.stat().st_size for x in [stored, *stored.glob("*")])
+        < share * (wide / "model.safetensors").stat().st_size
+    )
+    assert {"top-token agreement", "divergence", "identical outputs"} <= {
+        check.name for check in result.report.checks
+    }
+    expected = Reference(wide).log_probs(PROMPTS, PROMPTS)
+    found = t5_export.load(result.path).run("score", {"inputs": PROMPTS, "targets": PROMPTS})[
+        "token_log_probs"
+    ]
+    assert 0 < np.abs(found - expected)[expected != 0].mean() < gap
+
+
+def test_no_activation_scale_is_shared_among_rows(int8):
+    model = t5_export.load(int8.path)
+    # One-token inputs and targets leave attention nothing to round differently in company.
+    alone = model.score([""], [""])[0]
+    assert model.score(["", *PROMPTS], ["", *PROMPTS])[0] == pytest.approx(alone, abs=1e-5)
+
+
+def test_the_gate_refuses_a_badly_quantized_model(in_process, monkeypatch, wide, tmp_path):
+    rounding = quantization.quantize
+    monkeypatch.setattr(quantization, "quantize", lambda matrix, bits, block: rounding(matrix, 2, block))
+    with pytest.raises(
+        t5_export.CheckFailed, match="(?s)FAIL  top-token agreement.*FAIL  divergence.*QualityGate"
+    ):
+        t5_export.export(wide, tmp_path, target="onnx", quantize="int8", max_decode_length=8)
+    assert os.listdir(tmp_path) == []
+
+
+def test_the_gates_threshold_is_adjustable(in_process, wide, tmp_path):
+    strict = t5_export.QualityGate(max_divergence=1e-6)
+    with pytest.raises(t5_export.CheckFailed, match="of 1e-06 allowed"):
+        t5_export.export(
+            wide, tmp_path, target="onnx", quantize="int8", quality_gate=strict, max_decode_length=8
+        )
+
+
+def test_a_matrix_that_cannot_take_rounding_is_found_and_kept(in_process, tmp_path):
+    tokenizer = huggingface.tiny_tokenizer(tmp_path / "model")
+    model = huggingface.tiny_model(len(tokenizer) + 12)
+    # Two equal channels with huge, opposite weights: nothing in float, and all of the range in int8.
+    layer = model.decoder.block[1].layer[2].DenseReluDense
+    layer.wi.weight.data[1] = layer.wi.weight.data[0]
+    layer.wo.weight.data[:, 0] += 3000
+    layer.wo.weight.data[:, 1] -= 3000
+    model.save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    gate = t5_export.QualityGate(max_divergence=0.05)
+    result = t5_export.export(
+        tmp_path / "model", tmp_path / "out", target="onnx", quantize="int8", quality_gate=gate
+    )
+    assert "stay in float: decoder.1.feed_forward.wo" in result.notes[-1]
+
+
+@pytest.mark.parametrize("config", [{}, huggingface.GATED_UNTIED], ids=str)
+def test_balancing_changes_weights_and_not_answers(tmp_path, config):
+    model = sources.read(SourceRequest(str(huggingface.tiny_t5(tmp_path, **config))))
+    balanced = balancing.balanced(model)
+
+    def logits(t5_model):
+        class Undoing(NumpyT5):
+            def _embed(self, sequences):
+                x, ends = super()._embed(sequences)
+                undo = t5_model.tensors.get("embedding.unbalance")
+                return x * (undo.read() if undo else 1), ends
+
+        t5 = Undoing(model.architecture, lambda name: t5_model.tensors[name].read())
+        return t5.logits(t5.decode([[0, 9, 30]], t5.remember(t5.encode([[5, 17, 44, 1]])))[0])
+
+    name = "decoder.0.feed_forward.wo"
+    assert not np.allclose(balanced.tensors[name].read(), model.tensors[name].read(), rtol=0.05)
+    np.testing.assert_allclose(logits(balanced), logits(model), atol=1e-4)
+
+
+def test_int8_gives_the_same_scores_on_a_cpu_without_vnni(int8):
+    emulator = shutil.which("qemu-x86_64")
+    if not emulator or platform.machine() != "x86_64":
+        pytest.skip("qemu-x86_64 (Debian's qemu-user) is not installed")
+    code = f"import t5_runtime; print(*t5_runtime.OnnxT5('.', threads=1).score({PROMPTS[:3]}, {PROMPTS[:3]}))"
+    command = [emulator, "-cpu", "Haswell", os.path.realpath(sys.executable), "-B", "-c", code]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_CORETYPE": "Haswell"}
+    printed = subprocess.run(
+        command, cwd=int8.path, env=environment, capture_output=True, text=True, check=True
+    ).stdout
+    expected = t5_export.load(int8.path).score(PROMPTS[:3], PROMPTS[:3])
+    np.testing.assert_allclose([float(word) for word in printed.split()], expected, rtol=3e-3)
+
+
+def test_a_saved_model_has_no_int4(checkpoint, tmp_path):
+    with pytest.raises(t5_export.InputError, match="--target=onnx"):
+        t5_export.export(checkpoint, tmp_path, quantize="int4")

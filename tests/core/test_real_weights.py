@@ -1,0 +1,69 @@
+"""Pretrained models from the hub, against transformers on real news text."""
+
+import numpy as np
+import pytest
+
+import t5_export
+from tests.core.conftest import TARGETS, Reference
+
+pytestmark = [pytest.mark.real_weights, pytest.mark.thorough]
+
+
+@pytest.fixture(scope="module", params=["google-t5/t5-small", "google/flan-t5-small"])
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def models(name, tmp_path_factory):
+    return {
+        target: t5_export.load(t5_export.export(name, tmp_path_factory.mktemp(target), target=target).path)
+        for target in TARGETS
+    }
+
+
+@pytest.fixture(scope="module")
+def pairs(ntrex):
+    chosen = zip(ntrex["en"][:200], ntrex["de"][:200], strict=True)
+    return sorted(
+        (("translate English to German: " + en, de) for en, de in chosen), key=lambda pair: len(pair[0])
+    )
+
+
+@pytest.mark.parametrize(("beams", "least"), [(1, 198), (4, 196)])
+def test_text_is_transformers(name, models, pairs, beams, least):
+    reference, texts = Reference(name), [text for text, _ in pairs]
+    batches = (texts[start : start + 8] for start in range(0, 200, 8))
+    expected = [text for batch in batches for text in reference.generate(batch, 128, num_beams=beams)[0]]
+    for target, model in models.items():
+        found = model.predict(texts, beam_size=beams) if beams > 1 else model.predict(texts)
+        same = sum(a == b for a, b in zip(found, expected, strict=True))
+        print(f"{name}, {target}, {beams} beams: {same} of 200")
+        assert same >= least
+
+
+def test_log_probabilities_and_embeddings_are_transformers(name, models, pairs):
+    reference = Reference(name)
+    texts, targets = zip(*pairs[::5], strict=True)
+    expected, inputs = reference.log_probs(texts, targets), reference.encode(texts)
+    states, mask = (
+        reference.model.encoder(**inputs).last_hidden_state.detach(),
+        inputs.attention_mask[..., None],
+    )
+    for target, model in models.items():
+        found = model.run("score", {"inputs": texts, "targets": targets})["token_log_probs"]
+        print(f"{name}, {target}: largest difference {np.abs(found - expected).max():.1e}")
+        np.testing.assert_allclose(found, expected, atol=1e-3)
+        np.testing.assert_allclose(model.embed(texts), (states * mask).sum(1) / mask.sum(1), atol=1e-3)
+
+
+def test_batches_sentinels_and_drafted_summaries(name, models, ntrex):
+    document = "summarize: " + " ".join(ntrex["en"][:10])
+    masked = "The <extra_id_0> walks in <extra_id_1> park"
+    expected = Reference(name).generate([document, masked], 128)[0]
+    for model in models.values():
+        assert model.predict([]) == []
+        assert model.predict([document]) + model.predict([masked]) == expected
+        assert set(model.predict(["translate English to German: Yes."] * 100)) == set(
+            model.predict(["translate English to German: Yes."])
+        )

@@ -1,0 +1,150 @@
+"""Times the exports and their peers, text in to text out, interleaved in one run.
+
+    python tools/benchmark.py --model=google-t5/t5-small --text=news.txt
+
+Needs `pip install '.[benchmark,torch]'`. Only ratios within one run mean anything.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import platform
+import re
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from t5_export import files, sources  # noqa: E402
+from t5_export.model import T5Model  # noqa: E402
+from t5_export.runtime.tokenizer import Tokenizer  # noqa: E402
+from t5_export.sources.request import SourceRequest  # noqa: E402
+from tools.benchmarking import workloads  # noqa: E402
+from tools.benchmarking.contenders import CONTENDERS  # noqa: E402
+from tools.benchmarking.worker import Worker, prepared  # noqa: E402
+
+# Thread pools spin for up to 200 ms after their work, and would slow the next contender.
+_SETTLE_SECONDS = 0.25
+
+
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as stream:
+        info = stream.read()
+        if name := re.search(r"model name\s*: (.*)", info):
+            return f"{name[1]} ({'with' if 'vnni' in info else 'without'} VNNI)"
+    return platform.processor()
+
+
+def _spread(values: list[float]) -> dict[str, float]:
+    return {"median": statistics.median(values), "low": min(values), "high": max(values)}
+
+
+def _time(
+    workload: workloads.Workload, workers: dict[str, Worker], rounds: int, tokenizer: Tokenizer
+) -> dict[str, Any]:
+    times: dict[str, list[float]] = {name: [] for name in workers}
+    tokens = {}
+    is_file = len(workload.requests) == 1
+    for worker in workers.values():
+        worker.ask([workload.requests[0][:32]] if is_file else workload.requests, workload.beam_size)
+    for number in range(rounds):
+        for name in list(workers)[:: -1 if number % 2 else 1]:
+            time.sleep(_SETTLE_SECONDS)
+            seconds, outputs = workers[name].ask(workload.requests, workload.beam_size)
+            times[name].append(1000 * seconds / len(workload.requests))
+            tokens[name] = sum(len(tokenizer.encode(text, 1024)[0]) for text in outputs) / len(
+                workload.requests
+            )
+    return {name: _spread(times[name]) | {"tokens": tokens[name]} for name in workers}
+
+
+def _time_start_up(
+    directories: dict[str, str], request: list[str], threads: int, rounds: int
+) -> dict[str, Any]:
+    times: dict[str, list[float]] = {name: [] for name in directories}
+    resident = {}
+    for _ in range(rounds):
+        for name, directory in directories.items():
+            start = time.perf_counter()
+            with Worker(name, directory, threads) as worker:
+                worker.ask([request])
+                times[name].append(1000 * (time.perf_counter() - start))
+                resident[name] = worker.resident_bytes()
+    return {
+        name: _spread(times[name])
+        | {"resident_bytes": resident[name], "file_bytes": files.tree_size(directory)}
+        for name, directory in directories.items()
+    }
+
+
+def _table(results: dict[str, dict[str, Any]], names: list[str]) -> str:
+    def cell(found: dict[str, float] | None) -> str:
+        if found is None:
+            return ""
+        timing = f"{found['median']:.0f} ({found['low']:.0f}-{found['high']:.0f})"
+        if "tokens" in found:
+            return f"{timing}, {found['tokens']:.0f} tok"
+        return f"{timing}, {found['resident_bytes'] / 1e6:.0f} MB for {found['file_bytes'] / 1e6:.0f} MB of files"
+
+    rows = [["ms per request", *results], ["---"] * (len(results) + 1)]
+    rows += [[name, *(cell(column.get(name)) for column in results.values())] for name in names]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--model", default="google-t5/t5-small")
+    parser.add_argument("--text", help="English sentences, one a line; a small built-in text by default")
+    parser.add_argument("--document_ids", help="each line's document; 20 lines make a document by default")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    columns = ["short", "long", "batch", "beam", "file", "start"]
+    parser.add_argument("--workloads", nargs="*", choices=columns, default=columns)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--file_rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument(
+        "--work_dir", default="exports/benchmark", help="keeps each contender's files between runs"
+    )
+    parser.add_argument("--json", action="store_true")
+    given = parser.parse_args()
+
+    directories = {name: prepared(name, given.model, given.work_dir) for name in given.contenders}
+    model = sources.read(SourceRequest(given.model))
+    assert isinstance(model, T5Model)
+    requests = workloads.build(given.text, given.document_ids)
+    results = {}
+    with contextlib.ExitStack() as stack:
+        workers = {
+            name: stack.enter_context(Worker(name, path, given.threads)) for name, path in directories.items()
+        }
+        for label in filter(requests.__contains__, given.workloads):
+            print(f"Timing {label} ...", file=sys.stderr)
+            entrants = {
+                name: worker for name, worker in workers.items() if label not in CONTENDERS[name].skips
+            }
+            rounds = given.file_rounds if label == "file" else given.rounds
+            results[label] = _time(requests[label], entrants, rounds, Tokenizer(model.vocabulary))
+    if "start" in given.workloads:
+        results["start"] = _time_start_up(
+            directories, requests["short"].requests[0], given.threads, given.rounds
+        )
+    if given.json:
+        print(
+            json.dumps(
+                {"model": given.model, "cpu": _cpu_name(), "threads": given.threads, "results": results},
+                indent=1,
+            )
+        )
+    else:
+        print(f"{given.model} on {given.threads} threads of {_cpu_name()}: median (range), output tokens\n")
+        print(_table(results, given.contenders))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,196 @@
+"""Each contender: how its files are made, and how it turns texts into texts, as well as it can."""
+
+import dataclasses
+import functools
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tools.benchmarking.workloads import BATCH_SIZE, MAX_DECODE_LENGTH, MAX_INPUT_LENGTH
+
+Answer = Callable[[list[str], int], list[str]]  # Texts and a beam size.
+
+# The best of 16, 32, 64 and 128 for the peers on `file`.
+_FILE_BATCH_SIZE = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    prepare: Callable[[str, str], None]  # The model's name, and a directory to fill.
+    load: Callable[[str, int], Answer]  # That directory, and the thread count.
+    skips: tuple[str, ...] = ()
+
+
+def _export(model: str, directory: str, **options: Any) -> None:
+    import t5_export
+
+    t5_export.export(
+        model, directory, max_input_length=MAX_INPUT_LENGTH, max_decode_length=MAX_DECODE_LENGTH, **options
+    )
+
+
+def _load_export(directory: str, threads: int) -> Answer:
+    import t5_export
+
+    loaded = t5_export.load(directory, threads=threads)
+    return lambda texts, beams: loaded.predict(texts, beam_size=beams) if beams > 1 else loaded.predict(texts)
+
+
+def _save_tokenizer(model: str, directory: str) -> None:
+    import transformers
+
+    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(directory)
+
+
+def _convert_to_ctranslate2(model: str, directory: str, quantization: str) -> None:
+    import ctranslate2
+
+    ctranslate2.converters.TransformersConverter(model).convert(
+        directory, quantization=quantization, force=True
+    )
+    _save_tokenizer(model, directory)
+
+
+def _load_ctranslate2(directory: str, threads: int) -> Answer:
+    # Its converters would import torch and transformers, which a serving host does not have.
+    sys.modules.update(dict.fromkeys(("torch", "transformers")))  # type: ignore[arg-type]
+    import ctranslate2
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_file(os.path.join(directory, "tokenizer.json"))
+    tokenizer.enable_truncation(MAX_INPUT_LENGTH)
+    translator = ctranslate2.Translator(directory, intra_threads=threads)
+
+    def answer(texts: list[str], beams: int) -> list[str]:
+        results = translator.translate_batch(
+            [tokenizer.encode(text).tokens for text in texts],
+            beam_size=beams,
+            max_decoding_length=MAX_DECODE_LENGTH,
+            max_batch_size=_FILE_BATCH_SIZE,
+        )
+        return [
+            tokenizer.decode([tokenizer.token_to_id(piece) or 0 for piece in r.hypotheses[0]])
+            for r in results
+        ]
+
+    return answer
+
+
+def _model_class(library: str) -> Any:
+    if library == "optimum":
+        from optimum.onnxruntime import ORTModelForSeq2SeqLM
+
+        return ORTModelForSeq2SeqLM
+    import transformers
+
+    return transformers.AutoModelForSeq2SeqLM
+
+
+def _save_pretrained(model: str, directory: str, library: str) -> None:
+    _model_class(library).from_pretrained(
+        model, **({"export": True} if library == "optimum" else {})
+    ).save_pretrained(directory)
+    _save_tokenizer(model, directory)
+
+
+def _load_pretrained(directory: str, threads: int, library: str) -> Answer:
+    import onnxruntime
+    import torch
+    import transformers
+
+    # Under Optimum torch only picks tokens, and its idle threads would spin against ONNX Runtime's.
+    torch.set_num_threads(1 if library == "optimum" else threads)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    model = _model_class(library).from_pretrained(
+        directory, **({"session_options": options} if library == "optimum" else {})
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(directory)
+
+    def answer(texts: list[str], beams: int) -> list[str]:
+        answers = {}
+        ordered = sorted(texts, key=len)
+        # It keeps finished rows to the end, so smaller batches serve it better.
+        for start in range(0, len(texts), _FILE_BATCH_SIZE // 2):
+            batch = ordered[start : start + _FILE_BATCH_SIZE // 2]
+            inputs = tokenizer(
+                batch, return_tensors="pt", padding=True, truncation=True, max_length=MAX_INPUT_LENGTH
+            )
+            ids = model.generate(**inputs, num_beams=beams, do_sample=False, max_new_tokens=MAX_DECODE_LENGTH)
+            outputs = tokenizer.batch_decode(
+                ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+            answers.update(zip(batch, outputs, strict=True))
+        return [answers[text] for text in texts]
+
+    return answer
+
+
+def _export_upstream(model: str, directory: str) -> None:
+    checkpoint = os.path.join(directory, "checkpoint")
+    command = [
+        sys.executable,
+        "-m",
+        "tools.make_mesh_checkpoint",
+        f"--model_dir={model}",
+        f"--output_dir={checkpoint}",
+    ]
+    subprocess.run(command, check=True)
+    import t5_export
+
+    t5_export.patch_t5()
+    import gin
+    import t5.data
+    import t5.models
+    import tensorflow.compat.v1 as tf
+
+    tf.disable_v2_behavior()
+    vocabulary = t5.data.SentencePieceVocabulary(os.path.join(checkpoint, "sentencepiece.model"), 100)
+    with open(os.path.join(checkpoint, "operative_config.gin"), "a") as config:
+        config.write(f"\nBitransformer.decode.max_decode_length = {MAX_DECODE_LENGTH}\n")
+        config.write("get_variable_dtype.activation_dtype = 'float32'\n")
+    for size in (1, BATCH_SIZE):
+        gin.clear_config()
+        lengths = {"inputs": MAX_INPUT_LENGTH, "targets": MAX_DECODE_LENGTH}
+        mesh_model = t5.models.MtfModel(checkpoint, tpu=None, batch_size=size, sequence_length=lengths)
+        mesh_model.export(os.path.join(directory, f"batch-{size}"), temperature=0.0, vocabulary=vocabulary)
+
+
+def _load_upstream(directory: str, threads: int) -> Answer:
+    import t5_export
+
+    by_size = {
+        size: t5_export.load(os.path.join(directory, f"batch-{size}"), threads=threads)
+        for size in (1, BATCH_SIZE)
+    }
+    return lambda texts, beams: by_size[len(texts)].predict(texts)
+
+
+def _ours(**options: Any) -> Contender:
+    return Contender(functools.partial(_export, **options), _load_export)
+
+
+def _pretrained(library: str) -> Contender:
+    return Contender(
+        functools.partial(_save_pretrained, library=library),
+        functools.partial(_load_pretrained, library=library),
+    )
+
+
+CONTENDERS = {
+    "onnx-int8": _ours(target="onnx", quantize="int8"),
+    "onnx-int4": _ours(target="onnx", quantize="int4"),
+    "onnx-float32": _ours(target="onnx"),
+    "saved-model": _ours(),
+    "ctranslate2-int8": Contender(
+        functools.partial(_convert_to_ctranslate2, quantization="int8"), _load_ctranslate2
+    ),
+    "ctranslate2-float32": Contender(
+        functools.partial(_convert_to_ctranslate2, quantization="float32"), _load_ctranslate2
+    ),
+    "optimum": _pretrained("optimum"),
+    "transformers": _pretrained("transformers"),
+    "mtf-model-export": Contender(_export_upstream, _load_upstream, skips=("beam", "file")),
+}

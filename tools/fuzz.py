@@ -1,0 +1,140 @@
+"""Throws mutated input at the parsers written here. Anything but a result or a clear refusal is a bug.
+
+python tools/fuzz.py --cases=100000 --seed=1
+"""
+
+import argparse
+import contextlib
+import io
+import random
+import re
+import sys
+from collections.abc import Callable
+
+from t5_export import decoding, files, gin_syntax, mesh_bindings, text_lines
+from t5_export.errors import InputError
+from t5_export.runtime.interface import Signature, TensorSpec
+from t5_export.runtime.options import OptionError, Policy
+from t5_export.serving import rest
+from t5_export.sources import operative_config
+
+_CONFIG = b"""import t5.data.sentencepiece_vocabulary
+include 'other.gin'
+d_ff = 3072
+length = 512
+decoder/DenseReluDense.hidden_size = %d_ff
+encoder/make_layer_stack.layers = \\
+    [@mesh_tensorflow.transformer.transformer_layers.SelfAttention, ({'hidden_size': 4}, @DenseReluDense)]
+run.sequence_length = {'inputs': %length, 'targets': 128}
+run.vocabulary = @t5.data.sentencepiece_vocabulary.SentencePieceVocabulary()
+Bitransformer.decode.beam_size = 4
+Bitransformer.decode.alpha = 0.6
+LayerStack:
+  norm_epsilon = 1e-06
+"""
+_SPLICES = [
+    *(bytes([byte]) for byte in b"\x00\xff\r\n\t \\'\"@%=,.:/#[](){}-"),
+    *(
+        b"\xef\xbb\xbf",
+        b"\xff\xfe",
+        b"\xed\xa0\x80",
+        b"\\ud800",
+        b"None",
+        b"null",
+        b"True",
+        b"NaN",
+        b"1e999",
+        b"[]",
+        b"{}",
+    ),
+    *(b"9" * 5000, b"[" * 2000, b"{[1]: 2}", b"%length", b"'''"),
+]
+_TEXTS = TensorSpec("string", (None,))
+_SIGNATURES = {
+    "serving_default": Signature({"inputs": _TEXTS}, {}),
+    "generate": Signature({"inputs": _TEXTS, "options": _TEXTS}, {}),
+    "tokens": Signature(
+        {"tokens": TensorSpec("string", (None, None)), "sequence_len": TensorSpec("int32", (None,))}, {}
+    ),
+}
+
+
+def _read_config(content: bytes) -> None:
+    with contextlib.suppress(InputError):
+        statements = gin_syntax.parse(content.decode(errors="replace"), "fuzzed.gin")
+        bindings = gin_syntax.expand_macros(operative_config.only_bindings(statements))
+        decoding.resolve(mesh_bindings.decoding_from(bindings))
+        str(operative_config.ModelConfig(bindings))
+
+
+def _read_input_file(content: bytes) -> None:
+    lines = list(text_lines.read_lines(io.BytesIO(content)))
+    expected = re.split(r"\r\n|\r|\n", content.decode(files.encoding_of(content), errors="replace"))
+    # A byte order mark that breaks off is the only text that may go missing.
+    assert lines == (expected if expected[-1] else expected[:-1]) or len(content) < 3
+
+
+def _read_request(content: bytes) -> None:
+    with contextlib.suppress(rest.BadRequest):
+        request = rest.parse_request(content, _SIGNATURES)
+        assert all(isinstance(text, bytes) for text in request.inputs.get("inputs", ()))
+
+
+def _read_options(content: bytes) -> None:
+    with contextlib.suppress(OptionError):
+        assert 1 <= Policy().options(content.decode(errors="replace")).beam_size <= Policy.beam_size_limit
+
+
+PARSERS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
+    "config": (_read_config, [_CONFIG]),
+    "input_file": (
+        _read_input_file,
+        ["Größe\r\n\r\n日本語\nlast".encode(code) for code in ("utf-8", "utf-8-sig", "utf-16")],
+    ),
+    "request": (
+        _read_request,
+        [
+            b'{"instances": ["a", {"b64": "/w=="}], "parameters": {"beam_size": 2}}',
+            b'{"signature_name": "tokens", "inputs": {"tokens": [["a", "b"]], "sequence_len": [2]}}',
+        ],
+    ),
+    "options": (
+        _read_options,
+        [b"beam_size=4, n_best=2,early_stopping=never", b"temperature=.7,top_p=9e-1,seed=3"],
+    ),
+}
+
+
+def _mutated(content: bytes, chooser: random.Random) -> bytes:
+    for _ in range(chooser.choice((1, 1, 2, 4))):
+        start, other = (chooser.randrange(len(content) + 1) for _ in range(2))
+        splice = chooser.choice(
+            [b"", chooser.choice(_SPLICES), chooser.choice(_SPLICES), content[other : other + 20]]
+        )
+        content = content[:start] + splice + content[start + chooser.choice((0, 1, 3, 12)) :]
+    return content
+
+
+def fuzz(name: str, cases: int, seed: int) -> None:
+    parse, samples = PARSERS[name]
+    chooser = random.Random(seed)
+    for _ in range(cases):
+        content = _mutated(chooser.choice(samples), chooser)
+        try:
+            parse(content)
+        except Exception as error:
+            error.add_note(f"{name} input: {content!r:.2000}")
+            raise
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--parsers", nargs="+", choices=PARSERS, default=list(PARSERS))
+    parser.add_argument("--cases", type=int, default=20_000)
+    parser.add_argument("--seed", type=int, default=0)
+    given = parser.parse_args()
+    for chosen in given.parsers:
+        fuzz(chosen, given.cases, given.seed)
+        print(f"{chosen}: {given.cases} cases, no failure", file=sys.stderr)
