@@ -18,13 +18,14 @@ FLAGS = (
 
 
 def run(path: str, options: Mapping[str, Any]) -> int:
-    from t5_export import files, progress
+    from t5_export import progress, text_lines
     from t5_export.serving import repair
 
     if not options["export_dir"]:
         raise InputError("repair needs --export_dir.\nName the directory to publish the repaired model in.")
-    lines = files.read_text(options["verify_inputs"]).split("\n") if options["verify_inputs"] else []
-    probes = repair.Probes(tuple(filter(str.strip, lines)), tuple(options["verify_request"] or ()))
+    probes = repair.Probes(
+        text_lines.as_lines(options["verify_inputs"] or ()), tuple(options["verify_request"])
+    )
     result = repair.repair(path, options["export_dir"], probes)
     progress.say(str(result))
     print(result.path)

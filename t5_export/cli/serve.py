@@ -27,7 +27,7 @@ _LIMITS = ("max_batch_size", "max_queue", "max_request_bytes")
 
 
 def run(path: str, options: Mapping[str, Any]) -> int:
-    from t5_export import loading, progress
+    from t5_export import loading, manifest, progress
     from t5_export.serving import server
 
     for name in (*_LIMITS, "threads"):
@@ -50,6 +50,10 @@ def run(path: str, options: Mapping[str, Any]) -> int:
     )
     with progress.stage(f"Loading {version}"):
         model = loading.load(version, options["threads"])
+        if (manifest.read(version) or {}).get("family") == "t5":
+            # The first call optimizes the graph, and the health route should not say ready before that.
+            inputs = model.signatures["serving_default"].inputs
+            model.run("serving_default", {name: ["Good morning."] for name in inputs})
     server.serve(model, settings)
     return 0
 

@@ -3,6 +3,7 @@ import importlib
 import pytest
 
 import t5_export
+from t5_export import isolation
 
 
 @pytest.fixture
@@ -37,6 +38,7 @@ def sound_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_checkpoint(tmp_path_factory):
+    pytest.importorskip("torch")
     from tests.builders import huggingface
 
     directory = tmp_path_factory.mktemp("checkpoint")
@@ -44,9 +46,19 @@ def tiny_checkpoint(tmp_path_factory):
     return directory
 
 
+def _export_in_process(checkpoint, directory, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(isolation, "run", lambda function, *arguments: function(*arguments))
+        return t5_export.export(checkpoint, directory, max_decode_length=12, **options).path
+
+
+@pytest.fixture(scope="session")
+def saved_model_export(tiny_checkpoint, tmp_path_factory):
+    return _export_in_process(tiny_checkpoint, tmp_path_factory.mktemp("saved_model"))
+
+
 @pytest.fixture(scope="session")
 def triton_repository(tiny_checkpoint, tmp_path_factory):
     """Shared: copy it before changing it."""
     directory = tmp_path_factory.mktemp("triton") / "my models"
-    options = {"max_decode_length": 12, "decode_length_limit": 20_000}
-    return t5_export.export(tiny_checkpoint, directory, target="triton", **options).path
+    return _export_in_process(tiny_checkpoint, directory, target="triton", decode_length_limit=20_000)

@@ -46,10 +46,10 @@ def call(address, path, body=None):
         return response.status, json.load(response)
 
 
-@pytest.fixture(scope="module", params=["saved_model", "onnx"])
-def export(request, tiny_checkpoint, tmp_path_factory):
-    directory = tmp_path_factory.mktemp(request.param)
-    return t5_export.export(tiny_checkpoint, directory, target=request.param, max_decode_length=12).path
+@pytest.fixture(scope="module", params=["saved_model_export", "triton_repository"])
+def export(request):
+    """The second is there for its ONNX export."""
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="module")

@@ -169,6 +169,11 @@ def _threads(config: dict[str, Any], settings: dict[str, str]) -> int | None:
 def _providers(args: dict[str, str]) -> list[Any] | None:
     if args["model_instance_kind"] != "GPU":
         return None
+    import onnxruntime
+
+    # ONNX Runtime would only warn, and run on the CPU.
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        raise RuntimeError("KIND_GPU needs onnxruntime-gpu: install the repository's requirements.txt")
     return [
         ("CUDAExecutionProvider", {"device_id": int(args["model_instance_device_id"])}),
         "CPUExecutionProvider",
