@@ -100,7 +100,8 @@ def measure(sentences: Sequence[str], work_dir: Path, rounds: int) -> list[dict[
         "export": lambda texts: export.run("serving_default", {"inputs": texts})["elmo"],
         "pytorch": TorchElmo(random_elmo.FULL_SIZE, weights),
     }
-    np.testing.assert_allclose(*(run(sentences[:4]) for run in runners.values()), atol=1e-4)
+    ours, theirs = (run(sentences[:4]) for run in runners.values())
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
     results = []
     for batch, count in _WORKLOADS:
         # The two take turns, so that a busy spell of the machine slows both.

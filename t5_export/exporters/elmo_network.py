@@ -30,7 +30,7 @@ class Network(tf.Module):
                     self._add(f"{name}_{part}", half)
             elif name.endswith("/B"):
                 # TensorFlow's LSTMCell adds 1 to the forget gate at every step.
-                self._add(name, values + np.repeat(np.float32([0, 0, 1, 0]), len(values) // 4))
+                self._add(name, values + np.repeat(np.array([0, 0, 1, 0], np.float32), len(values) // 4))
             else:
                 self._add(name, values)
         for direction, marker in zip((FORWARD, BACKWARD), MARKER_WORDS, strict=True):

@@ -58,6 +58,9 @@ def from_tokenizer_json(description: dict[str, Any], tokens: Sequence[AddedToken
         late.setdefault(spelling, token)
 
     first = [_DISARM_MARKERS, *[("^", _TEXT_START)] * marks_start, *_token_rules(raw, _SPACE)]
+    is_line_break_a_token = any(re.search("[\r\n]", content) for content in raw)
+    if processor and processor.decode(processor.encode("\r")) == " " and not is_line_break_a_token:
+        first.insert(0, ("\r\n", "\r"))  # transformers normalizes by grapheme, and these two are one.
     if late:
         others = [Stage((*tidying, *_token_rules(late, _SPACE)), bool(normalizer)), Stage(tuple(words))]
     else:

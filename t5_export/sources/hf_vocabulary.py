@@ -178,7 +178,7 @@ def _describe(path: str, settings: Json, sentinels: int) -> Json:
 
 
 def _bytes(settings: Json, declared: dict[int, Json]) -> Vocabulary:
-    standard = [
+    standard: list[Json] = [
         {"content": token, "lstrip": True, "rstrip": True} if isinstance(token, str) else token
         for token in (settings.get(key) or default for key, (default, _) in _STANDARD.items())
     ]

@@ -27,7 +27,11 @@ def load(model: T5Model) -> tuple[Any, Any]:
         network = _adapted(network, weights)
     # Only the question's settings apply: the source's own were laid under the user's already.
     network.generation_config = transformers.GenerationConfig(
-        decoder_start_token_id=0, pad_token_id=0, eos_token_id=1
+        decoder_start_token_id=0,
+        pad_token_id=0,
+        eos_token_id=1,
+        # 4.57 sizes the decoder's cache by the encoder's depth, and fails where that is too few.
+        use_cache=config.num_decoder_layers <= config.num_layers,
     )
     return network.eval(), _tokenizer(source.vocabulary or source.directory, source.directory)
 
@@ -96,5 +100,6 @@ def _tokenizer(location: str, model_directory: str) -> Any:
         beside = model_directory
     named = {"tokenizer_file": location} if is_json else {"vocab_file": location, "from_slow": True}
     if not os.path.exists(os.path.join(beside, "tokenizer_config.json")):
-        return transformers.T5TokenizerFast(**named)
+        # Unlike from_pretrained(), the constructor puts no space before the first word unless it is told to.
+        return transformers.T5TokenizerFast(**named, add_prefix_space=None if is_json else True)
     return transformers.T5TokenizerFast.from_pretrained(beside, **named, **_LOCAL)

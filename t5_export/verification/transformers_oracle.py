@@ -117,7 +117,11 @@ class _Asker:
         if not length:
             return []
         result = self.network.generate(
-            **given, max_new_tokens=length, output_logits=True, return_dict_in_generate=True
+            **given,
+            use_cache=self.network.generation_config.use_cache,
+            max_new_tokens=length,
+            output_logits=True,
+            return_dict_in_generate=True,
         )
         best = torch.stack([step.log_softmax(-1).topk(2).values for step in result.logits], 1)
         rows = []
@@ -143,6 +147,7 @@ class _Asker:
         ids = self.network.generate(
             torch.tensor([input_ids]),
             attention_mask=torch.ones(1, len(input_ids), dtype=torch.long),
+            use_cache=self.network.generation_config.use_cache,
             num_beams=options.beam_size,
             min_new_tokens=options.min_decode_length or None,
             max_new_tokens=options.max_decode_length,
