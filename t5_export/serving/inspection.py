@@ -75,7 +75,11 @@ def _find_export(path: str) -> str | None:
 
 
 def _checkpoint(request: SourceRequest) -> dict[str, Any]:
-    model = sources.read(request)
+    try:
+        model = sources.read(request)
+    except InputError as error:  # The readers' advice is written for `export`, which has that flag.
+        advice = str(error).replace("Give --model_dir ", "Give an export, a SavedModel, or ")
+        raise InputError(advice) from error
     source = model.source
     beyond = getattr(model, "beyond_plain_t5", "")
     return {

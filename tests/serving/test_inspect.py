@@ -142,3 +142,9 @@ def test_a_checkpoint_is_described_and_is_no_saved_model(command, tiny_checkpoin
     assert facts["size_bytes"] > 4 * facts["parameters"] > 0
     status, table = command("inspect", tiny_checkpoint, platform="vertex")
     assert (status, "--target=saved_model" in table) == (1, True)
+
+
+def test_a_path_with_nothing_to_inspect_is_explained(command, tmp_path):
+    for path in (tmp_path, tmp_path / "absent"):
+        with pytest.raises(InputError, match="Give an export, a SavedModel, or a"):
+            command("inspect", path)
