@@ -55,7 +55,7 @@ def tiny_tokenizer(directory, **settings):
     path = Path(directory) / "spiece.model"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(sentencepiece_model())
-    return transformers.T5TokenizerFast(str(path), **({"legacy": True} | settings))
+    return transformers.T5TokenizerFast.from_pretrained(path.parent, **({"legacy": True} | settings))
 
 
 def tiny_model(vocab_size, family="T5", head="ForConditionalGeneration", seed=0, **config_overrides):
@@ -103,7 +103,8 @@ def _make_it_end(model, torch):
 
 def tiny_t5(directory, **config_overrides):
     """Saves a T5 1.0 and its tokenizer. Takes T5Config's settings, such as **GATED_UNTIED, and `seed`."""
-    tokenizer = tiny_tokenizer(directory)
+    # None is what the constructor defaults to. It puts no space before the first word.
+    tokenizer = tiny_tokenizer(directory, add_prefix_space=None)
     tokenizer.save_pretrained(directory)
     tiny_model(**({"vocab_size": len(tokenizer) + 12} | config_overrides)).save_pretrained(directory)
     return Path(directory)

@@ -1,0 +1,116 @@
+"""The real hub client, against a server on 127.0.0.1 that answers as the hub does."""
+
+import hashlib
+import http.server
+import os
+import threading
+
+import huggingface_hub.file_download
+import pytest
+
+from t5_export import sources
+from t5_export.errors import InputError
+from t5_export.sources.request import SourceRequest
+from tests.builders.huggingface import tiny_t5
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        repo, _, rest = self.path[1:].partition("/resolve/")
+        name = rest.partition("/")[2]
+        path = self.server.directory / name
+        if repo != "me/model":
+            return self._reply(401, {"X-Error-Code": "GatedRepo" if repo == "me/gated" else "RepoNotFound"})
+        if name == self.server.failing:
+            return self._reply(403, {})
+        if not path.exists():
+            return self._reply(404, {} if self.server.is_mirror else {"X-Error-Code": "EntryNotFound"})
+        content = path.read_bytes()
+        self._reply(200, {"Content-Length": len(content), "ETag": hashlib.sha1(content).hexdigest()})
+        if self.command == "GET":
+            self.server.downloads.append(name)
+            self.wfile.write(b"" if name == self.server.breaking else content)
+        return None
+
+    do_GET = do_HEAD
+
+    def _reply(self, status, headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": 0, "X-Repo-Commit": "a" * 40, **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    directory = tiny_t5(tmp_path_factory.mktemp("repository"))
+    (directory / "pytorch_model.bin").write_text("the same weights again")
+    return directory
+
+
+@pytest.fixture
+def hub(repository, tmp_path, monkeypatch):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    vars(server).update(directory=repository, downloads=[], failing=None, breaking=None, is_mirror=False)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    template = address + "/{repo_id}/resolve/{revision}/{filename}"
+    for module in (constants, huggingface_hub.file_download):
+        monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+    assert huggingface_hub.hf_hub_url("me/model", "config.json").startswith(address), (
+        "the real hub would be asked"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.chdir(tmp_path)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def read(name="me/model"):
+    return sources.read(SourceRequest(name))
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_only_the_files_that_are_needed_are_downloaded_and_only_once(hub, is_mirror):
+    hub.is_mirror = is_mirror
+    assert read().source == read().source
+    names = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json"]
+    assert sorted(hub.downloads) == [*names, "tokenizer_config.json"]
+
+
+def test_a_download_that_breaks_off_is_named_and_the_next_run_works(hub):
+    hub.breaking = "model.safetensors"
+    with pytest.raises(InputError, match="download of model.safetensors from me/model broke off"):
+        read()
+    hub.breaking = None
+    assert read().tensors["embedding"].read().any()
+
+
+def test_a_file_that_could_not_be_asked_for_is_not_taken_for_absent(hub):
+    hub.failing = "generation_config.json"
+    with pytest.raises(InputError, match="download of generation_config.json"):
+        read()
+
+
+def test_a_cached_model_is_read_when_the_hub_is_gone(hub):
+    first = read()
+    hub.shutdown()
+    hub.server_close()
+    assert read().source == first.source
+    with pytest.raises(InputError, match="runs/mistyped does not exist as a directory, and the .* hub"):
+        read("runs/mistyped")
+
+
+def test_an_unknown_name_may_be_a_mistyped_path(hub):
+    with pytest.raises(InputError, match="runs/mistyped does not exist, as a directory or as a model"):
+        read("runs/mistyped")
+    with pytest.raises(InputError, match="gated"):
+        read("me/gated")
+    assert not os.path.exists("runs")

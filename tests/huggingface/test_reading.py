@@ -1,0 +1,240 @@
+"""What the Hugging Face reader infers, says and refuses."""
+
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+
+from t5_export import sources
+from t5_export.errors import InputError
+from t5_export.sources.request import SourceRequest
+from tests.builders.huggingface import GATED_UNTIED, tiny_t5
+from tests.builders.huggingface_forms import FORMS, edit_json
+
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 242043056\n"
+
+
+def read(directory, **request):
+    paths = {name: str(value) if isinstance(value, os.PathLike) else value for name, value in request.items()}
+    return sources.read(SourceRequest(str(directory), **paths))
+
+
+def refused(message):
+    return pytest.raises(InputError, match=message)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return tiny_t5(tmp_path_factory.mktemp("model"), **GATED_UNTIED)
+
+
+@pytest.fixture
+def directory(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "my model")
+
+
+def state_of(directory):
+    return safetensors.torch.load_file(directory / "model.safetensors")
+
+
+def rewrite_weights(directory, change):
+    tensors = safetensors.numpy.load_file(directory / "model.safetensors")
+    change(tensors)
+    safetensors.numpy.save_file(tensors, directory / "model.safetensors")
+
+
+def test_reading_imports_nothing_heavy_and_holds_no_weights(original):
+    script = (
+        "import sys; from t5_export import sources; from t5_export.sources.request import SourceRequest;"
+        "sources.read(SourceRequest(sys.argv[1])); print({'torch', 'tensorflow', 'transformers'} & {*sys.modules})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, original], text=True) == "set()\n"
+    assert len(pickle.dumps(read(original).tensors)) < (original / "model.safetensors").stat().st_size / 10
+
+
+def test_a_torch_files_tensors_are_read_one_at_a_time_without_torch(directory, monkeypatch):
+    torch.save(state := state_of(directory), directory / "last.pt")
+    model = read(directory, weights=directory / "last.pt")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    np.testing.assert_array_equal(model.tensors["lm_head"].read(), state["lm_head.weight"].numpy())
+    with refused(r"t5-export\[torch\]"):
+        read(directory, weights=directory / "last.pt")
+
+
+@pytest.mark.parametrize("name", ["sharded_safetensors", "sharded_pytorch_bin"])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-100]), "00002-of.* is truncated"),
+        (lambda path: path.write_bytes(b""), "00002-of.* is truncated"),
+        (lambda path: path.write_text("<html>Not found</html>"), "00002-of.*damaged"),
+        (lambda path: path.write_text(LFS_POINTER), "Git LFS pointer"),
+        (lambda path: path.unlink(), "00002-of.* is missing"),
+    ],
+)
+def test_a_damaged_shard_is_named(name, damage, message, tmp_path):
+    FORMS[name](tmp_path)
+    damage(next(tmp_path.glob("*-00002-of-*")))
+    with refused(message):
+        read(tmp_path)
+
+
+def test_nan_weights_are_refused(directory):
+    rewrite_weights(directory, lambda tensors: tensors["lm_head.weight"].fill(np.nan))
+    with refused("lm_head.weight in .* holds NaN"):
+        read(directory).tensors["lm_head"].read()
+
+
+def test_a_file_that_training_deletes_meanwhile_is_named(directory):
+    model = read(directory)
+    (directory / "model.safetensors").unlink()
+    with refused("cannot read .*model.safetensors any more"):
+        model.tensors["embedding"].read()
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("function", [os.mkdir, os.makedirs])
+def test_a_pickle_that_names_a_function_is_refused_and_not_run(directory, is_zip, function):
+    class Payload:
+        def __reduce__(self):
+            return function, (str(directory / "ran"),)
+
+    content = {"state_dict": state_of(directory), "hook": Payload()}
+    torch.save(content, directory / "last.pt", _use_new_zipfile_serialization=is_zip)
+    with refused(f"names .*{function.__name__}, and loading it could run code"):
+        read(directory, weights=directory / "last.pt")
+    assert not (directory / "ran").exists()
+
+
+def test_everything_wrong_with_the_tensors_is_listed_at_once(directory):
+    def change(tensors):
+        tensors["classifier.weight"] = tensors.pop("lm_head.weight")
+        tensors["encoder.final_layer_norm.weight"] = np.ones(3, np.float32)
+
+    rewrite_weights(directory, change)
+    with refused(r"(?s)missing: lm_head.weight.*left over: classifier.weight.*misshapen: encoder.final"):
+        read(directory)
+
+
+def test_a_missing_decoder_does_not_make_an_encoder(directory):
+    rewrite_weights(directory, lambda tensors: [tensors.pop(n) for n in list(tensors) if "decoder" in n])
+    with refused("missing: decoder.block.0"):
+        read(directory)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "bert"}, "a 'bert' model, not a T5"),
+        ({"model_type": "longt5"}, "not a T5"),
+        ({"architectures": ["T5ForSequenceClassification"]}, "head for SequenceClassification"),
+        ({"quantization_config": {}}, "quantized already"),
+        ({"num_layers": 1}, "left over: encoder.block.1"),
+        ({"num_layers": 10**9}, "more layers"),
+        ({"d_kv": "8"}, "d_kv must be a number"),
+        ({"tie_word_embeddings": "false"}, "true or false"),
+        ({"dense_act_fn": "mish"}, "activation 'mish'"),
+        ({"eos_token_id": 2}, "eos_token_id to 2"),
+        ({"decoder_start_token_id": 259}, "decoder_start_token_id to 259"),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_refused(directory, changes, message):
+    edit_json(directory / "config.json", **changes)
+    with refused(message):
+        read(directory)
+
+
+def test_the_shapes_fill_a_configs_gaps_and_what_is_assumed_is_said(original, directory):
+    (directory / "config.json").write_bytes(
+        b'\xef\xbb\xbf{\r\n"model_type": "t5", "d_ff": 64.0, "d_kv": null}\r\n'
+    )
+    model = read(directory)
+    assert model.architecture == read(original).architecture
+    assert "lm_head that differs" in model.source.notes[0]
+    assert "GELU is assumed" in model.source.notes[1]
+
+
+@pytest.mark.parametrize(("scaled", "scale"), [(False, 1), (True, 32**-0.5)])
+def test_transformers_5_says_separately_whether_logits_are_scaled(directory, scaled, scale):
+    edit_json(directory / "config.json", tie_word_embeddings=True, scale_decoder_outputs=scaled)
+    architecture = read(directory).architecture
+    assert (architecture.tied, architecture.logit_scale) == (False, scale)
+
+
+def test_decoding_comes_from_the_generation_config_but_never_samples(directory):
+    settings = {"num_beams": 3, "max_length": 41, "min_length": 6, "early_stopping": "never", "top_k": 5}
+    edit_json(directory / "generation_config.json", do_sample=True, bad_words_ids=[[7]], **settings)
+    model = read(directory)
+    found = model.policy.defaults
+    assert (found.beam_size, found.min_decode_length, found.max_decode_length) == (3, 5, 40)
+    assert (found.early_stopping, found.temperature, found.top_k) == (2, 0, 0)
+    assert "sampling" in model.source.notes[0]
+    assert "bad_words_ids" in model.source.notes[1]
+
+
+def test_an_old_config_holds_the_decoding_and_its_default_length_is_not_inherited(directory):
+    (directory / "generation_config.json").unlink()
+    edit_json(directory / "config.json", max_length=20, no_repeat_ngram_size=3)
+    found = read(directory).policy.defaults
+    assert (found.max_decode_length, found.no_repeat_ngram_size) == (128, 3)
+
+
+def test_a_trainers_steps_can_be_chosen(tmp_path):
+    FORMS["trainer_directory"](tmp_path)
+    assert read(tmp_path).source.step == 1000
+    assert read(tmp_path, checkpoint_step=900).source.directory.endswith("checkpoint-900")
+    assert read(tmp_path / "checkpoint-900").source.step == 900
+    with refused("Its steps are 900, 1000"):
+        read(tmp_path, checkpoint_step=1100)
+
+
+def test_a_missing_tokenizer_can_be_named(original, directory):
+    for name in ("tokenizer.json", "spiece.model", "tokenizer_config.json", "special_tokens_map.json"):
+        (directory / name).unlink()
+    with refused("has no tokenizer"):
+        read(directory)
+    alone = shutil.copy(original / "spiece.model", directory / "mine.model")
+    for given in (original, original / "tokenizer.json", alone):
+        assert read(directory, vocabulary=given).vocabulary.size == read(original).vocabulary.size
+    with refused("not a SentencePiece model"):
+        read(directory, vocabulary=directory / "model.safetensors")
+
+
+def test_tokens_added_without_resizing_the_embedding_are_refused(directory):
+    description = json.loads((directory / "tokenizer.json").read_text())
+    tokens = [{"id": 1000 + number, "content": f"<{number}>"} for number in range(40)]
+    edit_json(directory / "tokenizer.json", added_tokens=description["added_tokens"] + tokens)
+    with refused("the embedding has"):
+        read(directory)
+
+
+def test_partial_or_ambiguous_weights_are_refused(directory):
+    state = state_of(directory)
+    for content, message in (
+        ({name: value for name, value in state.items() if "block.1" not in name}, "missing: encoder.block.1"),
+        ({"teacher": state, "student": state}, "several sets of tensors: teacher, student"),
+        ({"fc.weight": torch.ones(2, 2)}, "does not hold a T5"),
+        ({"epoch": 3}, "holds no model weights"),
+    ):
+        torch.save(content, directory / "last.pt")
+        with refused(message):
+            read(directory, weights=directory / "last.pt")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"r": 8}, "misshapen"), ({"peft_type": "IA3"}, "with IA3"), ({"init_lora_weights": "pissa"}, "pissa")],
+)
+def test_an_adapter_that_cannot_be_merged_is_refused(tmp_path, changes, message):
+    form = FORMS["lora"](tmp_path)
+    edit_json(tmp_path / "adapter" / "adapter_config.json", **changes)
+    with refused(message):
+        read(form.source, **form.options)
