@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from . import denormals
+from . import denormals, saturation
 from .config import DECODER_FILE, ENCODER_FILE, Config
 
 _FIRST_ROOM = 48  # Tokens of cache; it doubles when it is full.
 
 
-def padded(sequences: Sequence[Sequence[Any]], dtype: type, fill: Any = 0) -> np.ndarray:
-    table = np.full((len(sequences), max(map(len, sequences), default=0)), fill, dtype)
+def padded(sequences: Sequence[Sequence[Any]], dtype: type) -> np.ndarray:
+    table: np.ndarray = np.zeros((len(sequences), max(map(len, sequences), default=0)), dtype)
     for row, sequence in zip(table, sequences, strict=True):
         row[: len(sequence)] = sequence
     return table
@@ -38,8 +38,9 @@ class Engine:
             options.intra_op_num_threads = threads or 0
             options.log_severity_level = 3
             options.enable_mem_pattern = False  # It would keep a plan for every shape ever seen.
-            # Without VNNI, sums of int8 products saturate. On such a CPU this widens the kernel.
-            options.add_session_config_entry("session.x64quantprecision", "1")
+            if saturation.int8_products_saturate():
+                # This picks a kernel that is exact everywhere, at half the speed.
+                options.add_session_config_entry("session.x64quantprecision", "1")
             # Idle threads that spin would take cores from the other session.
             options.add_session_config_entry("session.force_spinning_stop", "0" if runs_in_a_loop else "1")
             path = os.path.join(directory, name)

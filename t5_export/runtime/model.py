@@ -14,8 +14,8 @@ from .options import MAX_ROWS, NO_SCORE, TOO_MANY_ROWS, OptionError, Options
 from .search import Hypothesis
 from .tokenizer import PAD_ID, Tokenizer, Vocabulary
 
-_CHUNK_BYTES = 2**29
-_CHUNK_ROWS = 64
+_CHUNK_BYTES = 2**30
+_CHUNK_ROWS = 128
 
 Ids = list[int]
 
@@ -72,11 +72,9 @@ class OnnxT5(LoadedExport):
         return {"inputs": self._decoded(ids), "outputs": self._decoded([row[0].ids[1:] for row in found])}
 
     def _tokenized(self, texts: Sequence[Text]) -> tuple[list[Ids], list[bool]]:
-        prefix, limit = self.policy.prefix, self.policy.max_input_length
-        pairs = [
-            self._tokenizer.encode((prefix if isinstance(x, str) else prefix.encode()) + x, limit)
-            for x in texts
-        ]  # type: ignore[operator]
+        prefix, limit = self.policy.prefix.encode(), self.policy.max_input_length
+        encoded = (text.encode(errors="replace") if isinstance(text, str) else text for text in texts)
+        pairs = [self._tokenizer.encode(prefix + text, limit) for text in encoded]
         return [ids for ids, _ in pairs], [was_cut for _, was_cut in pairs]
 
     def _decoded(self, sequences: Sequence[Ids]) -> np.ndarray:

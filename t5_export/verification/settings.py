@@ -10,8 +10,8 @@ from t5_export.errors import InputError
 class QualityGate:
     """How far a quantized export may stray from the float model and still be published."""
 
-    min_top_token_agreement: float = 0.85
-    max_divergence: float = 0.4  # The mean gap between the two log-probabilities of a token.
+    min_top_token_agreement: float = 0.9
+    max_divergence: float = 0.3  # The mean gap between the two log-probabilities of a token.
     min_identical_outputs: float = 0.0
 
     def __post_init__(self) -> None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import sacrebleu
 
 import t5_export
 from tests.core.conftest import TARGETS, Reference
@@ -33,12 +34,16 @@ def pairs(ntrex):
 @pytest.mark.parametrize(("beams", "least"), [(1, 198), (4, 196)])
 def test_text_is_transformers(name, models, pairs, beams, least):
     reference, texts = Reference(name), [text for text, _ in pairs]
-    batches = (texts[start : start + 8] for start in range(0, 200, 8))
+    batches = (texts[start : start + 20] for start in range(0, 200, 20))
     expected = [text for batch in batches for text in reference.generate(batch, 128, num_beams=beams)[0]]
+
+    def bleu(outputs):
+        return round(sacrebleu.corpus_bleu(outputs, [[german for _, german in pairs]]).score, 2)
+
     for target, model in models.items():
         found = model.predict(texts, beam_size=beams) if beams > 1 else model.predict(texts)
         same = sum(a == b for a, b in zip(found, expected, strict=True))
-        print(f"{name}, {target}, {beams} beams: {same} of 200")
+        print(f"{name}, {target}, {beams} beams: {same} of 200, BLEU {bleu(found)} against {bleu(expected)}")
         assert same >= least
 
 

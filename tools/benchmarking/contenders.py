@@ -12,7 +12,6 @@ from tools.benchmarking.workloads import BATCH_SIZE, MAX_DECODE_LENGTH, MAX_INPU
 
 Answer = Callable[[list[str], int], list[str]]  # Texts and a beam size.
 
-# The best of 16, 32, 64 and 128 for the peers on `file`.
 _FILE_BATCH_SIZE = 64
 
 
@@ -61,10 +60,15 @@ def _load_ctranslate2(directory: str, threads: int) -> Answer:
 
     tokenizer = tokenizers.Tokenizer.from_file(os.path.join(directory, "tokenizer.json"))
     tokenizer.enable_truncation(MAX_INPUT_LENGTH)
-    translator = ctranslate2.Translator(directory, intra_threads=threads)
+
+    @functools.cache
+    def translator(is_file: bool) -> Any:
+        # On a file it is much faster with one batch on each thread.
+        within, between = (1, threads) if is_file else (threads, 1)
+        return ctranslate2.Translator(directory, intra_threads=within, inter_threads=between)
 
     def answer(texts: list[str], beams: int) -> list[str]:
-        results = translator.translate_batch(
+        results = translator(len(texts) > BATCH_SIZE).translate_batch(
             [tokenizer.encode(text).tokens for text in texts],
             beam_size=beams,
             max_decoding_length=MAX_DECODE_LENGTH,
