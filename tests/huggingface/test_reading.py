@@ -54,7 +54,8 @@ def rewrite_weights(directory, change):
 def test_reading_imports_nothing_heavy_and_holds_no_weights(original):
     script = (
         "import sys; from t5_export import sources; from t5_export.sources.request import SourceRequest;"
-        "sources.read(SourceRequest(sys.argv[1])); print({'torch', 'tensorflow', 'transformers'} & {*sys.modules})"
+        "sources.read(SourceRequest(sys.argv[1]));"
+        "print({'torch', 'tensorflow', 'transformers'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", script, original], text=True) == "set()\n"
     assert len(pickle.dumps(read(original).tensors)) < (original / "model.safetensors").stat().st_size / 10

@@ -1,4 +1,4 @@
-"""Both tokenizers, in Python and in the graph, against the one that transformers loads from the same files."""
+"""Both tokenizers, in Python and in the graph, against what transformers loads from the same files."""
 
 import json
 import random
