@@ -81,7 +81,13 @@ setup(
             "tensorflow-serving-api",
             "transformers==4.57.6",  # One 2026 release mis-scales the logits of untied models.
         ],
-        "benchmark": ["ctranslate2", "matplotlib", "optimum-onnx==0.1.0", "sacrebleu", "transformers==4.57.6"],
+        "benchmark": [
+            "ctranslate2",
+            "matplotlib",
+            "optimum-onnx==0.1.0",
+            "sacrebleu",
+            "transformers==4.57.6",
+        ],
     },
     entry_points={"console_scripts": ["t5-export=t5_export.main:run"]},
 )

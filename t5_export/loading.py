@@ -54,5 +54,6 @@ def load_version(
         return OnnxT5(version, threads=threads, providers=providers)
     except Exception as error:  # ONNX Runtime's errors have no narrower base.
         raise InputError(
-            f"{version} does not load: {str(error).strip()}\n`t5-export verify` says whether its files are intact."
+            f"{version} does not load: {str(error).strip()}\n"
+            "`t5-export verify` says whether its files are intact."
         ) from error

@@ -88,7 +88,8 @@ def _table(results: dict[str, dict[str, Any]], names: list[str]) -> str:
         timing = f"{found['median']:.0f} ({found['low']:.0f}-{found['high']:.0f})"
         if "tokens" in found:
             return f"{timing}, {found['tokens']:.0f} tok"
-        return f"{timing}, {found['resident_bytes'] / 1e6:.0f} MB for {found['file_bytes'] / 1e6:.0f} MB of files"
+        resident, stored = (files.format_size(found[key]) for key in ("resident_bytes", "file_bytes"))
+        return f"{timing}, {resident} for {stored} of files"
 
     rows = [["ms per request", *results], ["---"] * (len(results) + 1)]
     rows += [[name, *(cell(column.get(name)) for column in results.values())] for name in names]

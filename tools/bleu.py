@@ -46,9 +46,8 @@ def main() -> None:
     with Worker(name, directory, given.threads) as worker:
         _, outputs = worker.ask([[given.prefix + line for line in sources]], given.beam_size)
     metric = sacrebleu.BLEU()
-    print(
-        f"BLEU {metric.corpus_score(outputs, [references]).score:.2f} on {len(outputs)} lines ({metric.get_signature()})"
-    )
+    score = metric.corpus_score(outputs, [references]).score
+    print(f"BLEU {score:.2f} on {len(outputs)} lines ({metric.get_signature()})")
     if given.output_file:
         Path(given.output_file).write_text("".join(f"{line}\n" for line in outputs), "utf-8")
     if given.same_as:

@@ -37,7 +37,8 @@ def register() -> dict[str, Any]:
 
         return gin.configurable(name, module="t5_export")(make)
 
-    return {name: maker(name, cls) for name, cls in _classes().items()}
+    with gin.unlock_config():
+        return {name: maker(name, cls) for name, cls in _classes().items()}
 
 
 def build(options: Mapping[str, Any], is_embedded: bool = False) -> Job:

@@ -33,7 +33,7 @@ def _maker_of_input(architecture: Architecture, matrix: str) -> str | None:
 
 
 def balanced(model: T5Model) -> T5Model:
-    """The same function with other weights. A `NAME.unbalance` tensor restores a value that has another use."""
+    """The same function with other weights. `NAME.unbalance` restores a value that has another use."""
     architecture = model.plain_architecture()
     activations: dict[str, np.ndarray] = {}
     weights: dict[str, np.ndarray] = {}

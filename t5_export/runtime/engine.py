@@ -80,7 +80,7 @@ class Decoder:
         self._logits = self._scales = self._logit_room = np.zeros((0, self._config.vocab_size), np.float32)
 
     def step(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Feeds [rows, new] ids. Returns logits in two factors, [rows x new, vocabulary] and a positive column.
+        """Feeds [rows, new] ids. Returns [rows x new, vocabulary] logits and their positive scales.
 
         Both are overwritten by the next step.
         """
@@ -110,7 +110,7 @@ class Decoder:
         self._cache[:, moved, :, : self.length] = self._cache[:, parents[moved], :, : self.length]
 
     def drop(self, finished: np.ndarray) -> np.ndarray:
-        """Drops the inputs that are `finished`. Returns, for each new position, the old one of what is now there.
+        """Drops the inputs that are `finished`. Returns the old positions of those that remain.
 
         The last inputs move into the gaps, so that all the others stay where they are.
         """

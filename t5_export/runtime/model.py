@@ -163,7 +163,7 @@ class OnnxT5(LoadedExport):
 def _chunks(
     count: int, size: Callable[[int], int], group: Callable[[int], int] = lambda row: 0
 ) -> Iterator[list[int]]:
-    """A few rows of like size and of one group at a time, which bounds memory and wastes little on padding."""
+    """A few rows of like size and of one group at a time, to bound memory and padding."""
     order = sorted(range(count), key=lambda row: (group(row), -size(row)))
     for _, members in itertools.groupby(order, group):
         waiting = list(members)

@@ -30,7 +30,7 @@ def _prediction_log(signature: str, inputs: list[str]) -> bytes:
 
 
 def write_requests(directory: str) -> dict[str, str]:
-    """Writes one request for each signature that takes lines of text. Returns a summary of every signature."""
+    """Writes a request for each signature that takes lines of text. Returns every signature's summary."""
     with open(os.path.join(directory, "saved_model.pb"), "rb") as stream:
         (meta_graph,) = saved_model_pb2.SavedModel.FromString(stream.read()).meta_graphs
     names = sorted(meta_graph.signature_def, key=lambda name: (name != "serving_default", name))

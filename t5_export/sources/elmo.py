@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from t5_export import files
+from t5_export import files, tensor_checks, tf_checkpoint
 from t5_export.elmo_model import CHARACTER_COUNT, ElmoArchitecture, ElmoModel
 from t5_export.errors import InputError
 from t5_export.model import LazyTensor, Source
-from t5_export.sources import mesh_checkpoint, tensor_checks
 from t5_export.sources.hf_folder import first_bytes, refuse_lfs_pointer
 from t5_export.sources.json_settings import Settings
 from t5_export.sources.request import SourceRequest
@@ -64,7 +63,7 @@ def read(request: SourceRequest) -> ElmoModel:
         tensors, used = _hdf5_tensors(where), (where,)
     else:
         location = directory if named.endswith(_OPTIONS) else request.model_dir
-        checkpoint = mesh_checkpoint.find(location, request.checkpoint_step, scopes="")
+        checkpoint = tf_checkpoint.find(location, request.checkpoint_step, scopes="")
         where, step, used = checkpoint.prefix, checkpoint.step, checkpoint.files
         tensors = _checkpoint_tensors(checkpoint)
         notes += checkpoint.notes
@@ -150,11 +149,9 @@ def _hdf5_file(request: SourceRequest, directory: str, named: str, notes: list[s
     """None where the training checkpoint is to be read."""
     if request.weights:
         return request.weights
-    checkpoints = mesh_checkpoint.survey(directory)
+    checkpoints = tf_checkpoint.survey(directory)
     if named and not named.endswith(_OPTIONS):
-        return (
-            None if named in checkpoints or mesh_checkpoint.is_checkpoint_file(named) else request.model_dir
-        )
+        return None if named in checkpoints or tf_checkpoint.is_checkpoint_file(named) else request.model_dir
     if request.checkpoint_step != -1:
         return None
     paths = [os.path.join(directory, name) for name in files.list_dir(directory) if name[0] != "."]
@@ -221,7 +218,7 @@ def _load(path: str, name: str) -> np.ndarray:
         return content[name][...]
 
 
-def _checkpoint_tensors(checkpoint: mesh_checkpoint.Checkpoint) -> Tensors:
+def _checkpoint_tensors(checkpoint: tf_checkpoint.Checkpoint) -> Tensors:
     tensors = {}
     for variable, shape in checkpoint.shapes.items():
         if _NOT_WEIGHTS.search(variable):
@@ -231,7 +228,7 @@ def _checkpoint_tensors(checkpoint: mesh_checkpoint.Checkpoint) -> Tensors:
             name = (
                 f"{cell[1]}/RNN/MultiRNNCell/Cell{cell[2] or 0}/LSTMCell/{_CELL_PARTS.get(cell[3], cell[3])}"
             )
-        load = functools.partial(mesh_checkpoint.load, checkpoint.prefix, variable, shape)
+        load = functools.partial(tf_checkpoint.load, checkpoint.prefix, variable, shape)
         tensors[name] = LazyTensor(f"{variable} in {checkpoint.prefix}", shape, load)
     return tensors
 

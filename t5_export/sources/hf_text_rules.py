@@ -3,8 +3,10 @@
 import base64
 import dataclasses
 import functools
+import io
 import re
 import sys
+import tempfile
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -104,10 +106,30 @@ def _vocabulary(
     return vocabulary
 
 
+@functools.cache
+def _idle_character_map() -> bytes:
+    """Maps one non-character to another. With no map at all, TF Text prints a log line at every load."""
+    model = io.BytesIO()
+    with tempfile.NamedTemporaryFile("w") as rules:
+        print("FDD4\tFDD3", file=rules, flush=True)
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["a"]),
+            model_writer=model,
+            model_type="char",
+            normalization_rule_tsv=rules.name,
+            hard_vocab_limit=False,
+            minloglevel=2,
+        )
+    return sentencepiece_model_pb2.ModelProto.FromString(
+        model.getvalue()
+    ).normalizer_spec.precompiled_charsmap
+
+
 def _empty_model() -> Any:
     model = sentencepiece_model_pb2.ModelProto()
     spec = model.normalizer_spec
     spec.add_dummy_prefix = spec.remove_extra_whitespaces = spec.escape_whitespaces = False
+    spec.precompiled_charsmap = _idle_character_map()
     return model
 
 
@@ -124,7 +146,7 @@ def _byte_model() -> Any:
 def _normalizer_model(character_map: bytes) -> bytes:
     model = _byte_model()
     model.pieces.add(piece=BREAK)  # A model needs one ordinary piece.
-    model.normalizer_spec.precompiled_charsmap = character_map
+    model.normalizer_spec.precompiled_charsmap = character_map or _idle_character_map()
     return model.SerializeToString()
 
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from t5_export import tensor_checks
 from t5_export.errors import InputError
 from t5_export.model import Architecture, LazyTensor
-from t5_export.sources import safetensors_file, tensor_checks, torch_file
+from t5_export.sources import safetensors_file, torch_file
 from t5_export.sources.hf_folder import Folder, first_bytes, refuse_lfs_pointer
 
 Tensors = dict[str, LazyTensor]

@@ -3,11 +3,11 @@
 import os
 import re
 
-from t5_export import files
+from t5_export import files, tensor_checks
 from t5_export.errors import InputError
 from t5_export.model import Source, T5Model
 from t5_export.runtime.tokenizer import Vocabulary
-from t5_export.sources import hf_config, hf_vocabulary, hf_weights, hub, lora, tensor_checks
+from t5_export.sources import hf_config, hf_vocabulary, hf_weights, hub, lora
 from t5_export.sources.hf_config import Config
 from t5_export.sources.hf_folder import Folder
 from t5_export.sources.hf_weights import EMBEDDING, HEAD, Tensors

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from t5_export import tensor_checks
 from t5_export.errors import InputError
 from t5_export.model import LazyTensor
-from t5_export.sources import hf_weights, tensor_checks
+from t5_export.sources import hf_weights
 from t5_export.sources.hf_folder import Folder
 from t5_export.sources.hf_weights import EMBEDDING, HEAD, Tensors
 from t5_export.sources.json_settings import Settings

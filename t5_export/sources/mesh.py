@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from t5_export import decoding as decoding_rules
-from t5_export import files, gin_syntax, mesh_bindings
+from t5_export import files, gin_syntax, mesh_bindings, tf_checkpoint
 from t5_export.decoding import Decoding
 from t5_export.errors import InputError
 from t5_export.gin_syntax import Binding
 from t5_export.model import Architecture, LazyTensor, MeshRecipe, Shape, Source, T5Model
-from t5_export.sources import mesh_architecture, mesh_checkpoint, mesh_vocabulary, operative_config
-from t5_export.sources.mesh_checkpoint import Checkpoint
+from t5_export.sources import mesh_architecture, mesh_vocabulary, operative_config
 from t5_export.sources.operative_config import ModelConfig
 from t5_export.sources.request import SourceRequest
-from t5_export.sources.tensor_checks import check_tensors, check_vocabulary_fits
+from t5_export.tensor_checks import check_tensors, check_vocabulary_fits
+from t5_export.tf_checkpoint import Checkpoint
 from t5_export.upstream.tasks import VocabularySpec
 
 _MODEL_TYPES = ("bitransformer", "lm", "delimited_lm", "bi_student_teacher")
@@ -26,10 +26,10 @@ TaskLookup = Callable[[str | None, int | None], VocabularySpec | None]
 
 
 def recognizes(request: SourceRequest) -> bool:
-    directory, named = mesh_checkpoint.split(request.model_dir)
+    directory, named = tf_checkpoint.split(request.model_dir)
     if not files.is_dir(directory):
         return False
-    found = mesh_checkpoint.survey(directory)
+    found = tf_checkpoint.survey(directory)
     if named is not None:
         return named in found or (bool(found) and named.startswith("model.ckpt"))
     return bool(found) or operative_config.find_file(directory) is not None
@@ -44,8 +44,8 @@ def read(
             f"--weights applies to a Hugging Face model, and {request.model_dir} is Mesh-TF's.\n"
             "Give --model_dir the base model that the file was trained from."
         )
-    directory, _ = mesh_checkpoint.split(request.model_dir)
-    checkpoint = mesh_checkpoint.find(request.model_dir, request.checkpoint_step)
+    directory, _ = tf_checkpoint.split(request.model_dir)
+    checkpoint = tf_checkpoint.find(request.model_dir, request.checkpoint_step)
     config_path = operative_config.find_file(directory)
     statements = gin_syntax.parse_file(config_path) if config_path else []
     written = [*operative_config.only_bindings(statements), *live_bindings]
@@ -176,5 +176,5 @@ def _tensors(
 
 
 def _load(prefix: str, variable: str, stored: Shape, transposed: bool, shape: Shape) -> np.ndarray:
-    values = mesh_checkpoint.load(prefix, variable, stored)
+    values = tf_checkpoint.load(prefix, variable, stored)
     return np.ascontiguousarray(values.T if transposed else values).reshape(shape)

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from t5_export import tf_checkpoint
 from t5_export.model import T5Model
 from t5_export.runtime.tokenizer import EOS_ID, bytes_read
-from t5_export.sources import mesh_checkpoint
 from t5_export.upstream import mesh_model
 
 # isort: split
@@ -64,7 +64,7 @@ def export(model: T5Model, directory: str, batch_size: int, scores: bool) -> str
     def predict(**arguments: Any) -> Any:
         return mesh_model.decode(arguments["model"], arguments["features"]["inputs"], policy.defaults, policy)
 
-    with mesh_model.explained(model), mesh_checkpoint.openable(recipe.checkpoint) as checkpoint:
+    with mesh_model.explained(model), tf_checkpoint.openable(recipe.checkpoint) as checkpoint:
         # With no TPU, the estimator is made with export_to_tpu=False. Its model_dir is never read.
         estimator = t5.models.MtfModel(
             model_dir=directory,

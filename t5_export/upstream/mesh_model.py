@@ -7,12 +7,11 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from t5_export import isolation, progress
+from t5_export import isolation, progress, tf_checkpoint
 from t5_export.errors import InputError
 from t5_export.model import MeshRecipe, T5Model
 from t5_export.runtime.options import Options, Policy
-from t5_export.sources import mesh_checkpoint
-from t5_export.sources.tensor_checks import check_tensors
+from t5_export.tensor_checks import check_tensors
 from t5_export.upstream import catalog, patches, tasks
 
 patches.apply()
@@ -66,7 +65,7 @@ def explained(model: T5Model) -> Iterator[None]:
     try:
         yield
     except (errors.NotFoundError, errors.DataLossError, errors.OutOfRangeError) as error:
-        raise mesh_checkpoint.unreadable(model.mesh.checkpoint, error) from error
+        raise tf_checkpoint.unreadable(model.mesh.checkpoint, error) from error
     except (
         ValueError,
         TypeError,
@@ -79,7 +78,7 @@ def explained(model: T5Model) -> Iterator[None]:
         if os.environ.get(isolation.VERBOSE_VARIABLE):
             raise
         if not tf.io.gfile.exists(f"{model.mesh.checkpoint}.index"):
-            raise mesh_checkpoint.unreadable(model.mesh.checkpoint, error) from error
+            raise tf_checkpoint.unreadable(model.mesh.checkpoint, error) from error
         cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
         raise InputError(
             f"Mesh-TF cannot build the model of {model.source.location}: {cause}\n"

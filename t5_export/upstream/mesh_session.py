@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from t5_export import progress
+from t5_export import progress, tf_checkpoint
 from t5_export.runtime.options import Options, Policy
-from t5_export.sources import mesh_checkpoint
 from t5_export.upstream import mesh_model
 
 # isort: split
@@ -70,7 +69,7 @@ class MeshSession:
             lowering = mtf.Lowering(self._graph, {self._mesh: placement}, autostack=False)
             for outputs in self._outputs:
                 outputs |= {name: lowering.export_to_tf_tensor(tensor) for name, tensor in outputs.items()}
-            with mesh_checkpoint.openable(checkpoint) as path:
+            with tf_checkpoint.openable(checkpoint) as path:
                 tf.train.Saver().restore(self._session, path)
             self._session.run(lowering.copy_masters_to_slices())
 

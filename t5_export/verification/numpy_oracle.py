@@ -15,7 +15,7 @@ _CAVEAT = "This oracle shares the export's reader and vocabulary, so it cannot s
 
 
 class _StreamedWeights:
-    """Reads a tensor when it is needed, and keeps those that every decoding step needs, while there is room."""
+    """Reads a tensor when it is needed. While there is room, keeps those that every step needs."""
 
     def __init__(self, model: T5Model) -> None:
         self._model = model

@@ -1,4 +1,4 @@
-"""T5's arithmetic in plain NumPy, as the paper has it: no cache, no fusion and no code shared with the graphs."""
+"""T5's arithmetic in plain NumPy, as the paper has it: no cache, no fusion, no shared code."""
 
 import math
 from collections.abc import Callable

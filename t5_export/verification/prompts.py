@@ -4,12 +4,13 @@ _GERMAN = "translate English to German: "
 _FRENCH = "translate English to French: "
 
 _REPORT = (
-    "The town council voted on Tuesday to rebuild the old river bridge, which has been closed to lorries since "
-    "engineers found cracks in two of its five arches last spring. The work will cost about 4.2 million euros and "
-    "take eighteen months. Shop owners on the north bank said that the long detour had cut their takings by a third, "
-    "and asked for a temporary footbridge. The mayor promised an answer before the end of the year, but warned that "
-    "the regional government had not yet agreed to pay its share. A ferry will run every twenty minutes until then, "
-    "and school buses will be allowed to cross one at a time."
+    "The town council voted on Tuesday to rebuild the old river bridge, which has been closed to "
+    "lorries since engineers found cracks in two of its five arches last spring. The work will cost "
+    "about 4.2 million euros and take eighteen months. Shop owners on the north bank said that the "
+    "long detour had cut their takings by a third, and asked for a temporary footbridge. The mayor "
+    "promised an answer before the end of the year, but warned that the regional government had not "
+    "yet agreed to pay its share. A ferry will run every twenty minutes until then, and school buses "
+    "will be allowed to cross one at a time."
 )
 
 # Between them these have sentinels, unknown characters, no text at all, and a length that reaches
@@ -75,7 +76,8 @@ MORE_PAIRS = (
     ),
     ("question: How long will the work take? context: " + _REPORT, "eighteen months"),
     (
-        "summarize: Heavy rain flooded dozens of cellars overnight, and firefighters were called out more than two hundred times. Nobody was hurt.",
+        "summarize: Heavy rain flooded dozens of cellars overnight, and firefighters were called out "
+        "more than two hundred times. Nobody was hurt.",
         "heavy rain flooded dozens of cellars overnight . nobody was hurt .",
     ),
     ("cola sentence: The books is on the table.", "unacceptable"),
@@ -112,11 +114,13 @@ CALIBRATION_PAIRS = (
     ),
     ("translate English to Romanian: Thank you for your letter.", "Vă mulțumesc pentru scrisoare."),
     (
-        "summarize: Astronomers have found water vapour around a planet 110 light years away. The planet, which is "
-        "twice as wide as the Earth, circles a cool red star every 33 days. Dr. Amara Okafor, who led the study, said "
-        "it was too early to talk of life: the surface may be crushed under a thick layer of hydrogen. A larger "
-        "telescope, due to be launched in March, should settle the question.",
-        "astronomers have found water vapour around a planet 110 light years away . it is too early to talk of life .",
+        "summarize: Astronomers have found water vapour around a planet 110 light years away. The "
+        "planet, which is twice as wide as the Earth, circles a cool red star every 33 days. Dr. "
+        "Amara Okafor, who led the study, said it was too early to talk of life: the surface may be "
+        "crushed under a thick layer of hydrogen. A larger telescope, due to be launched in March, "
+        "should settle the question.",
+        "astronomers have found water vapour around a planet 110 light years away . it is too early "
+        "to talk of life .",
     ),
     (
         "question: What does the valve do? context: The valve (part no. 7-B) stops fuel from flowing back.",

@@ -18,7 +18,8 @@ class QualityGate:
         for name, value in dataclasses.asdict(self).items():
             if not isinstance(value, int | float) or value < 0 or (name.startswith("min_") and value > 1):
                 raise InputError(
-                    f"QualityGate.{name} cannot be {value!r}.\nShares go from 0 to 1, and the divergence from 0 up."
+                    f"QualityGate.{name} cannot be {value!r}.\n"
+                    "Shares go from 0 to 1, and the divergence from 0 up."
                 )
 
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from t5_export import isolation, loading, resources
 from t5_export.errors import InputError
+from t5_export.files import format_size
 from t5_export.model import T5Model
 from t5_export.runtime.interface import to_rows, without_padding
 from t5_export.runtime.options import Options, format_options
-from t5_export.verification import comparison, prompts, quality
+from t5_export.verification import comparison, mesh_oracle, prompts, quality, transformers_oracle
 from t5_export.verification.oracle import Answers, Question
 from t5_export.verification.report import Check, Report
 from t5_export.verification.settings import VerificationSettings
@@ -34,7 +35,9 @@ def verify(model: T5Model, directory: str, engine: str, settings: VerificationSe
         options=policy.defaults if is_searched else None,
     )
     if question not in settings.memo:
-        settings.memo[question] = isolation.run(_ask_oracle, _oracle_for(model, is_native), model, question)
+        oracle, reason = _oracle_for(model, is_native)
+        found = isolation.run(_ask_oracle, oracle, model, question)
+        settings.memo[question] = dataclasses.replace(found, caveat=f"{found.caveat} {reason}".strip())
     answers: Answers = settings.memo[question]
     calls = _native_calls(model, texts, question, answers) if is_native else _estimator_calls(texts)
     try:
@@ -58,15 +61,16 @@ def _pairs(model: T5Model, settings: VerificationSettings) -> list[tuple[str, st
     return pairs + [(text, " ".join(text.split()[-12:])) for text in settings.inputs]
 
 
-def _oracle_for(model: T5Model, is_native: bool) -> str:
+def _oracle_for(model: T5Model, is_native: bool) -> tuple[str, str]:
+    """The oracle's module, and why it is not the source's own library."""
     if model.mesh:
-        from t5_export.verification import mesh_oracle
-
-        fits = mesh_oracle.memory_needed(model) <= resources.available_memory()
-        return "mesh_oracle" if fits or not is_native else "numpy_oracle"
-    from t5_export.verification import transformers_oracle
-
-    return "transformers_oracle" if transformers_oracle.is_usable(model) else "numpy_oracle"
+        needed = mesh_oracle.memory_needed(model)
+        if needed <= resources.available_memory() or not is_native:
+            return "mesh_oracle", ""
+        return "numpy_oracle", f"Mesh-TF was left out, because it would need {format_size(needed)} of memory."
+    if transformers_oracle.is_usable(model):
+        return "transformers_oracle", ""
+    return "numpy_oracle", "With torch, transformers 4 and enough memory, transformers would be the oracle."
 
 
 def _ask_oracle(name: str, model: T5Model, question: Question) -> Answers:

@@ -1,4 +1,4 @@
-"""After any fault, earlier versions are whole, no half version shows, and the next run works and clears up."""
+"""After any fault, earlier versions are whole, no half version shows, and the next run clears up."""
 
 import contextlib
 import os
@@ -82,7 +82,8 @@ def test_kill_9(export, checkpoint, export_dir, stage):
 
 
 def test_a_worker_does_not_outlive_a_killed_parent():
-    code = 'from t5_export import isolation; isolation.run(exec, \'from t5_export import progress; progress.say("up"); __import__("time").sleep(600)\')'
+    work = "import time; from t5_export import progress; progress.say('up'); time.sleep(600)"
+    code = f"from t5_export import isolation; isolation.run(exec, {work!r})"
     with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE) as parent:
         assert parent.stderr.readline() == b"up\n"
         (worker,) = psutil.Process(parent.pid).children()

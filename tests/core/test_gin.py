@@ -124,7 +124,10 @@ import sys
 from absl import flags
 import t5_export
 assert "model_dir" not in flags.FLAGS
-steps = [t5_export.define_flags, lambda: (t5_export.patch_t5(), __import__("t5.models.mesh_transformer_main"))]
+def import_t5():
+    t5_export.patch_t5()
+    import t5.models.mesh_transformer_main
+steps = [t5_export.define_flags, import_t5]
 for step in steps[::{order}]:
     step()
 flags.FLAGS(sys.argv)

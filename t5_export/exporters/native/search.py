@@ -61,7 +61,7 @@ def greedy(transformer: Transformer, memory: Memory, input_ids: tf.Tensor, limit
 
 
 def _greedy_with_drafts(transformer: Transformer, memory: Memory, prompt: tf.Tensor, limit: int) -> tf.Tensor:
-    """Guesses that one row goes on copying its prompt, and keeps as much of each guess as greedy would write."""
+    """Guesses that the row goes on copying its prompt, and keeps what greedy would have written anyway."""
     contexts = tf.stack([tf.roll(prompt, -shift, axis=0) for shift in range(_DRAFT_CONTEXT)], axis=1)
 
     def step(state: tuple[tf.Tensor, KeysAndValues]) -> tuple[tf.Tensor, KeysAndValues]:
@@ -86,7 +86,7 @@ def _greedy_with_drafts(transformer: Transformer, memory: Memory, prompt: tf.Ten
 
 
 def sample(transformer: Transformer, memory: Memory, options: RowOptions) -> Hypotheses:
-    """Greedy decoding or sampling under every control. All rows have one n_best. Returns [rows, n_best, ...]."""
+    """Greedy decoding or sampling under every control, for rows of one n_best: [rows, n_best, ...]."""
     rows, count = tf.size(options.seed), options.n_best[0]
     seeds = tf.where(options.seed < 0, tf.random.uniform([rows], 0, MAX_SEED, tf.int32), options.seed)
     copies = tf.range(rows * count)

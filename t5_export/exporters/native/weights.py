@@ -16,7 +16,7 @@ _INT8_BLOCK = 64
 
 
 class Weights:
-    """Declares every variable in the current graph. Token tables are [d_model, token], ready to multiply by."""
+    """Declares every variable in the current graph. Token tables are [d_model, token]."""
 
     def __init__(self, model: T5Model, bits: int | None, kept_in_float: Collection[str]) -> None:
         architecture = model.plain_architecture()

@@ -41,7 +41,7 @@ class WeightFile:
 
 
 class Graph:
-    """Values are names. Any other argument of an op becomes a constant: int64 or float32 unless it has a dtype."""
+    """Values are names. Any other argument of an op becomes a constant, by default int64 or float32."""
 
     def __init__(self, name: str, weights: WeightFile) -> None:
         self._name = name

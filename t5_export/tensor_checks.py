@@ -29,6 +29,7 @@ def check_vocabulary_fits(vocabulary: Vocabulary, embedding_rows: int, where: st
     # Tables are padded to a multiple of 128, and a vocabulary may lack the 100 sentinels.
     if not 0 <= embedding_rows - vocabulary.size < 256:
         raise InputError(
-            f"the vocabulary of {where} has {vocabulary.size} ids, but the embedding has {embedding_rows} rows.\n"
+            f"the vocabulary of {where} has {vocabulary.size} ids, "
+            f"but the embedding has {embedding_rows} rows.\n"
             "Pass the vocabulary that the model was trained with as --vocabulary."
         )

@@ -1,0 +1,52 @@
+"""Runs the README's commands as they are written, on the real T5-Small."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+README = (ROOT / "README.md").read_text()
+
+
+def blocks(language):
+    return re.findall(f"```{language}\n(.*?)```", README, re.DOTALL)
+
+
+@pytest.mark.real_weights
+@pytest.mark.thorough
+def test_the_commands_export_and_translate(tmp_path):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+    def run(*command):
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    # The first block is `make demo` and `make test`. The demo's recipe is run here, less its set-up.
+    make, *scripts = blocks("sh")
+    assert [line.split()[:2] for line in make.splitlines()] == [["make", "demo"], ["make", "test"]]
+    demo = run(
+        "make", "-sf", ROOT / "Makefile", f"VENV={sys.prefix}", "-o", f"{sys.prefix}/.installed", "demo"
+    )
+    assert demo.stdout == "exports/t5/1\nDas Haus ist wunderbar.\n"
+    assert not re.search("WARNING|Warning|LOG|tensorflow/", demo.stderr)
+    for script in scripts:
+        assert "Guten Morgen" in run("bash", "-euo", "pipefail", "-c", script).stdout
+    for code in blocks("python"):
+        assert "Guten Morgen" in run(sys.executable, "-c", code).stdout
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists(), f"{page.name}: {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], (
+                    page.name
+                )
