@@ -114,7 +114,7 @@ def _load_pretrained(directory: str, threads: int, library: str) -> Answer:
     tokenizer = transformers.AutoTokenizer.from_pretrained(directory)
 
     def answer(texts: list[str], beams: int) -> list[str]:
-        answers = {}
+        answers: dict[str, str] = {}
         ordered = sorted(texts, key=len)
         # It keeps finished rows to the end, so smaller batches serve it better.
         for start in range(0, len(texts), _FILE_BATCH_SIZE // 2):

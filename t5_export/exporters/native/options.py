@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +11,10 @@ from t5_export.runtime import options as rules
 from t5_export.runtime.options import OPTION_NAMES, Policy
 
 # The fields of `Options`, each a tensor with a value for every row.
-RowOptions: Any = collections.namedtuple("RowOptions", OPTION_NAMES)  # type: ignore[misc]
+if TYPE_CHECKING:
+    RowOptions: TypeAlias = Any
+else:
+    RowOptions = collections.namedtuple("RowOptions", OPTION_NAMES)
 
 
 def require(holds: tf.Tensor, *message: Any) -> tf.Operation:
