@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the programs that some tests drive: Chromium, curl and gcloud. Safe to run again.
+# Installs the programs that some tests drive: Chromium, curl, QEMU and gcloud. Safe to run again.
 # A program that cannot be installed only makes its tests skip, so that is a warning here.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -7,6 +7,7 @@ cd "$(dirname "$0")/.."
 missing=()
 command -v chromium >/dev/null || command -v chromium-browser >/dev/null || missing+=(chromium)
 command -v curl >/dev/null || missing+=(curl)
+command -v qemu-x86_64 >/dev/null || missing+=(qemu-user)
 if ((${#missing[@]})); then
   if [[ $(id -u) == 0 ]] && command -v apt-get >/dev/null; then
     apt-get update -qq
