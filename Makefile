@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 # The exact versions that are known to work with TensorFlow 2.15. Newer Pythons take the latest.
-CONSTRAINTS = $(shell $(BIN)/python -c 'import sys; print("-c constraints.txt" * (sys.version_info < (3, 12)))')
+# The recipe's shell asks, because make would do so before the environment exists.
+CONSTRAINTS = $$($(BIN)/python -c 'import sys; print("-c constraints.txt" * (sys.version_info < (3, 12)))')
 # uv takes seconds over these packages, and pip minutes. t5 asks for tensorflow-datasets under two
 # names that share one directory, so one of them is laid down again, whole.
 INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python $(CONSTRAINTS)
