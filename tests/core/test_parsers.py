@@ -34,7 +34,8 @@ def test_the_graph_and_the_runtime_read_options_alike(runtimes, pairs):
         try:
             return model.run("generate", {"inputs": ["Hello"], "options": [options]})["outputs"].tolist()
         except ValueError as error:
-            return str(error).split()[0]
+            # Of several faulty options, either may be named first.
+            return str(error).split()[0] if len(pairs) == 1 else "refused"
 
     assert outcome(runtimes["saved_model"]) == outcome(runtimes["onnx"])
 
