@@ -8,6 +8,7 @@ from .interface import Signature, TensorSpec
 from .options import Policy
 
 CONFIG_FILE, ENCODER_FILE, DECODER_FILE = "runtime.json", "encoder.onnx", "decoder.onnx"
+WEIGHTS_FILE = "weights.bin"
 
 
 @dataclasses.dataclass(frozen=True)

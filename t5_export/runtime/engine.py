@@ -31,6 +31,8 @@ class Engine:
         self, directory: str, config: Config, threads: int | None, providers: Sequence[Any] | None
     ) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        # That kernel is for long prompts. On one token at a time it is 40% slower.
+        os.environ.setdefault("ORT_GQA_DISABLE_FLASH_ATTENTION", "1")
         import onnxruntime
 
         def session(name: str, runs_in_a_loop: bool) -> Any:

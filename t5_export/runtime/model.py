@@ -1,7 +1,7 @@
 """An ONNX export behind the same signatures as a SavedModel."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,9 @@ from .config import Config, signatures_of
 from .engine import Decoder, Engine, padded
 from .interface import Arrays, LoadedExport, Text
 from .options import MAX_ROWS, NO_SCORE, TOO_MANY_ROWS, OptionError, Options
+from .scheduling import Scheduler
 from .search import Hypothesis
 from .tokenizer import PAD_ID, Tokenizer, Vocabulary
-
-_CHUNK_BYTES = 2**30
-_CHUNK_ROWS = 128
 
 Ids = list[int]
 
@@ -29,7 +27,7 @@ class OnnxT5(LoadedExport):
         self.policy = self._config.policy
         self.signatures = signatures_of(directory)
         self._tokenizer = Tokenizer(Vocabulary.load(directory))
-        self._engine = Engine(directory, self._config, threads, providers)
+        self._scheduler = Scheduler(directory, self._config, threads, providers)
 
     def warm_up(self) -> None:
         """Pays the first request's extra cost now."""
@@ -45,8 +43,8 @@ class OnnxT5(LoadedExport):
             return
         inputs, _ = self._tokenized([text])
         (sampler,) = search.samplers_for(inputs[0], chosen, is_scored=False)
-        sent = 0
-        for _ in search.run(self._engine, self._engine.encode(inputs).memory, [sampler]):
+        sent, engine = 0, self._scheduler.engine
+        for _ in search.run(engine, engine.encode(inputs).memory, [sampler]):
             so_far = self._tokenizer.decode(sampler.found.ids[1:])
             if not sampler.is_done:
                 so_far = so_far.rstrip("\ufffd")  # The rest of a character's bytes may follow.
@@ -102,21 +100,24 @@ class OnnxT5(LoadedExport):
             return width * self._row_bytes(len(inputs[row]), options[row].max_decode_length)
 
         found: list[list[Hypothesis]] = [[] for _ in inputs]
-        for rows in _chunks(len(inputs), size, lambda row: options[row].beam_size):
-            memory = self._engine.encode([inputs[row] for row in rows]).memory
+
+        def answer(engine: Engine, rows: list[int]) -> None:
+            memory = engine.encode([inputs[row] for row in rows]).memory
             if options[rows[0]].beam_size > 1:
                 searches = [beam_search.Beams(len(inputs[row]), options[row], self.policy) for row in rows]
-                beam_search.run(self._engine, memory, searches)
+                beam_search.run(engine, memory, searches)
                 results = [beams.finished or [Hypothesis([PAD_ID], NO_SCORE)] for beams in searches]
             else:
                 groups = [search.samplers_for(inputs[row], options[row], is_scored) for row in rows]
                 if max(counts := [len(group) for group in groups]) > 1:
                     memory = {name: np.repeat(array, counts, axis=0) for name, array in memory.items()}
-                for _ in search.run(self._engine, memory, list(itertools.chain(*groups))):
+                for _ in search.run(engine, memory, list(itertools.chain(*groups))):
                     pass
                 results = [sorted((s.found for s in group), key=lambda h: -h.score) for group in groups]
             for row, hypotheses in zip(rows, results, strict=True):
                 found[row] = hypotheses[: options[row].n_best]
+
+        self._scheduler.run(answer, len(inputs), size, lambda row: options[row].beam_size)
         return found
 
     def _score(self, inputs: list[Ids], texts: list[Text]) -> Arrays:
@@ -125,10 +126,9 @@ class OnnxT5(LoadedExport):
         log_probs, top_ids = np.zeros(target_ids.shape, np.float32), np.zeros_like(target_ids)
         longest = target_ids.shape[1]
         logit_bytes = 4 * longest * self._config.vocab_size
-        for rows in _chunks(
-            len(inputs), lambda row: self._row_bytes(len(inputs[row]), longest) + logit_bytes
-        ):
-            decoder = Decoder(self._engine, self._engine.encode([inputs[row] for row in rows]).memory)
+
+        def answer(engine: Engine, rows: list[int]) -> None:
+            decoder = Decoder(engine, engine.encode([inputs[row] for row in rows]).memory)
             logits, scales = decoder.step(padded([[PAD_ID, *targets[row][:-1]] for row in rows], np.int64))
             logits *= scales
             for row, its_logits in zip(rows, np.split(logits, len(rows)), strict=True):
@@ -136,6 +136,10 @@ class OnnxT5(LoadedExport):
                 real = its_logits[:length]
                 log_probs[row, :length] = real[np.arange(length), targets[row]] - controls.log_sum_exp(real)
                 top_ids[row, :length] = real.argmax(axis=1)
+
+        self._scheduler.run(
+            answer, len(inputs), lambda row: self._row_bytes(len(inputs[row]), longest) + logit_bytes
+        )
         return {
             "scores": log_probs.sum(axis=1),
             "targets": self._decoded(targets),
@@ -147,10 +151,13 @@ class OnnxT5(LoadedExport):
 
     def _embed(self, inputs: list[Ids]) -> Arrays:
         embeddings = np.zeros((len(inputs), self._config.d_model), np.float32)
-        for rows in _chunks(len(inputs), lambda row: self._row_bytes(len(inputs[row]), 0)):
-            states = self._engine.encode([inputs[row] for row in rows]).states
+
+        def answer(engine: Engine, rows: list[int]) -> None:
+            states = engine.encode([inputs[row] for row in rows]).states
             ends = np.cumsum([len(inputs[row]) for row in rows])[:-1]
             embeddings[rows] = [part.mean(axis=0) for part in np.split(states, ends)]
+
+        self._scheduler.run(answer, len(inputs), lambda row: self._row_bytes(len(inputs[row]), 0))
         return {"embeddings": embeddings}
 
     def _row_bytes(self, length: int, decode_length: int) -> int:
@@ -158,19 +165,6 @@ class OnnxT5(LoadedExport):
         config = self._config
         cached = 2 * config.decoder_layers * config.num_heads * config.head_size * (length + decode_length)
         return 4 * (3 * config.num_heads * length * length + 3 * config.d_ff * length + cached)
-
-
-def _chunks(
-    count: int, size: Callable[[int], int], group: Callable[[int], int] = lambda row: 0
-) -> Iterator[list[int]]:
-    """A few rows of like size and of one group at a time, to bound memory and padding."""
-    order = sorted(range(count), key=lambda row: (group(row), -size(row)))
-    for _, members in itertools.groupby(order, group):
-        waiting = list(members)
-        while waiting:
-            fitting = min(max(_CHUNK_BYTES // size(waiting[0]), 1), _CHUNK_ROWS)
-            yield waiting[:fitting]
-            del waiting[:fitting]
 
 
 def _texts(name: str, values: Any) -> list[Text]:

@@ -112,5 +112,5 @@ def test_threads_get_their_own_answers(loaded):
 def test_providers_reach_onnx_runtime(exports, runtimes):
     providers = ["AzureExecutionProvider", "CPUExecutionProvider"]  # The first takes no op of ours.
     model = t5_export.load(exports["onnx"].path, providers=providers)
-    assert model._engine.decoder.get_providers() == providers
+    assert model._scheduler.engine.decoder.get_providers() == providers
     assert model.predict(PROMPTS) == runtimes["onnx"].predict(PROMPTS)

@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-WEIGHTS_FILE = "weights.bin"
+from t5_export.runtime.config import WEIGHTS_FILE
+
 # Pinned, because the onnx package writes a newer IR than older runtimes read.
 _IR_VERSION = 9
 _OPSETS = {"": 18, "com.microsoft": 1}

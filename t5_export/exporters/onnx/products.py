@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 from t5_export.exporters.onnx.graph import Graph
-from t5_export.exporters.onnx.weights import INT4_BLOCK
+from t5_export.exporters.onnx.weights import INT4_BLOCK, TRANSPOSED
 
 _ZERO_LEVEL = np.uint8(128)
 
@@ -38,6 +38,9 @@ class Products:
     def project_unscaled(self, x: Rows, name: str) -> Rows:
         """Leaves the rows' scales to the caller, who may be able to save a pass over a wide result."""
         graph = self._graph
+        if graph.has_weight(name) and name == TRANSPOSED:
+            product = graph.op("Gemm", x.values, graph.weight(name), transB=1)
+            return Rows(product, graph.weight_shape(name)[0], x.scale)
         if graph.has_weight(name):
             return Rows(
                 graph.op("MatMul", x.values, graph.weight(name)), graph.weight_shape(name)[1], x.scale
@@ -65,15 +68,17 @@ class Products:
     def _int8_product(self, x: Rows, levels: str, peak: str, name: str, step: float, zero: np.uint8) -> Rows:
         graph = self._graph
         matrix, scales = graph.weight(f"{name}.int8"), graph.weight(f"{name}.scales")
+        if name == TRANSPOSED:
+            matrix = graph.op("Transpose", matrix)  # ONNX Runtime does this once, at load.
         product = graph.op("com.microsoft.MatMulIntegerToFloat", levels, matrix, step, scales, zero)
         scale = graph.op("Mul", peak, x.scale) if x.scale else peak
-        return Rows(product, graph.weight_shape(matrix)[1], scale)
+        return Rows(product, graph.weight_shape(scales)[0], scale)
 
     def look_up(self, ids: str, name: str) -> str:
-        """The columns of a [width, token] table, as [ids, width]."""
+        """The rows of a [token, width] table, as [ids, width]."""
         graph = self._graph
         if graph.has_weight(name):
-            return graph.op("Transpose", graph.op("Gather", graph.weight(name), ids, axis=1))
-        levels = graph.op("Transpose", graph.op("Gather", graph.weight(f"{name}.int8"), ids, axis=1))
+            return graph.op("Gather", graph.weight(name), ids)
+        levels = graph.op("Gather", graph.weight(f"{name}.int8"), ids)
         scales = graph.op("Gather", graph.weight(f"{name}.scales"), graph.op("Unsqueeze", ids, [1]))
         return graph.op("Mul", graph.op("Cast", levels, to=TensorProto.FLOAT), graph.op("Mul", scales, 127.0))

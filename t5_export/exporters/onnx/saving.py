@@ -8,11 +8,11 @@ from collections.abc import Collection
 
 from t5_export import runtime
 from t5_export.exporters.onnx import weights
-from t5_export.exporters.onnx.graph import WEIGHTS_FILE, Graph, WeightFile
+from t5_export.exporters.onnx.graph import Graph, WeightFile
 from t5_export.exporters.onnx.transformer import Transformer
 from t5_export.model import T5Model
 from t5_export.quantization import balancing
-from t5_export.runtime.config import CONFIG_FILE, DECODER_FILE, ENCODER_FILE, Config
+from t5_export.runtime.config import CONFIG_FILE, DECODER_FILE, ENCODER_FILE, WEIGHTS_FILE, Config
 
 _RUNTIME_PACKAGE = "t5_runtime"
 _REQUIREMENTS = "numpy>=1.24\nonnxruntime>=1.23\nsentencepiece>=0.2\n"

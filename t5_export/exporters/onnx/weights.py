@@ -10,6 +10,8 @@ from t5_export.exporters.onnx.graph import WeightFile
 from t5_export.model import Architecture, T5Model
 
 INT4_BLOCK = 32
+# Stored as [token, width], unlike every other matrix: a column would cost a cache miss for each entry.
+TRANSPOSED = "embedding"
 
 
 def head_size(architecture: Architecture) -> int:
@@ -50,10 +52,10 @@ def _with_padded_heads(architecture: Architecture, name: str, matrix: np.ndarray
 
 def _add_matrix(file: WeightFile, name: str, matrix: np.ndarray, bits: int | None) -> None:
     if bits is None:
-        file.add(name, matrix)
+        file.add(name, matrix.T if name == TRANSPOSED else matrix)
     elif bits == 8:
         levels, scales = quantization.quantize(matrix, 8, len(matrix))
-        file.add(f"{name}.int8", levels[0])
+        file.add(f"{name}.int8", levels[0].T if name == TRANSPOSED else levels[0])
         file.add(f"{name}.scales", scales[0, 0] / np.float32(127))  # And the activations' step.
     else:
         padded = np.pad(matrix, [(0, -len(matrix) % INT4_BLOCK), (0, 0)])
