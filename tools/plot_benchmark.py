@@ -1,4 +1,4 @@
-"""Draws benchmark results as speed relative to CTranslate2's int8.
+"""Draws benchmark results as speed relative to CTranslate2's int8, each at its better thread count.
 
 python tools/plot_benchmark.py docs/benchmark.png small.json base.json
 """
@@ -23,6 +23,11 @@ _COLOURS = {
 }
 
 
+def _best_times(found: dict[str, dict[str, float]]) -> dict[str, float]:
+    slowest_first = sorted(found, key=lambda name: -found[name]["median"])
+    return {name.removesuffix("-1-thread"): found[name]["median"] for name in slowest_first}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -38,9 +43,10 @@ def main() -> None:
         run = json.loads(Path(path).read_text())
         workloads = {label: found for label, found in run["results"].items() if label != "start"}
         for place, found in enumerate(workloads.values()):
-            names = [name for name in _COLOURS if name in found]
+            times = _best_times(found)
+            names = [name for name in _COLOURS if name in times]
             for slot, name in enumerate(names):
-                speed = found[_BASELINE]["median"] / found[name]["median"]
+                speed = times[_BASELINE] / times[name]
                 bars[name] = panel.bar(
                     place + 0.1 * (slot - (len(names) - 1) / 2), speed, 0.1, color=_COLOURS[name]
                 )

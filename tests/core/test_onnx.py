@@ -109,6 +109,27 @@ def test_threads_get_their_own_answers(loaded):
     assert found == [loaded.predict(texts, **options) for texts, options in jobs]
 
 
+def test_a_large_request_runs_side_by_side_with_the_same_results(exports, runtimes):
+    model, texts = t5_export.load(exports["onnx"].path, threads=2), PROMPTS * 40
+    few = runtimes["onnx"]
+    assert model.predict(texts) == few.predict(PROMPTS) * 40
+    assert model._scheduler._one_thread_engine is not None
+    assert model.predict(texts, beam_size=2) == few.predict(PROMPTS, beam_size=2) * 40
+    np.testing.assert_allclose(model.score(texts, texts), few.score(PROMPTS, PROMPTS) * 40, atol=1e-3)
+    np.testing.assert_allclose(model.embed(texts), np.tile(few.embed(PROMPTS), (40, 1)), atol=1e-5)
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_loaded_model_outlives_its_files(exports, runtimes, tmp_path, is_replaced):
+    copy = shutil.copytree(exports["onnx"].path, tmp_path / "1")
+    model, weights = t5_export.load(copy, threads=2), copy / "weights.bin"
+    size = weights.stat().st_size
+    weights.unlink()
+    if is_replaced:
+        weights.write_bytes(bytes(size))
+    assert model.predict(PROMPTS * 40) == runtimes["onnx"].predict(PROMPTS) * 40
+
+
 def test_providers_reach_onnx_runtime(exports, runtimes):
     providers = ["AzureExecutionProvider", "CPUExecutionProvider"]  # The first takes no op of ours.
     model = t5_export.load(exports["onnx"].path, providers=providers)

@@ -176,6 +176,13 @@ def _ours(**options: Any) -> Contender:
     return Contender(functools.partial(_export, **options), _load_export)
 
 
+def _ctranslate2(quantization: str, on_one_thread: bool = False) -> Contender:
+    convert = functools.partial(_convert_to_ctranslate2, quantization=quantization)
+    if on_one_thread:  # Where waking a thread is slow, as in some virtual machines, this is its best.
+        return Contender(convert, lambda directory, _: _load_ctranslate2(directory, 1), skips=("file",))
+    return Contender(convert, _load_ctranslate2)
+
+
 def _pretrained(library: str) -> Contender:
     return Contender(
         functools.partial(_save_pretrained, library=library),
@@ -188,12 +195,10 @@ CONTENDERS = {
     "onnx-int4": _ours(target="onnx", quantize="int4"),
     "onnx-float32": _ours(target="onnx"),
     "saved-model": _ours(),
-    "ctranslate2-int8": Contender(
-        functools.partial(_convert_to_ctranslate2, quantization="int8"), _load_ctranslate2
-    ),
-    "ctranslate2-float32": Contender(
-        functools.partial(_convert_to_ctranslate2, quantization="float32"), _load_ctranslate2
-    ),
+    "ctranslate2-int8": _ctranslate2("int8"),
+    "ctranslate2-int8-1-thread": _ctranslate2("int8", on_one_thread=True),
+    "ctranslate2-float32": _ctranslate2("float32"),
+    "ctranslate2-float32-1-thread": _ctranslate2("float32", on_one_thread=True),
     "optimum": _pretrained("optimum"),
     "transformers": _pretrained("transformers"),
     "mtf-model-export": Contender(_export_upstream, _load_upstream, skips=("beam", "file")),
