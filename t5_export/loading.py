@@ -4,9 +4,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from t5_export import files, manifest, publishing
+from t5_export import files, isolation, manifest, publishing
 from t5_export.errors import InputError
 from t5_export.runtime.interface import LoadedExport
+
+_STDERR = 2
 
 
 def find_version(path: str) -> str:
@@ -35,6 +37,20 @@ def load(path: str, threads: int | None = None, providers: Sequence[Any] | None 
     version = find_version(path)
     manifest.read(version)  # Refuses a format from the future.
     return load_version(version, threads, providers)
+
+
+def load_quietly(path: str, threads: int | None) -> LoadedExport:
+    """For commands, which own stderr. A current TensorFlow logs as it loads, whatever its log level."""
+    if os.environ.get(isolation.VERBOSE_VARIABLE):
+        return load(path, threads)
+    original = os.dup(_STDERR)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), _STDERR)
+        return load(path, threads)
+    finally:
+        os.dup2(original, _STDERR)
+        os.close(original)
 
 
 def load_version(

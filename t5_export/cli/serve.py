@@ -49,7 +49,7 @@ def run(path: str, options: Mapping[str, Any]) -> int:
         **{name: options[name] for name in _LIMITS},
     )
     with progress.stage(f"Loading {version}"):
-        model = loading.load(version, options["threads"])
+        model = loading.load_quietly(version, options["threads"])
         if (manifest.read(version) or {}).get("family") == "t5":
             # The first call optimizes the graph, and the health route should not say ready before that.
             inputs = model.signatures["serving_default"].inputs

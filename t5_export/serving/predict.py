@@ -39,7 +39,7 @@ def predict_lines(path: str, settings: PredictSettings) -> None:
     if source and output and os.path.realpath(source) == os.path.realpath(output):
         raise InputError(f"{output} is the input file too.\nChoose another --output_file.")
     with text_lines.open_lines(source) as lines:
-        model = loading.load(path, settings.threads)
+        model = loading.load_quietly(path, settings.threads)
         signature = _signature(model, settings)
         try:
             model.run(signature, _request(model, signature, ["\t"], settings.options, 0))
