@@ -15,7 +15,7 @@ from t5_export.quantization import balancing
 from t5_export.runtime.config import CONFIG_FILE, DECODER_FILE, ENCODER_FILE, WEIGHTS_FILE, Config
 
 _RUNTIME_PACKAGE = "t5_runtime"
-_REQUIREMENTS = "numpy>=1.24\nonnxruntime>=1.23\nsentencepiece>=0.2\n"
+_REQUIREMENTS = "numpy>=1.24\nonnxruntime>=1.22\nsentencepiece>=0.2\n"
 
 
 def save(model: T5Model, directory: str, bits: int | None, kept_in_float: Collection[str]) -> None:
