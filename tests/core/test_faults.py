@@ -15,9 +15,11 @@ from t5_export import manifest, pipeline, publishing, resources, verification
 
 # Exports for real, and stops to wait for a signal once the named function has returned.
 PAUSING = """
-import importlib, sys
+import importlib, signal, sys
 from t5_export import main
 from t5_export.verification import transformers_oracle
+# A test run that a shell started in the background inherits an ignored Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 transformers_oracle.is_usable = lambda model: False
 module, name = sys.argv[1].rsplit(".", 1)
 module = importlib.import_module("t5_export." + module)
@@ -103,7 +105,7 @@ def test_a_worker_that_is_killed_is_explained():
 def test_ctrl_c(checkpoint, export_dir):
     with paused_after("isolation.run", checkpoint, export_dir) as process:
         process.send_signal(signal.SIGINT)
-        assert process.wait() == 130
+        assert process.wait(timeout=60) == 130
         assert "Traceback" not in process.stderr.read()
     assert os.listdir(export_dir) == ["1"]
 
