@@ -7,6 +7,7 @@ import functools
 import importlib
 import importlib.machinery
 import importlib.util
+import inspect
 import os
 import sys
 import types
@@ -31,6 +32,7 @@ def apply() -> None:
     if not importlib.util.find_spec("tensorflow.python.tpu.tpu_estimator"):
         _restore_estimator(tf)
     _restore_tensor_conversion(tf)
+    _restore_graph_writing()
     _defer_torch()
 
 
@@ -40,6 +42,20 @@ def _restore_tensor_conversion(tf: Any) -> None:
 
     if not hasattr(ops, "register_tensor_conversion_function"):
         ops.register_tensor_conversion_function = tf.register_tensor_conversion_function
+
+
+def _restore_graph_writing() -> None:
+    """Training writes graph.pbtxt with a `float_format` argument that protobuf 7 no longer takes."""
+    from google.protobuf import text_format
+    from tensorflow.python.framework import graph_io
+
+    if "float_format" in inspect.signature(text_format.MessageToString).parameters:
+        return
+
+    def to_text(message: Any, float_format: str | None = None, **options: Any) -> str:
+        return text_format.MessageToString(message, **options)
+
+    graph_io.text_format = _module(text_format.__name__, MessageToString=to_text)
 
 
 def _defer_torch() -> None:
