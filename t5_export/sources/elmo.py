@@ -1,7 +1,6 @@
 """Reads an ELMo that bilm-tf trained: options.json, with an HDF5 file or the training checkpoint."""
 
 import contextlib
-import dataclasses
 import functools
 import os
 import re
@@ -33,11 +32,11 @@ _CELL_PARTS = {"kernel": "W_0", "bias": "B", "projection/kernel": "W_P_0"}
 
 def recognizes(request: SourceRequest) -> bool:
     directory, named = _split(request.model_dir)
-    if not files.is_dir(directory) or (
-        named and not any(n.startswith(named) for n in files.list_dir(directory))
-    ):
+    if not files.is_dir(directory):
         return False
     names = files.list_dir(directory)
+    if named and not any(name.startswith(named) for name in names):
+        return False
     if named and files.exists(request.model_dir) and named.endswith((_OPTIONS, ".hdf5")):
         return True
     return not _T5_CONFIGS & {*names} and any(name.endswith((_OPTIONS, ".hdf5")) for name in names)
@@ -233,13 +232,8 @@ def _checkpoint_tensors(checkpoint: tf_checkpoint.Checkpoint) -> Tensors:
     return tensors
 
 
-@dataclasses.dataclass(frozen=True)
-class _Rows:
-    load: Callable[[], np.ndarray]
-    first: int
-
-    def __call__(self) -> np.ndarray:
-        return self.load()[self.first : self.first + CHARACTER_COUNT]
+def _character_rows(load: Callable[[], np.ndarray], first: int) -> np.ndarray:
+    return load()[first : first + CHARACTER_COUNT]
 
 
 def _without_spare_row(table: LazyTensor, notes: list[str]) -> LazyTensor:
@@ -249,4 +243,5 @@ def _without_spare_row(table: LazyTensor, notes: list[str]) -> LazyTensor:
         f"char_embed has 262 rows, so its {'first, the padding' if is_padded else 'last, never trained'}, "
         "was left out."
     )
-    return LazyTensor(table.label, (CHARACTER_COUNT, *table.shape[1:]), _Rows(table.load, int(is_padded)))
+    load = functools.partial(_character_rows, table.load, int(is_padded))
+    return LazyTensor(table.label, (CHARACTER_COUNT, *table.shape[1:]), load)
