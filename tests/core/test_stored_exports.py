@@ -13,12 +13,28 @@ from t5_export import main
 pytestmark = pytest.mark.both_tensorflows
 
 
-@pytest.fixture(scope="module")
-def stored(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("format_1")
-    with tarfile.open(Path(__file__).parents[1] / "data" / "format_1.tar.xz") as archive:
+EVERY_TARGET = [
+    *("saved_model_int8", "estimator", "elmo_float32", "elmo_float16"),
+    *("onnx_int8", "onnx_int4", "onnx_from_mesh", "onnx_encoder_only"),
+    *("triton_float32", "triton_int8", "triton_int4"),
+]
+
+
+def unpacked(name, tmp_path_factory):
+    directory = tmp_path_factory.mktemp(name)
+    with tarfile.open(Path(__file__).parents[1] / "data" / f"{name}.tar.xz") as archive:
         archive.extractall(directory, filter="data")
     return directory
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    return unpacked("format_1", tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def every_target(tmp_path_factory):
+    return unpacked("format_1_every_target", tmp_path_factory)
 
 
 @pytest.mark.parametrize("name", ["saved_model_tf_2_15", "saved_model_tf_2_22", "onnx"])
@@ -31,3 +47,25 @@ def test_a_format_1_export_is_intact_and_gives_transformers_answers(stored, name
     np.testing.assert_allclose(
         model.score(expected["inputs"], expected["inputs"]), expected["scores"], atol=1e-3
     )
+
+
+@pytest.mark.parametrize("name", EVERY_TARGET)
+def test_every_target_and_precision_of_format_1_answers_as_its_release_did(every_target, name):
+    recorded = json.loads((every_target / "expected.json").read_text())
+    inputs, expected = recorded["inputs"], recorded["answers"][name]
+    assert main.main(["verify", str(every_target / name)]) == 0
+    model = t5_export.load(every_target / name)
+    # Another CPU can round an activation to the next level, which a tiny random model magnifies.
+    is_rounded = name.startswith(("onnx_int", "triton_int"))
+    found = {
+        "greedy": lambda: model.predict(inputs),
+        "beam_3": lambda: model.predict(inputs, beam_size=3),
+        "scores": lambda: model.score(inputs, inputs),
+        "embeddings": lambda: model.embed(inputs),
+    }
+    for kind, wanted in expected.items():
+        if kind in ("scores", "embeddings"):
+            tolerance = 3e-2 if is_rounded else 2e-3
+            np.testing.assert_allclose(found[kind](), wanted, rtol=tolerance / 10, atol=tolerance)
+        else:
+            assert np.sum(np.array(found[kind]()) != wanted) <= is_rounded
