@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING, Any
 from t5_export.errors import CheckFailed, ExportError, InputError
 
 if TYPE_CHECKING:
-    from t5_export.result import ExportResult
+    from t5_export.pipeline.result import ExportResult
     from t5_export.runtime.interface import LoadedExport
 
+# Imported on first use, so that `import t5_export` stays quick.
 _LAZY = {
-    "Decoding": "decoding",
+    "Decoding": "models.decoding",
     "QualityGate": "verification.settings",
-    "SavedModelExporter": "exporters.saved_model",
-    "EstimatorExporter": "exporters.estimator",
-    "OnnxExporter": "exporters.onnx",
-    "TritonExporter": "exporters.triton",
-    "ElmoExporter": "exporters.elmo",
+    "SavedModelExporter": "exporters.saved_model.exporter",
+    "EstimatorExporter": "exporters.saved_model.estimator",
+    "OnnxExporter": "exporters.onnx.exporter",
+    "TritonExporter": "exporters.triton.exporter",
+    "ElmoExporter": "exporters.saved_model.elmo.exporter",
 }
 __all__ = [
     "CheckFailed",
@@ -48,27 +49,27 @@ def export(source: Any, export_dir: str | os.PathLike[str], **options: Any) -> "
     `options` are named as the command's flags and as the fields of `Decoding`; `exporter` and
     `quality_gate` take instances. Raises InputError for bad input and CheckFailed if verification fails.
     """
-    from t5_export import pipeline, settings
+    from t5_export.pipeline import exporting, settings
 
     is_path = isinstance(source, str | os.PathLike)
     chosen = settings.from_options(
         {**options, "model_dir": source if is_path else "", "export_dir": export_dir}
     )
-    return pipeline.run(settings.Job(chosen), None if is_path else source)
+    return exporting.run(settings.Job(chosen), None if is_path else source)
 
 
 def load(
     path: str | os.PathLike[str], *, threads: int | None = None, providers: Sequence[Any] | None = None
 ) -> "LoadedExport":
     """Loads an export, or the newest one below `path`. `providers` are ONNX Runtime's."""
-    from t5_export import loading
+    from t5_export.artifacts import loading
 
     return loading.load(os.path.expanduser(path), threads, providers)
 
 
 def patch_t5() -> None:
     """Makes `import t5.models` work, on TensorFlow 2.15 and on a current one. Call it first."""
-    from t5_export.upstream import patches
+    from t5_export.mesh_tf import patches
 
     patches.apply()
 

@@ -10,9 +10,9 @@ from types import ModuleType
 
 from absl import flags
 
-from t5_export import isolation
 from t5_export.cli import flags as our_flags
 from t5_export.errors import ExportError, InputError
+from t5_export.system import isolation
 
 COMMANDS = {
     "export": "read a checkpoint, write a model, verify it and publish it (the default)",

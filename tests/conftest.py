@@ -3,13 +3,16 @@ from pathlib import Path
 
 import pytest
 
-from t5_export import isolation
+from t5_export.system import isolation
 
 os.environ.update(isolation.QUIET_ENVIRONMENT, NO_GCE_CHECK="true", TOKENIZERS_PARALLELISM="false")
 # Tests run side by side, and OpenMP's threads spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+pytest_plugins = ["tests.fixtures.exports", "tests.fixtures.mesh", "tests.fixtures.deployment"]
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED_DATA = ROOT.parent / "shared" / "data"
 
 
 @pytest.fixture(scope="session")

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import t5_export
-from t5_export import files, text_lines
 from t5_export.runtime.options import MAX_TEXT_BYTES, OPTION_NAMES
+from t5_export.system import files, text_lines
 from tools import fuzz
 
 
@@ -52,7 +52,7 @@ def test_json_that_is_nested_too_deeply_is_refused(tmp_path):
 
 
 def test_predict_reads_a_long_file_only_as_fast_as_it_answers(exports, monkeypatch, tmp_path):
-    from t5_export.serving import predict
+    from t5_export.bulk import predict
 
     output = tmp_path / "out.txt"
 

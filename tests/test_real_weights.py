@@ -5,7 +5,7 @@ import pytest
 import sacrebleu
 
 import t5_export
-from tests.core.conftest import TARGETS, Reference
+from tests.fixtures.exports import TARGETS, Reference
 
 pytestmark = [pytest.mark.real_weights, pytest.mark.thorough]
 

@@ -10,7 +10,7 @@ import pytest
 import t5_export
 from t5_export.cli import export, gin_job
 from tests import public_surface
-from tests.serving.test_serve import call, serving
+from tests.runtime.server.test_serve import call, serving
 
 RELEASED = json.loads((Path(public_surface.__file__).parent / "data" / "surface_1.json").read_text())
 CONFIGURABLES = [name for name in RELEASED["callables"] if name[0].isupper()]

@@ -1,4 +1,4 @@
-"""The import directions of docs/architecture.md."""
+"""The layers of docs/architecture.md."""
 
 import ast
 import sys
@@ -8,7 +8,13 @@ import pytest
 
 import t5_export
 
-ROOT = Path(t5_export.__file__).parent
+PACKAGE = Path(t5_export.__file__).parent
+# Each imports only from those after it.
+LAYERS = [
+    *("__init__", "main", "cli", "pipeline", "bulk", "deployment", "exporters", "verification"),
+    *("quantization", "sources", "mesh_tf", "artifacts", "tf_files", "reference", "models", "system"),
+    *("errors", "runtime"),
+]
 
 
 def imports_of(path):
@@ -19,46 +25,44 @@ def imports_of(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def importers(module):
-    """The top-level parts of the package that import `module`."""
-    return {
-        path.relative_to(ROOT).parts[0].removesuffix(".py")
-        for path in ROOT.rglob("*.py")
-        if any(f"{name}.".startswith(f"{module}.") for name in imports_of(path))
-    }
+def imports_by_layer():
+    for path in PACKAGE.rglob("*.py"):
+        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        yield from ((layer, name) for name in imports_of(path))
 
 
-@pytest.mark.parametrize(
-    ("module", "allowed"),
-    [
-        ("t5_export.sources", {"sources", "pipeline", "settings", "reverification", "serving", "cli"}),
-        ("t5_export.exporters", {"exporters", "quantization", "pipeline", "settings", "cli"}),
-        ("t5_export.serving", {"serving", "pipeline", "cli"}),
-        ("t5_export.pipeline", {"__init__", "cli"}),
-        ("t5_export.cli", {"cli", "main", "__init__"}),
-        ("absl.flags", {"cli", "main"}),
-        ("gin", {"cli", "gin_syntax", "upstream", "sources"}),
-        ("torch", {"sources", "verification"}),
-    ],
-)
-def test_only_these_parts_import(module, allowed):
-    assert set() < importers(module) <= allowed
+def test_every_part_of_the_package_is_a_layer():
+    parts = {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")}
+    assert parts == set(LAYERS)
+
+
+def test_a_layer_imports_only_from_those_below_it():
+    ours = [(layer, name) for layer, name in imports_by_layer() if name.startswith("t5_export.")]
+    upward = [
+        (layer, name) for layer, name in ours if name.split(".")[1] not in LAYERS[LAYERS.index(layer) :]
+    ]
+    assert ours and not upward
+
+
+def test_sources_and_exporters_meet_only_in_the_neutral_description():
+    assert not [name for layer, name in imports_by_layer() if layer == "exporters" and ".sources" in name]
+
+
+@pytest.mark.parametrize("package", ["t5", "mesh_tensorflow", "seqio"])
+def test_one_layer_imports_the_training_libraries(package):
+    assert {layer for layer, name in imports_by_layer() if name.partition(".")[0] == package} == {"mesh_tf"}
 
 
 def test_the_runtime_needs_only_what_its_requirements_name():
-    packages = {
-        name.partition(".")[0] for path in (ROOT / "runtime").glob("*.py") for name in imports_of(path)
-    }
-    assert packages - sys.stdlib_module_names == {"numpy", "onnxruntime", "sentencepiece"}
+    packages = {name.partition(".")[0] for layer, name in imports_by_layer() if layer == "runtime"}
+    assert packages - sys.stdlib_module_names == {"aiohttp", "numpy", "onnxruntime", "sentencepiece"}
 
 
 def test_the_numpy_pass_shares_no_code_with_the_graphs():
-    ours = {
-        name for name in imports_of(ROOT / "verification" / "numpy_t5.py") if name.startswith("t5_export")
-    }
-    assert ours == {"t5_export.model.Architecture"}
+    ours = {name for name in imports_of(PACKAGE / "reference" / "transformer.py") if "t5_export" in name}
+    assert {name.rpartition(".")[2] for name in ours} == {"Architecture"}
 
 
 def test_every_public_name_exists_and_is_documented():
-    manual = "".join(page.read_text() for page in (ROOT.parent / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (PACKAGE.parent / "docs").glob("*.md"))
     assert [name for name in t5_export.__all__ if not (getattr(t5_export, name) and name in manual)] == []

@@ -19,10 +19,11 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from t5_export import files, sources  # noqa: E402
-from t5_export.model import T5Model  # noqa: E402
+from t5_export import sources  # noqa: E402
+from t5_export.models.model import T5Model  # noqa: E402
 from t5_export.runtime.tokenizer import Tokenizer  # noqa: E402
 from t5_export.sources.request import SourceRequest  # noqa: E402
+from t5_export.system import files  # noqa: E402
 from tools.benchmarking import workloads  # noqa: E402
 from tools.benchmarking.contenders import CONTENDERS  # noqa: E402
 from tools.benchmarking.worker import Worker, prepared  # noqa: E402

@@ -11,12 +11,15 @@ import re
 import sys
 from collections.abc import Callable
 
-from t5_export import decoding, files, gin_syntax, mesh_bindings, text_lines
 from t5_export.errors import InputError
+from t5_export.models import decoding
 from t5_export.runtime.interface import Signature, TensorSpec
 from t5_export.runtime.options import OptionError, Policy
-from t5_export.serving import rest
-from t5_export.sources import operative_config
+from t5_export.runtime.server import rest
+from t5_export.sources.formats import gin_syntax
+from t5_export.sources.mesh import bindings as mesh_bindings
+from t5_export.sources.mesh import operative_config
+from t5_export.system import files, text_lines
 
 _CONFIG = b"""import t5.data.sentencepiece_vocabulary
 include 'other.gin'

@@ -21,7 +21,7 @@ from typing import Any
 import psutil
 
 import t5_export
-from t5_export import files
+from t5_export.system import files
 from tools import run_triton
 
 _BAD_FIELDS: tuple[dict[str, Any], ...] = (

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from t5_export.upstream import patches
+from t5_export.mesh_tf import patches
 
 Values = Callable[[str, tuple[int, ...]], np.ndarray]
 

@@ -4,9 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from t5_export import files, isolation, manifest, publishing
+from t5_export.artifacts import manifest, publishing
 from t5_export.errors import InputError
 from t5_export.runtime.interface import LoadedExport
+from t5_export.system import files, isolation
 
 _STDERR = 2
 
@@ -59,7 +60,7 @@ def load_version(
     if is_saved_model(version):
         if providers:
             raise InputError(f"{version} is a SavedModel, and providers are ONNX Runtime's.\nLeave them out.")
-        from t5_export.session import SavedModelSession
+        from t5_export.tf_files.session import SavedModelSession
 
         return SavedModelSession(version, threads)
     if files.is_remote(version):

@@ -7,8 +7,8 @@ import json
 import os
 from typing import Any
 
-from t5_export import files
 from t5_export.errors import InputError
+from t5_export.system import files
 
 FORMAT_VERSION = 1
 _LOCATIONS = ("assets.extra/t5_export.json", "t5_export.json")

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 import filelock
 
-from t5_export import files
 from t5_export.errors import InputError
+from t5_export.system import files
 
 _STAGING_PREFIX = ".t5_export-staging-"
 # A server takes a version for complete once these are there, so on an object store they go last.

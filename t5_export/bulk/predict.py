@@ -14,10 +14,11 @@ from typing import IO, Any
 import numpy as np
 from tqdm import tqdm
 
-from t5_export import files, loading, text_lines
+from t5_export.artifacts import loading
 from t5_export.errors import InputError
 from t5_export.runtime.interface import Arrays, LoadedExport, to_rows, without_padding
 from t5_export.runtime.options import OptionError
+from t5_export.system import files, text_lines
 
 # The runtimes sort a request by length, so a large one wastes less; vectors are kept small for memory's sake.
 _TEXT_LINES_PER_REQUEST = 512

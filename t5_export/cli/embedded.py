@@ -6,12 +6,13 @@ from typing import Any
 
 from absl import flags
 
-from t5_export import isolation, pipeline
 from t5_export.cli import export as export_command
 from t5_export.cli import flags as our_flags
 from t5_export.cli import gin_job
 from t5_export.errors import InputError
-from t5_export.result import ExportResult
+from t5_export.pipeline import exporting
+from t5_export.pipeline.result import ExportResult
+from t5_export.system import isolation
 
 _KERNEL_FLAG = our_flags.Flag("f", str, None, "The connection file that Jupyter passes to a kernel.")
 
@@ -32,4 +33,4 @@ def export(source: Any) -> ExportResult:
     if isinstance(source, str | os.PathLike):
         options["model_dir"], source = os.fspath(source), None
     # In a worker, so that the host's gin config and its lock stay as they are.
-    return pipeline.run(isolation.run(gin_job.build, options, True), source)
+    return exporting.run(isolation.run(gin_job.build, options, True), source)

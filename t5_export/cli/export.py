@@ -46,10 +46,11 @@ FLAGS = (
 
 
 def run(options: Mapping[str, Any]) -> int:
-    from t5_export import pipeline, progress
     from t5_export.cli import gin_job
+    from t5_export.pipeline import exporting
+    from t5_export.system import progress
 
-    result = pipeline.run(gin_job.build(options))
+    result = exporting.run(gin_job.build(options))
     progress.say(f"\n{result}")
     print(result.path)
     return 0

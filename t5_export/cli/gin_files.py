@@ -5,9 +5,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from t5_export import files, gin_syntax
 from t5_export.errors import InputError
-from t5_export.gin_syntax import Binding, Include, Statement
+from t5_export.sources.formats import gin_syntax
+from t5_export.sources.formats.gin_syntax import Binding, Include, Statement
+from t5_export.system import files
 
 _MAX_INCLUDES = 200
 _SAMPLING_ARGUMENTS = ("temperature", "sampling_keep_top_k")

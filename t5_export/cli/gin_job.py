@@ -10,20 +10,23 @@ from typing import Any
 
 import gin
 
-from t5_export import decoding, exporters, gin_syntax, mesh_bindings, settings
+from t5_export import exporters
 from t5_export.cli.gin_files import GinReader
-from t5_export.decoding import Decoding
 from t5_export.errors import InputError
-from t5_export.gin_syntax import Binding, Macro, Reference
-from t5_export.settings import ExportSettings, Job
+from t5_export.models import decoding
+from t5_export.models.decoding import Decoding
+from t5_export.pipeline import settings
+from t5_export.pipeline.settings import ExportSettings, Job
+from t5_export.sources.formats import gin_syntax
+from t5_export.sources.formats.gin_syntax import Binding, Macro, Reference
+from t5_export.sources.mesh import bindings as mesh_bindings
 from t5_export.verification.settings import QualityGate
 
 _GIN_FLAGS = ("gin_file", "gin_param", "gin_location_prefix")
 
 
 def _classes() -> dict[str, Any]:
-    registered = {name: exporters.exporter_class(name) for name in exporters.REGISTRY}
-    return {"export": ExportSettings, "Decoding": Decoding, "QualityGate": QualityGate, **registered}
+    return {"export": ExportSettings, "Decoding": Decoding, "QualityGate": QualityGate, **exporters.REGISTRY}
 
 
 @functools.cache

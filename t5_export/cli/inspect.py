@@ -24,7 +24,7 @@ FLAGS = (
 
 
 def run(path: str, options: Mapping[str, Any]) -> int:
-    from t5_export.serving import inspection
+    from t5_export.deployment import inspection
     from t5_export.sources.request import SourceRequest
 
     request = SourceRequest(path, options["checkpoint_step"], options["vocabulary"])

@@ -21,7 +21,7 @@ FLAGS = (
 
 
 def run(path: str, options: Mapping[str, Any]) -> int:
-    from t5_export.serving import predict
+    from t5_export.bulk import predict
 
     shorthands = [
         f"{name}={options[name]}"

@@ -18,8 +18,8 @@ FLAGS = (
 
 
 def run(path: str, options: Mapping[str, Any]) -> int:
-    from t5_export import progress, text_lines
-    from t5_export.serving import repair
+    from t5_export.deployment import repair
+    from t5_export.system import progress, text_lines
 
     if not options["export_dir"]:
         raise InputError("repair needs --export_dir.\nName the directory to publish the repaired model in.")

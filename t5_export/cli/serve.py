@@ -27,8 +27,9 @@ _LIMITS = ("max_batch_size", "max_queue", "max_request_bytes")
 
 
 def run(path: str, options: Mapping[str, Any]) -> int:
-    from t5_export import loading, manifest, progress
-    from t5_export.serving import server
+    from t5_export.artifacts import loading, manifest
+    from t5_export.runtime.server import application as server
+    from t5_export.system import progress
 
     for name in (*_LIMITS, "threads"):
         if options[name] is not None and options[name] < 1:
@@ -54,7 +55,10 @@ def run(path: str, options: Mapping[str, Any]) -> int:
             # The first call optimizes the graph, and the health route should not say ready before that.
             inputs = model.signatures["serving_default"].inputs
             model.run("serving_default", {name: ["Good morning."] for name in inputs})
-    server.serve(model, settings)
+    try:
+        server.serve(model, settings)
+    except server.CannotListen as error:
+        raise InputError(str(error)) from error
     return 0
 
 

@@ -33,9 +33,11 @@ FLAGS = (
 
 
 def run(path: str, options: Mapping[str, Any]) -> int:
-    from t5_export import loading, manifest, progress
+    from t5_export.artifacts import loading, manifest
+    from t5_export.deployment import vertex
     from t5_export.errors import CheckFailed
-    from t5_export.serving import platform_rules, vertex
+    from t5_export.system import progress
+    from t5_export.tf_files import platform_rules
 
     upload = vertex.Upload(**{field.name: options[field.name] for field in dataclasses.fields(vertex.Upload)})
     version = loading.find_version(path)
@@ -49,7 +51,7 @@ def run(path: str, options: Mapping[str, Any]) -> int:
     if record and (damaged := manifest.damaged_files(version, record)):
         raise CheckFailed(f"{version} is damaged: {'; '.join(damaged)}.\nCopy it again, or export again.")
 
-    from t5_export.serving import saved_model_files
+    from t5_export.tf_files import saved_model_files
 
     for warning in platform_rules.require(saved_model_files.describe(version), "vertex", version):
         progress.say(str(warning))

@@ -10,7 +10,7 @@ FLAGS = SOURCE_FLAGS
 
 
 def run(path: str, options: Mapping[str, Any]) -> int:
-    from t5_export import reverification, settings
+    from t5_export.pipeline import reverification, settings
 
     chosen = settings.from_options({name: value for name, value in options.items() if value is not None})
     reports = reverification.verify(path, settings.Job(chosen))

@@ -1,1 +1,1 @@
-"""Everything that happens to an export after it is written."""
+"""Inspects, repairs and uploads what has been exported."""

@@ -5,11 +5,13 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from t5_export import files, loading, manifest, sources
+from t5_export import sources
+from t5_export.artifacts import loading, manifest
 from t5_export.errors import InputError
-from t5_export.serving import platform_rules
-from t5_export.serving.platform_rules import FAIL, Finding, format_spec
 from t5_export.sources.request import SourceRequest
+from t5_export.system import files
+from t5_export.tf_files import platform_rules
+from t5_export.tf_files.platform_rules import FAIL, Finding, format_spec
 
 DEFAULT_PLATFORM = "vertex"
 # Too long for a table; the manifest itself has them.
@@ -107,7 +109,7 @@ def _other_export(version: str) -> dict[str, Any]:
 
 
 def _saved_model(version: str, platform: str) -> Inspection:
-    from t5_export.serving import saved_model_files
+    from t5_export.tf_files import saved_model_files
 
     model = saved_model_files.describe(version)
     head = {"kind": "SavedModel", "path": version, "size_bytes": model.size_bytes}

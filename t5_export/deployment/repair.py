@@ -6,14 +6,15 @@ import shutil
 import tempfile
 from typing import TYPE_CHECKING, Any
 
-from t5_export import files, isolation, loading, manifest, progress, resources
+from t5_export.artifacts import loading, manifest
+from t5_export.artifacts.publishing import Destination
 from t5_export.errors import CheckFailed, InputError
-from t5_export.publishing import Destination
-from t5_export.serving import platform_rules
+from t5_export.system import files, isolation, progress, resources
+from t5_export.tf_files import platform_rules
 from t5_export.verification.report import Report
 
 if TYPE_CHECKING:
-    from t5_export.serving.saved_model_files import MetaGraph, SavedModel
+    from t5_export.tf_files.saved_model_files import MetaGraph, SavedModel
 
 _STRICTEST = "ml_engine"
 _MENDABLE = ("tags", "devices")
@@ -69,7 +70,8 @@ def _real(path: str) -> str:
 
 
 def _rewrite_and_compare(original: str, staged: str, probes: Probes) -> tuple[list[str], Report]:
-    from t5_export.serving import same_answers, saved_model_files
+    from t5_export.deployment import same_answers
+    from t5_export.tf_files import saved_model_files
 
     model = saved_model_files.describe(original)
     kept = _graph_to_keep(model)
@@ -104,7 +106,7 @@ def _graph_to_keep(model: "SavedModel") -> "MetaGraph":
 
 
 def _rewrite(model: "SavedModel", kept: "MetaGraph", staged: str) -> list[str]:
-    from t5_export.serving import saved_model_files
+    from t5_export.tf_files import saved_model_files
 
     for name in files.walk(model.directory):
         if name not in _NOT_COPIED:
@@ -132,7 +134,7 @@ def _rewrite(model: "SavedModel", kept: "MetaGraph", staged: str) -> list[str]:
 
 
 def _lift_batch_size(staged: str) -> None:
-    from t5_export import batch_lifting
+    from t5_export.tf_files import batch_lifting
 
     with tempfile.TemporaryDirectory(dir=os.path.dirname(staged)) as scratch:
         fixed = os.path.join(scratch, "fixed")

@@ -9,11 +9,12 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.saved_model import loader_impl
 
-from t5_export import files
 from t5_export.errors import CheckFailed, InputError
 from t5_export.runtime.interface import Arrays, Signature, TensorSpec
-from t5_export.serving import rest, saved_model_files
-from t5_export.serving.rest import Request
+from t5_export.runtime.server import rest
+from t5_export.runtime.server.rest import Request
+from t5_export.system import files
+from t5_export.tf_files import saved_model_files
 from t5_export.verification.report import Check, Report
 
 _TEXTS = (

@@ -8,8 +8,8 @@ import shutil
 import subprocess
 import time
 
-from t5_export import files, progress
 from t5_export.errors import ExportError, InputError
+from t5_export.system import files, progress
 
 _PREBUILT_IMAGE = "{}-docker.pkg.dev/vertex-ai/prediction/tf2-cpu.2-15:latest"
 _TF_SERVING_IMAGE = "docker.io/tensorflow/serving:2.19.0"

@@ -1,32 +1,29 @@
 """Writers of artifacts. An exporter's module imports nothing heavy until its writer runs."""
 
 import dataclasses
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
 from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter
+from t5_export.exporters.onnx.exporter import OnnxExporter
+from t5_export.exporters.saved_model.elmo.exporter import ElmoExporter
+from t5_export.exporters.saved_model.estimator import EstimatorExporter
+from t5_export.exporters.saved_model.exporter import SavedModelExporter
+from t5_export.exporters.triton.exporter import TritonExporter
 
-# Class name to module. The first for a family and a target is that pair's default.
-REGISTRY = {
-    "SavedModelExporter": "saved_model",
-    "OnnxExporter": "onnx",
-    "TritonExporter": "triton",
-    "EstimatorExporter": "estimator",
-    "ElmoExporter": "elmo",
+# By class name. The first for a family and a target is that pair's default.
+REGISTRY: dict[str, type[Exporter]] = {
+    kind.__name__: kind
+    for kind in (SavedModelExporter, OnnxExporter, TritonExporter, EstimatorExporter, ElmoExporter)
 }
-
-
-def exporter_class(name: str) -> type[Exporter]:
-    return getattr(importlib.import_module(f"{__name__}.{REGISTRY[name]}"), name)
 
 
 def choose(
     family: str, configured: Sequence[Exporter], target: str | None, engine: str | None, **overrides: Any
 ) -> Exporter:
     """The first of `configured`, or else of the registered defaults, that suits; None overrides nothing."""
-    everyone = [*configured, *(exporter_class(name)() for name in REGISTRY)]
+    everyone = [*configured, *(kind() for kind in REGISTRY.values())]
     target = target or everyone[0].target
     of_family = [exporter for exporter in everyone if exporter.family == family]
     of_target = [exporter for exporter in of_family if exporter.target == target]

@@ -4,8 +4,8 @@ import abc
 import dataclasses
 from typing import ClassVar
 
-from t5_export.model import Model
-from t5_export.publishing import Destination
+from t5_export.artifacts.publishing import Destination
+from t5_export.models.model import Model
 
 
 @dataclasses.dataclass(frozen=True)

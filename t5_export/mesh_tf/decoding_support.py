@@ -1,6 +1,6 @@
 """Which decoding options Mesh-TF has."""
 
-from t5_export.model import T5Model
+from t5_export.models.model import T5Model
 from t5_export.runtime.options import Options
 
 _LACKING = ("n_best", "top_p", "seed", "min_decode_length", "repetition_penalty", "no_repeat_ngram_size")

@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from t5_export import tf_checkpoint
-from t5_export.model import T5Model
+from t5_export.mesh_tf import mesh_model
+from t5_export.models.model import T5Model
 from t5_export.runtime.tokenizer import EOS_ID, bytes_read
-from t5_export.upstream import mesh_model
+from t5_export.tf_files import tf_checkpoint
 
 # isort: split
 import t5.models

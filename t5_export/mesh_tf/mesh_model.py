@@ -7,12 +7,13 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from t5_export import isolation, progress, tf_checkpoint
 from t5_export.errors import InputError
-from t5_export.model import MeshRecipe, T5Model
+from t5_export.mesh_tf import catalog, patches, tasks
+from t5_export.models.model import MeshRecipe, T5Model
+from t5_export.models.tensor_checks import check_tensors
 from t5_export.runtime.options import Options, Policy
-from t5_export.tensor_checks import check_tensors
-from t5_export.upstream import catalog, patches, tasks
+from t5_export.system import isolation, progress
+from t5_export.tf_files import tf_checkpoint
 
 patches.apply()
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from t5_export import progress, tf_checkpoint
+from t5_export.mesh_tf import mesh_model
 from t5_export.runtime.options import Options, Policy
-from t5_export.upstream import mesh_model
+from t5_export.system import progress
+from t5_export.tf_files import tf_checkpoint
 
 # isort: split
 import mesh_tensorflow as mtf

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from t5_export.errors import InputError
-from t5_export.upstream import patches
+from t5_export.mesh_tf import patches
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from t5_export.model import Architecture, T5Model
+from t5_export.models.model import Architecture, T5Model
 
 MASKED = -1e9
 

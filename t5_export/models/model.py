@@ -12,9 +12,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from t5_export import decoding as decoding_rules
-from t5_export.decoding import Decoding
 from t5_export.errors import InputError
+from t5_export.models import decoding as decoding_rules
+from t5_export.models.decoding import Decoding
 from t5_export.runtime.options import Policy
 from t5_export.runtime.tokenizer import Vocabulary
 

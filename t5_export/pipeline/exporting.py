@@ -10,23 +10,14 @@ import shutil
 from collections.abc import Iterator
 from typing import Any
 
-from t5_export import (
-    exporters,
-    files,
-    isolation,
-    manifest,
-    progress,
-    publishing,
-    resources,
-    sources,
-    text_lines,
-    verification,
-)
+from t5_export import exporters, sources, verification
+from t5_export.artifacts import manifest, publishing
 from t5_export.errors import CheckFailed, ExportError, InputError
 from t5_export.exporters.base import Exporter, Plan, Writer
-from t5_export.model import Model
-from t5_export.result import ExportResult
-from t5_export.settings import Job
+from t5_export.models.model import Model
+from t5_export.pipeline.result import ExportResult
+from t5_export.pipeline.settings import Job
+from t5_export.system import files, isolation, progress, resources, text_lines
 from t5_export.verification.report import Report
 from t5_export.verification.settings import VerificationSettings
 
@@ -117,7 +108,7 @@ def _first_verified(model: Model, plan: Plan, staged: str, checks: VerificationS
 def _write(writer: Writer, staged: str) -> dict[str, Any]:
     notes = list(writer.write(staged) or ())
     if os.path.exists(os.path.join(staged, "saved_model.pb")):
-        from t5_export.serving import platform_rules, warm_up
+        from t5_export.tf_files import platform_rules, warm_up
 
         signatures = warm_up.write_requests(staged)
         return {"notes": notes + platform_rules.check_export(staged), "signatures": signatures}

@@ -5,7 +5,8 @@ import html
 import shlex
 from collections.abc import Mapping
 
-from t5_export import files, manifest
+from t5_export.artifacts import manifest
+from t5_export.system import files
 from t5_export.verification.report import Report
 
 

@@ -3,10 +3,12 @@
 import dataclasses
 from typing import Any
 
-from t5_export import loading, manifest, progress, sources, text_lines, verification
-from t5_export.decoding import Decoding
+from t5_export import sources, verification
+from t5_export.artifacts import loading, manifest
 from t5_export.errors import InputError
-from t5_export.settings import Job
+from t5_export.models.decoding import Decoding
+from t5_export.pipeline.settings import Job
+from t5_export.system import progress, text_lines
 from t5_export.verification.report import Check, Report
 from t5_export.verification.settings import QualityGate, VerificationSettings
 

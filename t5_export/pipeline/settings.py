@@ -6,10 +6,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from t5_export.decoding import Decoding
 from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter
-from t5_export.gin_syntax import Binding
+from t5_export.models.decoding import Decoding
+from t5_export.sources.formats.gin_syntax import Binding
 from t5_export.sources.request import SourceRequest
 from t5_export.verification.settings import QualityGate
 

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from t5_export.errors import InputError
-from t5_export.model import T5Model
+from t5_export.models.model import T5Model
 
 _BITS = {"none": None, "int8": 8, "int4": 4}
 # If the quality gate refuses, ever more of the most damaged matrices stay in float.

@@ -10,7 +10,7 @@ import functools
 
 import numpy as np
 
-from t5_export.model import Architecture, LazyTensor, T5Model
+from t5_export.models.model import Architecture, LazyTensor, T5Model
 from t5_export.quantization import calibration
 
 _LARGEST_FACTOR = 32

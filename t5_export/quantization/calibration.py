@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from t5_export.model import T5Model
+from t5_export.models.model import T5Model
+from t5_export.quantization import calibration_text
+from t5_export.reference.transformer import NumpyT5
 from t5_export.runtime.tokenizer import PAD_ID, Tokenizer
-from t5_export.verification import prompts
-from t5_export.verification.numpy_t5 import NumpyT5
 
 Observer = Callable[[str, np.ndarray, np.ndarray], None]  # A matrix's name, its input, and the matrix.
 
@@ -21,7 +21,7 @@ def observe(model: T5Model, observer: Observer) -> None:
 
     architecture, tokenizer = model.plain_architecture(), Tokenizer(model.vocabulary)
     t5 = Observed(architecture, lambda name: model.tensors[name].read())
-    pairs = prompts.CALIBRATION_PAIRS
+    pairs = calibration_text.PAIRS
     encoded = t5.encode([tokenizer.encode(model.policy.prefix + text, 256)[0] for text, _ in pairs])
     if architecture.decoder_layers:
         states = t5.decode(

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from t5_export import quantization
-from t5_export.exporters import layout
-from t5_export.model import T5Model
+from t5_export.models import layout
+from t5_export.models.model import T5Model
 from t5_export.quantization import calibration
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from t5_export.elmo_model import (
+from t5_export.models.elmo import (
     BACKWARD,
     FORWARD,
     MARKER_WORDS,

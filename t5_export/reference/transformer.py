@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from t5_export.model import Architecture
+from t5_export.models.model import Architecture
 
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "relu": lambda x: np.maximum(x, 0),

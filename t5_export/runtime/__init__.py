@@ -6,8 +6,8 @@ A copy of this package travels in every ONNX export as `t5_runtime`, so all its 
     print(OnnxT5("path/to/export").predict(["translate English to German: Good morning."]))
 """
 
-from .config import signatures_of
-from .model import OnnxT5
+from .onnx.config import signatures_of
+from .onnx.model import OnnxT5
 from .options import OptionError
 
 __all__ = ["OnnxT5", "OptionError", "signatures_of"]

@@ -1,22 +1,24 @@
 """Readers of checkpoints. Each module has `recognizes(request)` and `read(request)`."""
 
-import importlib
 from typing import Any
 
-from t5_export import files
 from t5_export.errors import InputError
-from t5_export.model import Model
+from t5_export.models.model import Model
+from t5_export.sources.elmo import reader as elmo_reader
+from t5_export.sources.huggingface import reader as huggingface_reader
+from t5_export.sources.mesh import live
+from t5_export.sources.mesh import reader as mesh_reader
 from t5_export.sources.request import SourceRequest
+from t5_export.system import files
 
 # The first to recognize a location reads it. ELMo's training checkpoints look like Mesh-TF's.
-_READERS = ("elmo", "huggingface", "mesh")
+_READERS = (elmo_reader, huggingface_reader, mesh_reader)
 
 
 def read(request: SourceRequest, live_model: Any = None) -> Model:
     if live_model is not None:
-        return importlib.import_module(f"{__name__}.live").read(live_model, request)
-    for name in _READERS:
-        reader = importlib.import_module(f"{__name__}.{name}")
+        return live.read(live_model, request)
+    for reader in _READERS:
         if reader.recognizes(request):
             return reader.read(request)
     if not files.exists(request.model_dir):

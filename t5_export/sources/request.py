@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from t5_export.gin_syntax import Binding
+from t5_export.sources.formats.gin_syntax import Binding
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,8 +17,8 @@ import traceback
 from collections.abc import Callable
 from typing import IO, Any, TypeVar
 
-from t5_export import progress
 from t5_export.errors import ExportError
+from t5_export.system import progress
 
 _Result = TypeVar("_Result")
 

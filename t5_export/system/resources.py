@@ -6,7 +6,7 @@ import shutil
 import psutil
 
 from t5_export.errors import InputError
-from t5_export.files import format_size
+from t5_export.system.files import format_size
 
 
 def available_memory() -> int:

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
-from t5_export import files
 from t5_export.errors import InputError
 from t5_export.runtime.options import MAX_TEXT_BYTES
+from t5_export.system import files
 
 MAX_VERIFY_INPUTS = 1000
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from t5_export.errors import CheckFailed
-from t5_export.files import format_size
 from t5_export.runtime.interface import TensorSpec
+from t5_export.system.files import format_size
 
 if TYPE_CHECKING:
-    from t5_export.serving.saved_model_files import MetaGraph, SavedModel
+    from t5_export.tf_files.saved_model_files import MetaGraph, SavedModel
 
 PASS, WARN, FAIL = "pass", "warn", "fail"
 _REPAIR = "Run `t5-export repair PATH --export_dir=DIR`."
@@ -77,7 +77,7 @@ def require(model: SavedModel, platform_name: str, subject: str) -> list[Finding
 
 def check_export(directory: str) -> list[str]:
     """Holds a staged SavedModel to ML Engine's rules, which include those of the other platforms."""
-    from t5_export.serving import saved_model_files
+    from t5_export.tf_files import saved_model_files
 
     warnings = require(saved_model_files.describe(directory), "ml_engine", "the exported model")
     # Most exports never meet a batch job.

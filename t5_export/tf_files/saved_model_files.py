@@ -15,9 +15,10 @@ from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.util import deprecation
 
-from t5_export import batch_lifting, files
 from t5_export.errors import InputError
 from t5_export.runtime.interface import Signature, TensorSpec
+from t5_export.system import files
+from t5_export.tf_files import batch_lifting
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _MAX_PROTO_BYTES = 2**31

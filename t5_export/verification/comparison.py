@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from t5_export.model import T5Model
+from t5_export.models.model import T5Model
 from t5_export.runtime.tokenizer import EOS_ID, Tokenizer
-from t5_export.verification.oracle import Answer
+from t5_export.verification.oracles.question import Answer
 from t5_export.verification.report import Check
 
 TOLERANCE = 1e-3

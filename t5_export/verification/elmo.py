@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from t5_export import files, isolation, loading
-from t5_export.elmo_model import ElmoModel, Mix
+from t5_export.artifacts import loading
 from t5_export.errors import InputError
+from t5_export.models.elmo import ElmoModel, Mix
+from t5_export.reference.elmo import NumpyElmo
 from t5_export.runtime.interface import Arrays, LoadedExport
-from t5_export.verification.numpy_elmo import NumpyElmo
+from t5_export.system import files, isolation
 from t5_export.verification.report import Check, Report
 from t5_export.verification.settings import VerificationSettings
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from t5_export.verification import comparison
 from t5_export.verification.comparison import Replies
-from t5_export.verification.oracle import Answer
+from t5_export.verification.oracles.question import Answer
 from t5_export.verification.report import Check
 from t5_export.verification.settings import QualityGate
 

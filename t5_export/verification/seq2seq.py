@@ -1,18 +1,19 @@
 """Verifies a T5 export: picks the oracle, asks it and the reloaded artifact the same, and compares."""
 
 import dataclasses
-import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from t5_export import isolation, loading, resources
+from t5_export.artifacts import loading
 from t5_export.errors import InputError
-from t5_export.files import format_size
-from t5_export.model import T5Model
+from t5_export.models.model import T5Model
 from t5_export.runtime.interface import to_rows, without_padding
 from t5_export.runtime.options import Options, format_options
-from t5_export.verification import comparison, mesh_oracle, prompts, quality, transformers_oracle
-from t5_export.verification.oracle import Answers, Question
+from t5_export.system import isolation, resources
+from t5_export.system.files import format_size
+from t5_export.verification import comparison, prompts, quality
+from t5_export.verification.oracles import mesh_oracle, numpy_oracle, transformers_oracle
+from t5_export.verification.oracles.question import Answers, Question
 from t5_export.verification.report import Check, Report
 from t5_export.verification.settings import VerificationSettings
 
@@ -36,7 +37,7 @@ def verify(model: T5Model, directory: str, engine: str, settings: VerificationSe
     )
     if question not in settings.memo:
         oracle, reason = _oracle_for(model, is_native)
-        found = isolation.run(_ask_oracle, oracle, model, question)
+        found = isolation.run(oracle, model, question)
         settings.memo[question] = dataclasses.replace(found, caveat=f"{found.caveat} {reason}".strip())
     answers: Answers = settings.memo[question]
     calls = _native_calls(model, texts, question, answers) if is_native else _estimator_calls(texts)
@@ -61,20 +62,22 @@ def _pairs(model: T5Model, settings: VerificationSettings) -> list[tuple[str, st
     return pairs + [(text, " ".join(text.split()[-12:])) for text in settings.inputs]
 
 
-def _oracle_for(model: T5Model, is_native: bool) -> tuple[str, str]:
-    """The oracle's module, and why it is not the source's own library."""
+def _oracle_for(model: T5Model, is_native: bool) -> tuple[Callable[..., Answers], str]:
+    """The oracle, and why it is not the source's own library."""
     if model.mesh:
         needed = mesh_oracle.memory_needed(model)
         if needed <= resources.available_memory() or not is_native:
-            return "mesh_oracle", ""
-        return "numpy_oracle", f"Mesh-TF was left out, because it would need {format_size(needed)} of memory."
+            return mesh_oracle.answer, ""
+        return (
+            numpy_oracle.answer,
+            f"Mesh-TF was left out, because it would need {format_size(needed)} of memory.",
+        )
     if transformers_oracle.is_usable(model):
-        return "transformers_oracle", ""
-    return "numpy_oracle", "With torch, transformers 4 and enough memory, transformers would be the oracle."
-
-
-def _ask_oracle(name: str, model: T5Model, question: Question) -> Answers:
-    return importlib.import_module(f"{__package__}.{name}").answer(model, question)
+        return transformers_oracle.answer, ""
+    return (
+        numpy_oracle.answer,
+        "With torch, transformers 4 and enough memory, transformers would be the oracle.",
+    )
 
 
 def _estimator_calls(texts: list[str]) -> Calls:

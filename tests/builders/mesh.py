@@ -16,7 +16,9 @@ from pathlib import Path
 
 import numpy as np
 
-from t5_export.isolation import run  # Bound now: the `in_process` fixture must not bring t5 into pytest.
+from t5_export.system.isolation import (
+    run,  # Bound now: the `in_process` fixture must not bring t5 into pytest.
+)
 
 STEP = 100
 INPUT_LENGTH, TARGET_LENGTH = 48, 16
@@ -191,7 +193,7 @@ def _build_from_config(directory, config, bindings, vocab_size):
 
 
 def _upstream_model(directory, batch_size):
-    from t5_export.upstream import patches
+    from t5_export.mesh_tf import patches
 
     patches.apply()
     import gin

@@ -9,7 +9,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 def tpu_estimator_export(directory):
     """What the real TPUEstimator writes with export_to_tpu=True: the artifact that ML Engine refuses."""
-    from t5_export.upstream import patches
+    from t5_export.mesh_tf import patches
 
     patches.apply()
     v1 = tf.compat.v1

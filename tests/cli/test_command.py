@@ -174,7 +174,8 @@ def test_a_newer_format_is_refused(command, exports, tmp_path, name):
 
 
 def test_an_object_store_gets_saved_model_pb_last(monkeypatch, exports, runtimes):
-    from t5_export import files, publishing
+    from t5_export.artifacts import publishing
+    from t5_export.system import files
 
     written, copy = [], files.copy
     monkeypatch.setattr(files, "copy", lambda source, to: written.append(to) or copy(source, to))

@@ -6,9 +6,9 @@ import shutil
 import pytest
 import tensorflow as tf
 
-from t5_export import files
 from t5_export.errors import CheckFailed, InputError
-from t5_export.serving import platform_rules, saved_model_files
+from t5_export.system import files
+from t5_export.tf_files import platform_rules, saved_model_files
 from tests.builders import saved_models
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from t5_export import files, loading, manifest, publishing
+from t5_export.artifacts import loading, manifest, publishing
+from t5_export.deployment import repair
 from t5_export.errors import CheckFailed, InputError
-from t5_export.serving import repair
+from t5_export.system import files
 from tests.builders import mesh, saved_models
 
 pytestmark = pytest.mark.usefixtures("in_process")

@@ -8,9 +8,9 @@ from unittest import mock
 
 import pytest
 
-from t5_export import files
 from t5_export.errors import CheckFailed, ExportError, InputError
-from tests.serving.google_cloud import GoogleCloud
+from t5_export.system import files
+from tests.deployment.google_cloud import GoogleCloud
 
 # Only the copy that tools/install_test_programs.sh makes, never the developer's own.
 GCLOUD_DIR = pathlib.Path(__file__).resolve().parents[2] / ".tools" / "gcloud" / "bin"

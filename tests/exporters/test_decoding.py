@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import t5_export
 from t5_export.runtime.interface import to_rows, without_padding
 from tests.builders.huggingface import CORPUS, PROMPTS
-from tests.core.conftest import LENGTH, TARGETS
+from tests.fixtures.exports import LENGTH, TARGETS
 
 TEXTS = [*PROMPTS, *CORPUS.splitlines()]
 THEIR_NAMES = {

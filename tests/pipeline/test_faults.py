@@ -11,7 +11,10 @@ import psutil
 import pytest
 
 import t5_export
-from t5_export import manifest, pipeline, publishing, resources, verification
+from t5_export import verification
+from t5_export.artifacts import manifest, publishing
+from t5_export.pipeline import exporting
+from t5_export.system import resources
 
 # Exports for real, and stops to wait for a signal once the named function has returned.
 PAUSING = """
@@ -84,8 +87,8 @@ def test_kill_9(export, checkpoint, export_dir, stage):
 
 
 def test_a_worker_does_not_outlive_a_killed_parent():
-    work = "import time; from t5_export import progress; progress.say('up'); time.sleep(600)"
-    code = f"from t5_export import isolation; isolation.run(exec, {work!r})"
+    work = "import time; from t5_export.system import progress; progress.say('up'); time.sleep(600)"
+    code = f"from t5_export.system import isolation; isolation.run(exec, {work!r})"
     with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE) as parent:
         assert parent.stderr.readline() == b"up\n"
         (worker,) = psutil.Process(parent.pid).children()
@@ -96,7 +99,7 @@ def test_a_worker_does_not_outlive_a_killed_parent():
 
 
 def test_a_worker_that_is_killed_is_explained():
-    from t5_export import isolation
+    from t5_export.system import isolation
 
     with pytest.raises(t5_export.ExportError, match="want of memory"):
         isolation.run(exec, "import os; os.kill(os.getpid(), 9)")
@@ -167,7 +170,7 @@ def test_too_little_memory_is_said_before_the_work(export, tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("module", "function", "fault", "message"),
     [
-        (pipeline.resources, "require", os.remove, "model.safetensors"),
+        (exporting.resources, "require", os.remove, "model.safetensors"),
         (verification, "verify", os.remove, "disappeared"),
         (verification, "verify", lambda path: os.utime(path, (1, 1)), "changed during the export"),
     ],

@@ -10,11 +10,11 @@ import pytest
 import t5_export
 from t5_export import quantization, sources
 from t5_export.quantization import balancing
+from t5_export.reference.transformer import NumpyT5
 from t5_export.sources.request import SourceRequest
-from t5_export.verification.numpy_t5 import NumpyT5
 from tests.builders import huggingface
 from tests.builders.huggingface import PROMPTS
-from tests.core.conftest import Reference, no_workers
+from tests.fixtures.exports import Reference, no_workers
 
 # Random weights have none of a trained model's margins.
 LOOSE = t5_export.QualityGate(min_top_token_agreement=0.5, max_divergence=1.0)

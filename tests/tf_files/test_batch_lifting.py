@@ -1,6 +1,6 @@
 import pytest
 
-from t5_export import loading
+from t5_export.artifacts import loading
 from t5_export.errors import InputError
 from t5_export.runtime.interface import to_rows
 from tests.builders import mesh
@@ -20,7 +20,7 @@ from tests.builders import mesh
 def test_an_upstream_export_answers_any_batch_as_it_answered_single_rows(v1_behavior, option_sets, tmp_path):
     import tensorflow as tf
 
-    from t5_export import batch_lifting
+    from t5_export.tf_files import batch_lifting
 
     for fixed in mesh.upstream_exports(mesh.model_dir("t5.1.1"), tmp_path, option_sets, v1_behavior):
         lifted = f"{fixed}-lifted"

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 import t5_export
-from t5_export import pipeline, sources
+from t5_export import sources
+from t5_export.pipeline import exporting
 from t5_export.sources.request import SourceRequest
-from t5_export.verification import comparison, transformers_oracle
-from t5_export.verification.oracle import Answer
+from t5_export.verification import comparison
+from t5_export.verification.oracles import transformers_oracle
+from t5_export.verification.oracles.question import Answer
 from tests.builders import huggingface
 
 
@@ -43,12 +45,12 @@ def another_vocabulary(model, directory):
 
 
 def damage_writers(monkeypatch, damage, directory):
-    write = pipeline._write
+    write = exporting._write
 
     def write_damaged(writer, staged):
         return write(dataclasses.replace(writer, model=damage(writer.model, directory)), staged)
 
-    monkeypatch.setattr(pipeline, "_write", write_damaged)
+    monkeypatch.setattr(exporting, "_write", write_damaged)
 
 
 DAMAGES = [
@@ -92,8 +94,9 @@ def test_a_damaged_saved_model_is_refused(in_process, monkeypatch, untied, tmp_p
     ids=str,
 )
 def test_the_numpy_oracle_agrees_with_transformers(tmp_path, config):
-    from t5_export.verification import numpy_oracle, prompts
-    from t5_export.verification.oracle import Question
+    from t5_export.verification import prompts
+    from t5_export.verification.oracles import numpy_oracle
+    from t5_export.verification.oracles.question import Question
 
     model = sources.read(SourceRequest(str(huggingface.tiny_t5(tmp_path, **config))))
     question = Question(*zip(*prompts.PAIRS, strict=True), greedy_length=8)

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from t5_export import isolation
+from t5_export.system import isolation
 from tools.benchmarking.contenders import CONTENDERS
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))

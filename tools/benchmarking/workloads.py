@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 
-from t5_export import text_lines
+from t5_export.quantization import calibration_text
+from t5_export.system import text_lines
 from t5_export.verification import prompts
 
 TRANSLATE = "translate English to German: "
@@ -27,7 +28,7 @@ def build(text_file: str | None, document_ids: str | None) -> dict[str, Workload
     if text_file:
         lines = read_lines(text_file)
     else:
-        pairs = prompts.MORE_PAIRS + prompts.CALIBRATION_PAIRS
+        pairs = prompts.MORE_PAIRS + calibration_text.PAIRS
         lines = [text.partition(": ")[2] for text, _ in pairs if text.startswith("translate")]
     ids = read_lines(document_ids) if document_ids else [str(n // _DOCUMENT_LINES) for n in range(len(lines))]
     groups = itertools.groupby(zip(ids, lines, strict=True), key=lambda pair: pair[0])

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from t5_export import quantization
 from t5_export.exporters.base import Exporter, Plan, Writer
-from t5_export.model import Model, T5Model
+from t5_export.models.model import Model, T5Model
 from t5_export.quantization import Precision
 
 

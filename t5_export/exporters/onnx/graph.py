@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from t5_export.runtime.config import WEIGHTS_FILE
+from t5_export.runtime.onnx.config import WEIGHTS_FILE
 
 # Pinned, because the onnx package writes a newer IR than older runtimes read.
 _IR_VERSION = 9

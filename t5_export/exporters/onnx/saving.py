@@ -3,16 +3,16 @@
 import dataclasses
 import json
 import os
-import shutil
 from collections.abc import Collection
 
 from t5_export import runtime
 from t5_export.exporters.onnx import weights
 from t5_export.exporters.onnx.graph import Graph, WeightFile
 from t5_export.exporters.onnx.transformer import Transformer
-from t5_export.model import T5Model
+from t5_export.models.model import T5Model
 from t5_export.quantization import balancing
-from t5_export.runtime.config import CONFIG_FILE, DECODER_FILE, ENCODER_FILE, WEIGHTS_FILE, Config
+from t5_export.runtime.onnx.config import CONFIG_FILE, DECODER_FILE, ENCODER_FILE, WEIGHTS_FILE, Config
+from t5_export.system import files
 
 _RUNTIME_PACKAGE = "t5_runtime"
 _REQUIREMENTS = "numpy>=1.24\nonnxruntime>=1.22\nsentencepiece>=0.2\n"
@@ -46,10 +46,9 @@ def save(model: T5Model, directory: str, bits: int | None, kept_in_float: Collec
 
 
 def _copy_runtime(directory: str) -> None:
-    source, copy = os.path.dirname(runtime.__file__), os.path.join(directory, _RUNTIME_PACKAGE)
-    os.mkdir(copy)
-    for name in os.listdir(source):
-        if name.endswith(".py"):
-            shutil.copyfile(os.path.join(source, name), os.path.join(copy, name))
+    source = os.path.dirname(runtime.__file__)
+    for name in files.walk(source):
+        if "__pycache__" not in name:
+            files.copy(os.path.join(source, name), os.path.join(directory, _RUNTIME_PACKAGE, name))
     with open(os.path.join(directory, "requirements.txt"), "w", encoding="utf-8") as text:
         text.write(_REQUIREMENTS)

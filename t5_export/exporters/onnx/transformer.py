@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from t5_export.exporters.layout import MASKED
 from t5_export.exporters.onnx.graph import Graph
 from t5_export.exporters.onnx.products import Products, Rows
 from t5_export.exporters.onnx.weights import head_size
-from t5_export.model import Architecture
+from t5_export.models.layout import MASKED
+from t5_export.models.model import Architecture
 
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "relu": ("Relu", {}),

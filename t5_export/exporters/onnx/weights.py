@@ -4,10 +4,11 @@ from collections.abc import Collection
 
 import numpy as np
 
-from t5_export import progress, quantization
-from t5_export.exporters import layout
+from t5_export import quantization
 from t5_export.exporters.onnx.graph import WeightFile
-from t5_export.model import Architecture, T5Model
+from t5_export.models import layout
+from t5_export.models.model import Architecture, T5Model
+from t5_export.system import progress
 
 INT4_BLOCK = 32
 # Stored as [token, width], unlike every other matrix: a column would cost a cache miss for each entry.

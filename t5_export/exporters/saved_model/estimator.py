@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter, Plan, Writer
-from t5_export.model import Model, T5Model
-from t5_export.upstream.decoding_support import beyond_mesh
+from t5_export.mesh_tf.decoding_support import beyond_mesh
+from t5_export.models.model import Model, T5Model
 
 _LARGEST_BATCH = 1024
 
@@ -24,8 +24,8 @@ class EstimatorWriter(Writer):
 
     def write(self, directory: str) -> tuple[str, ...]:
         _check_decoding(self.model)
-        from t5_export import batch_lifting
-        from t5_export.upstream import estimator_graph, mesh_model
+        from t5_export.mesh_tf import estimator_graph, mesh_model
+        from t5_export.tf_files import batch_lifting
 
         mesh_model.load(self.model)
         # Mesh-TF ends a beam search by its batch's longest input, so there each row goes alone.

@@ -1,13 +1,13 @@
 """The default exporter: the native graph, with Mesh-TF's estimator behind it for a Mesh-TF source."""
 
 import dataclasses
-import importlib
 from typing import ClassVar
 
 from t5_export import quantization
 from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter, Plan, Writer
-from t5_export.model import Model, T5Model
+from t5_export.exporters.saved_model.estimator import EstimatorWriter
+from t5_export.models.model import Model, T5Model
 from t5_export.quantization import Precision
 
 
@@ -20,7 +20,7 @@ class NativeWriter(Writer):
     instance_key: bool
 
     def write(self, directory: str) -> tuple[str, ...]:
-        from t5_export.exporters.native import saving
+        from t5_export.exporters.saved_model.native import saving
 
         kept = quantization.matrices_kept_in_float(self.model, self.precision)
         saving.save(self.model, directory, self.precision.bits, kept, self.instance_key)
@@ -50,8 +50,7 @@ class SavedModelExporter(Exporter):
         is_quantized = attempts[0].bits is not None
         estimator: tuple[Writer, ...] = ()
         if self.engine == "auto" and model.mesh and not is_quantized:
-            module = importlib.import_module("t5_export.exporters.estimator")
-            estimator = (module.EstimatorWriter(model, instance_key=self.instance_key),)
+            estimator = (EstimatorWriter(model, instance_key=self.instance_key),)
         if model.architecture is None and estimator:
             return Plan(estimator, (f"The estimator engine was used, because {model.beyond_plain_t5}.",))
         model.plain_architecture()

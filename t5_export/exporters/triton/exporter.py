@@ -5,12 +5,12 @@ import importlib.resources
 import pathlib
 from typing import ClassVar
 
+from t5_export.artifacts.publishing import Destination
 from t5_export.errors import InputError
 from t5_export.exporters.base import Plan, Writer
-from t5_export.exporters.onnx import OnnxExporter, OnnxWriter
+from t5_export.exporters.onnx.exporter import OnnxExporter, OnnxWriter
 from t5_export.exporters.triton import config, repository
-from t5_export.model import Model, T5Model
-from t5_export.publishing import Destination
+from t5_export.models.model import Model, T5Model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,7 @@ class TritonWriter(Writer):
 
     def write(self, directory: str) -> tuple[str, ...] | None:
         notes = self.onnx.write(directory)
-        backend = importlib.resources.files(__name__).joinpath("backend.py")
+        backend = importlib.resources.files(__package__).joinpath("backend.py")
         pathlib.Path(directory, "model.py").write_bytes(backend.read_bytes())
         pathlib.Path(directory, repository.INTERFACE_FILE).write_text(self.interface, "utf-8")
         return notes

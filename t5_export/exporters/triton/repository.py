@@ -10,9 +10,10 @@ import shlex
 import shutil
 from collections.abc import Iterator
 
-from t5_export import files, progress, publishing
+from t5_export.artifacts import publishing
 from t5_export.errors import InputError
 from t5_export.exporters.triton import config
+from t5_export.system import files, progress
 
 INTERFACE_FILE = "triton_interface.txt"
 _CONFIG_FILE = "config.pbtxt"

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..options import NO_SCORE, Options, Policy
+from ..tokenizer import EOS_ID, PAD_ID
 from . import controls
 from .engine import Decoder, Engine
-from .options import NO_SCORE, Options, Policy
 from .search import Hypothesis
-from .tokenizer import EOS_ID, PAD_ID
 
 _BLOCK = 256
 

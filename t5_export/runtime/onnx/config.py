@@ -4,8 +4,8 @@ import dataclasses
 import json
 import os
 
-from .interface import Signature, TensorSpec
-from .options import Policy
+from ..interface import Signature, TensorSpec
+from ..options import Policy
 
 CONFIG_FILE, ENCODER_FILE, DECODER_FILE = "runtime.json", "encoder.onnx", "decoder.onnx"
 WEIGHTS_FILE = "weights.bin"

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from . import randomness
-from .options import Options
-from .tokenizer import EOS_ID
+from .. import randomness
+from ..options import Options
+from ..tokenizer import EOS_ID
 
 
 def log_sum_exp(logits: np.ndarray) -> np.ndarray:

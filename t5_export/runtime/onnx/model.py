@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from ..interface import Arrays, LoadedExport, Text
+from ..options import MAX_ROWS, NO_SCORE, TOO_MANY_ROWS, OptionError, Options
+from ..tokenizer import PAD_ID, Tokenizer, Vocabulary
 from . import beam_search, controls, search
 from .config import Config, signatures_of
 from .engine import Decoder, Engine, padded
-from .interface import Arrays, LoadedExport, Text
-from .options import MAX_ROWS, NO_SCORE, TOO_MANY_ROWS, OptionError, Options
 from .scheduling import Scheduler
 from .search import Hypothesis
-from .tokenizer import PAD_ID, Tokenizer, Vocabulary
 
 Ids = list[int]
 

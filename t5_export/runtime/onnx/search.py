@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from . import controls, randomness
+from .. import randomness
+from ..options import MAX_SEED, Options
+from ..tokenizer import EOS_ID, PAD_ID
+from . import controls
 from .engine import Decoder, Engine
-from .options import MAX_SEED, Options
-from .tokenizer import EOS_ID, PAD_ID
 
 # Checking a few tokens costs little more than one, as both wait for the same weights to come from memory.
 _DRAFT_LENGTH = 7

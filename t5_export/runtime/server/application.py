@@ -7,17 +7,16 @@ import html
 import importlib.resources
 import secrets
 import signal
+import sys
 import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiohttp import web
 
-from t5_export import progress
-from t5_export.errors import InputError
-from t5_export.runtime.interface import LoadedExport
-from t5_export.serving import rest
-from t5_export.serving.batching import Batcher
+from ..interface import LoadedExport
+from . import rest
+from .batching import Batcher
 
 _UPLOAD_SECONDS = 60  # A stalled upload would otherwise keep its place in the queue for good.
 _RETRY_SOON = {"Retry-After": "1"}
@@ -34,6 +33,14 @@ class Settings:
     max_batch_size: int = 32
     max_queue: int = 256  # Requests that have been let in and not yet answered.
     max_request_bytes: int = rest.MAX_BODY_BYTES
+
+
+class CannotListen(Exception):
+    """The address is taken, or is not this machine's."""
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
 
 
 def _error(status: int, message: str, headers: dict[str, str] | None = None) -> web.Response:
@@ -56,7 +63,7 @@ async def _errors_as_json(
     except ValueError as error:
         return _error(error.status if isinstance(error, rest.BadRequest) else 400, str(error))
     except Exception as error:
-        progress.say(traceback.format_exc())
+        _say(traceback.format_exc())
         return _error(500, f"the model failed: {type(error).__name__}: {error}".splitlines()[0])
 
 
@@ -80,7 +87,7 @@ class Server:
             try:
                 await web.TCPSite(runner, host, self._settings.port, backlog=1024).start()
             except OSError as error:
-                raise InputError(
+                raise CannotListen(
                     f"cannot listen on {host}:{self._settings.port}: {error.strerror}.\n"
                     "Choose another --port or --host."
                 ) from error
@@ -88,7 +95,7 @@ class Server:
             await self._stopping.wait()
             # aiohttp's own shutdown stops reading, which would strand a request that is still uploading.
             if self._in_flight:
-                progress.say(f"Finishing {len(self._in_flight)} requests ...")
+                _say(f"Finishing {len(self._in_flight)} requests ...")
                 await asyncio.wait(self._in_flight)
         finally:
             await runner.cleanup()
@@ -187,6 +194,6 @@ def serve(model: LoadedExport, settings: Settings) -> None:
 
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop, number)
-        await server.run(lambda url: progress.say(f"Serving on {url}"))
+        await server.run(lambda url: _say(f"Serving on {url}"))
 
     asyncio.run(main())

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from t5_export.runtime.interface import Arrays, LoadedExport, Signature
-from t5_export.runtime.options import NO_SCORE
+from ..interface import Arrays, LoadedExport, Signature
+from ..options import NO_SCORE
 
 
 @dataclasses.dataclass(eq=False)

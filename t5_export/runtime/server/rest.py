@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from t5_export.runtime.interface import Arrays, Signature, TensorSpec
-from t5_export.runtime.options import MAX_ROWS, OPTION_NAMES, format_options
+from ..interface import Arrays, Signature, TensorSpec
+from ..options import MAX_ROWS, OPTION_NAMES, format_options
 
 MAX_BODY_BYTES = 10 * 2**20  # Just above the most that Vertex AI forwards.
 MAX_NESTING = 32

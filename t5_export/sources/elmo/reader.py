@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from t5_export import files, tensor_checks, tf_checkpoint
-from t5_export.elmo_model import CHARACTER_COUNT, ElmoArchitecture, ElmoModel
 from t5_export.errors import InputError
-from t5_export.model import LazyTensor, Source
-from t5_export.sources.hf_folder import first_bytes, refuse_lfs_pointer
-from t5_export.sources.json_settings import Settings
+from t5_export.models import tensor_checks
+from t5_export.models.elmo import CHARACTER_COUNT, ElmoArchitecture, ElmoModel
+from t5_export.models.model import LazyTensor, Source
+from t5_export.sources.formats.folder import first_bytes, refuse_lfs_pointer
+from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.request import SourceRequest
+from t5_export.system import files
+from t5_export.tf_files import tf_checkpoint
 
 Tensors = dict[str, LazyTensor]
 

@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from t5_export import files
 from t5_export.errors import InputError
-from t5_export.sources import hub
+from t5_export.sources.formats import hub
+from t5_export.system import files
 
 
 class Folder:

@@ -7,8 +7,8 @@ from typing import Any
 
 from gin import config_parser
 
-from t5_export import files
 from t5_export.errors import InputError
+from t5_export.system import files
 
 MAX_GIN_BYTES = 2**20  # Real operative configs have about 15 kB.
 

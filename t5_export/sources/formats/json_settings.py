@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from t5_export import files
 from t5_export.errors import InputError
+from t5_export.system import files
 
 
 class Settings:

@@ -5,11 +5,11 @@ The format is a JSON header and raw values. Its library maps the whole file and 
 
 import json
 
-from t5_export import files
 from t5_export.errors import InputError
-from t5_export.model import LazyTensor
-from t5_export.sources.hf_folder import first_bytes
-from t5_export.sources.stored_tensor import StoredTensor, refuse_type
+from t5_export.models.model import LazyTensor
+from t5_export.sources.formats.folder import first_bytes
+from t5_export.sources.formats.stored_tensor import StoredTensor, refuse_type
+from t5_export.system import files
 
 _TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _LENGTH_BYTES = 8

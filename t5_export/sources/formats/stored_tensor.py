@@ -6,9 +6,9 @@ import math
 import ml_dtypes
 import numpy as np
 
-from t5_export import files
 from t5_export.errors import InputError
-from t5_export.model import Shape
+from t5_export.models.model import Shape
+from t5_export.system import files
 
 FLOAT_TYPES: dict[str, type] = {
     "float64": np.float64,

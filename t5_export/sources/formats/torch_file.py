@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from t5_export import files
 from t5_export.errors import InputError
-from t5_export.model import LazyTensor
-from t5_export.sources.hf_folder import first_bytes
-from t5_export.sources.stored_tensor import FLOAT_TYPES, StoredTensor, refuse_type
+from t5_export.models.model import LazyTensor
+from t5_export.sources.formats.folder import first_bytes
+from t5_export.sources.formats.stored_tensor import FLOAT_TYPES, StoredTensor, refuse_type
+from t5_export.system import files
 
 # Where training loops put the weights, beside the optimizer and the epoch.
 _WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "module", "model_state", "net", "weights")

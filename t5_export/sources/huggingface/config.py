@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping
 
-from t5_export.decoding import Decoding
 from t5_export.errors import InputError
-from t5_export.model import Architecture, LazyTensor
-from t5_export.sources.hf_folder import Folder
-from t5_export.sources.hf_weights import EMBEDDING, FIRST_QUERY, HEAD
-from t5_export.sources.json_settings import Settings
+from t5_export.models.decoding import Decoding
+from t5_export.models.model import Architecture, LazyTensor
+from t5_export.sources.formats.folder import Folder
+from t5_export.sources.formats.json_settings import Settings
+from t5_export.sources.huggingface.weights import EMBEDDING, FIRST_QUERY, HEAD
 
 _FAMILIES = ("t5", "mt5", "umt5")
 _ALIASES = {

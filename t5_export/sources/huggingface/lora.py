@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from t5_export import tensor_checks
 from t5_export.errors import InputError
-from t5_export.model import LazyTensor
-from t5_export.sources import hf_weights
-from t5_export.sources.hf_folder import Folder
-from t5_export.sources.hf_weights import EMBEDDING, HEAD, Tensors
-from t5_export.sources.json_settings import Settings
+from t5_export.models import tensor_checks
+from t5_export.models.model import LazyTensor
+from t5_export.sources.formats.folder import Folder
+from t5_export.sources.formats.json_settings import Settings
+from t5_export.sources.huggingface import weights as hf_weights
+from t5_export.sources.huggingface.weights import EMBEDDING, HEAD, Tensors
 
 CONFIG_NAME = "adapter_config.json"
 FILE_NAMES = ("adapter_model.safetensors", "adapter_model.bin")

@@ -3,15 +3,20 @@
 import os
 import re
 
-from t5_export import files, tensor_checks
 from t5_export.errors import InputError
-from t5_export.model import Source, T5Model
+from t5_export.models import tensor_checks
+from t5_export.models.model import Source, T5Model
 from t5_export.runtime.tokenizer import Vocabulary
-from t5_export.sources import hf_config, hf_vocabulary, hf_weights, hub, lora
-from t5_export.sources.hf_config import Config
-from t5_export.sources.hf_folder import Folder
-from t5_export.sources.hf_weights import EMBEDDING, HEAD, Tensors
+from t5_export.sources.formats import hub
+from t5_export.sources.formats.folder import Folder
+from t5_export.sources.huggingface import config as hf_config
+from t5_export.sources.huggingface import lora
+from t5_export.sources.huggingface import weights as hf_weights
+from t5_export.sources.huggingface.config import Config
+from t5_export.sources.huggingface.tokenizers import reader as hf_vocabulary
+from t5_export.sources.huggingface.weights import EMBEDDING, HEAD, Tensors
 from t5_export.sources.request import SourceRequest
+from t5_export.system import files
 
 _CONFIG_NAME = "config.json"
 _TRAINER_STEP = re.compile(r"checkpoint-(\d+)")

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from t5_export import tensor_checks
 from t5_export.errors import InputError
-from t5_export.model import Architecture, LazyTensor
-from t5_export.sources import safetensors_file, torch_file
-from t5_export.sources.hf_folder import Folder, first_bytes, refuse_lfs_pointer
+from t5_export.models import tensor_checks
+from t5_export.models.model import Architecture, LazyTensor
+from t5_export.sources.formats import safetensors_file, torch_file
+from t5_export.sources.formats.folder import Folder, first_bytes, refuse_lfs_pointer
 
 Tensors = dict[str, LazyTensor]
 

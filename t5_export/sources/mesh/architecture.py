@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from t5_export.errors import InputError
-from t5_export.gin_syntax import Reference
-from t5_export.model import Architecture, Shape
-from t5_export.sources.operative_config import STACKS, ModelConfig, part_name
-from t5_export.upstream import catalog
+from t5_export.mesh_tf import catalog
+from t5_export.models.model import Architecture, Shape
+from t5_export.sources.formats.gin_syntax import Reference
+from t5_export.sources.mesh.operative_config import STACKS, ModelConfig, part_name
 
 _LAYERS = {
     "encoder": {"self_attention": "SelfAttention", "feed_forward": "DenseReluDense"},

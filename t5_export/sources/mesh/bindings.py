@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from t5_export.decoding import Decoding
 from t5_export.errors import InputError
-from t5_export.gin_syntax import Binding
-from t5_export.upstream import catalog
+from t5_export.mesh_tf import catalog
+from t5_export.models.decoding import Decoding
+from t5_export.sources.formats.gin_syntax import Binding
 
 # Earlier releases of t5 had these, and configs written by them still do.
 _REMOVED = (

@@ -6,14 +6,17 @@ from typing import Any
 
 import gin
 
-from t5_export import files, gin_syntax
 from t5_export.errors import InputError
-from t5_export.gin_syntax import Binding
-from t5_export.model import T5Model
-from t5_export.sources import mesh, mesh_vocabulary, operative_config
+from t5_export.mesh_tf import tasks
+from t5_export.mesh_tf.tasks import VocabularySpec
+from t5_export.models.model import T5Model
+from t5_export.sources.formats import gin_syntax
+from t5_export.sources.formats.gin_syntax import Binding
+from t5_export.sources.mesh import operative_config
+from t5_export.sources.mesh import reader as mesh
+from t5_export.sources.mesh import vocabulary as mesh_vocabulary
 from t5_export.sources.request import SourceRequest
-from t5_export.upstream import tasks
-from t5_export.upstream.tasks import VocabularySpec
+from t5_export.system import files
 
 _DECODERS = ("decode", "sample_autoregressive")
 

@@ -11,10 +11,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from t5_export import files, gin_syntax
 from t5_export.errors import InputError
-from t5_export.gin_syntax import Binding, Macro, Reference
-from t5_export.upstream import catalog
+from t5_export.mesh_tf import catalog
+from t5_export.sources.formats import gin_syntax
+from t5_export.sources.formats.gin_syntax import Binding, Macro, Reference
+from t5_export.system import files
 
 STACKS = ("encoder", "decoder")
 

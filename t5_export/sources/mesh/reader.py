@@ -6,18 +6,23 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from t5_export import decoding as decoding_rules
-from t5_export import files, gin_syntax, mesh_bindings, tf_checkpoint
-from t5_export.decoding import Decoding
 from t5_export.errors import InputError
-from t5_export.gin_syntax import Binding
-from t5_export.model import Architecture, LazyTensor, MeshRecipe, Shape, Source, T5Model
-from t5_export.sources import mesh_architecture, mesh_vocabulary, operative_config
-from t5_export.sources.operative_config import ModelConfig
+from t5_export.mesh_tf.tasks import VocabularySpec
+from t5_export.models import decoding as decoding_rules
+from t5_export.models.decoding import Decoding
+from t5_export.models.model import Architecture, LazyTensor, MeshRecipe, Shape, Source, T5Model
+from t5_export.models.tensor_checks import check_tensors, check_vocabulary_fits
+from t5_export.sources.formats import gin_syntax
+from t5_export.sources.formats.gin_syntax import Binding
+from t5_export.sources.mesh import architecture as mesh_architecture
+from t5_export.sources.mesh import bindings as mesh_bindings
+from t5_export.sources.mesh import operative_config
+from t5_export.sources.mesh import vocabulary as mesh_vocabulary
+from t5_export.sources.mesh.operative_config import ModelConfig
 from t5_export.sources.request import SourceRequest
-from t5_export.tensor_checks import check_tensors, check_vocabulary_fits
-from t5_export.tf_checkpoint import Checkpoint
-from t5_export.upstream.tasks import VocabularySpec
+from t5_export.system import files
+from t5_export.tf_files import tf_checkpoint
+from t5_export.tf_files.tf_checkpoint import Checkpoint
 
 _MODEL_TYPES = ("bitransformer", "lm", "delimited_lm", "bi_student_teacher")
 

@@ -6,14 +6,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from t5_export import files, isolation
 from t5_export.errors import InputError
-from t5_export.gin_syntax import Binding
+from t5_export.mesh_tf import tasks
+from t5_export.mesh_tf.tasks import VocabularySpec
 from t5_export.runtime.tokenizer import EOS_ID, FIRST_BYTE_ID, Vocabulary
-from t5_export.sources.operative_config import last_value, references_in
+from t5_export.sources.formats.gin_syntax import Binding
+from t5_export.sources.mesh.operative_config import last_value, references_in
 from t5_export.sources.request import SourceRequest
-from t5_export.upstream import tasks
-from t5_export.upstream.tasks import VocabularySpec
+from t5_export.system import files, isolation
 
 _SENTINELS = 100
 _WORD_START = "\u2581"
@@ -155,7 +155,7 @@ def _from_size(directory: str, task: str | None, rows: int | None) -> Found:
 
 
 def _from_hub(standard: _Standard, extra_ids: int | None, rows: int | None, note: str) -> Found:
-    from t5_export.sources import hub
+    from t5_export.sources.formats import hub
 
     try:
         path = hub.download_file(standard.repository, "spiece.model")

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from t5_export.model import T5Model
+from t5_export.mesh_tf.decoding_support import beyond_mesh
+from t5_export.models.model import T5Model
 from t5_export.runtime.options import Options
 from t5_export.runtime.tokenizer import EOS_ID, bytes_read
-from t5_export.upstream.decoding_support import beyond_mesh
-from t5_export.verification.oracle import Answer, Answers, Question
+from t5_export.verification.oracles.question import Answer, Answers, Question
 
 _ROWS_AT_ONCE = 8
 
@@ -22,8 +22,8 @@ def memory_needed(model: T5Model) -> int:
 
 
 def answer(model: T5Model, question: Question) -> Answers:
-    from t5_export.upstream import mesh_model
-    from t5_export.upstream.mesh_session import MeshSession
+    from t5_export.mesh_tf import mesh_model
+    from t5_export.mesh_tf.mesh_session import MeshSession
 
     recipe, policy = model.mesh, model.policy
     assert recipe

@@ -4,11 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from t5_export import progress, resources
-from t5_export.model import T5Model
+from t5_export.models.model import T5Model
+from t5_export.reference.transformer import NumpyT5, log_softmax
 from t5_export.runtime.tokenizer import EOS_ID, PAD_ID, Tokenizer
-from t5_export.verification.numpy_t5 import NumpyT5, log_softmax
-from t5_export.verification.oracle import Answer, Answers, Question
+from t5_export.system import progress, resources
+from t5_export.verification.oracles.question import Answer, Answers, Question
 
 _PROMPTS_AT_ONCE = 32
 _CAVEAT = "This oracle shares the export's reader and vocabulary, so it cannot see a misread checkpoint."

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from t5_export.model import T5Model
+from t5_export.models.model import T5Model
 
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
 _ANCHOR = "encoder.final_layer_norm.weight"

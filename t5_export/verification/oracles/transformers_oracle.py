@@ -5,12 +5,12 @@ import importlib.metadata
 import os
 from typing import Any
 
-from t5_export import files, resources
-from t5_export.model import T5Model
+from t5_export.models.model import T5Model
 from t5_export.runtime.options import Options
 from t5_export.runtime.tokenizer import EOS_ID, PAD_ID, UNK_ID, bytes_read
-from t5_export.verification import numpy_oracle
-from t5_export.verification.oracle import Answer, Answers, Question
+from t5_export.system import files, resources
+from t5_export.verification.oracles import numpy_oracle
+from t5_export.verification.oracles.question import Answer, Answers, Question
 
 _BATCH_ROWS = 16
 _WORKING_BYTES = 2**30
@@ -45,7 +45,7 @@ def answer(model: T5Model, question: Question) -> Answers:
         import torch
         import transformers
 
-        from t5_export.verification import transformers_loading
+        from t5_export.verification.oracles import transformers_loading
 
         network, tokenizer = transformers_loading.load(model)
     # This package reads more than transformers does, such as a config with gaps, and transformers

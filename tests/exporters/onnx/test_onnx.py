@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import t5_export
-from t5_export.runtime.engine import Decoder
+from t5_export.runtime.onnx.engine import Decoder
 from tests.builders.huggingface import PROMPTS
 
 

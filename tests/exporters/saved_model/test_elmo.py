@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import t5_export
-from t5_export import isolation, sources, verification
+from t5_export import sources, verification
+from t5_export.reference.elmo import NumpyElmo
 from t5_export.sources.request import SourceRequest
-from t5_export.verification.numpy_elmo import NumpyElmo
+from t5_export.system import isolation
 from t5_export.verification.settings import VerificationSettings
 from tests.builders import elmo as builder
 

@@ -8,10 +8,10 @@ import pytest
 
 import t5_export
 from t5_export import EstimatorExporter, InputError
-from t5_export.serving import saved_model_files
+from t5_export.tf_files import saved_model_files
 from tests.builders import mesh
 from tests.builders.mesh import PROMPTS
-from tests.mesh.conftest import append, read, rewrite_checkpoint
+from tests.fixtures.mesh import append, read, rewrite_checkpoint
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -52,7 +52,7 @@ def full(tmp_path_factory):
     root = tmp_path_factory.mktemp("estimator")
     source = shutil.copytree(mesh.model_dir("t5.1.1"), root / "run [1]")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("t5_export.isolation.run", lambda function, *arguments: function(*arguments))
+        patch.setattr("t5_export.system.isolation.run", lambda function, *arguments: function(*arguments))
         exporter = EstimatorExporter(batch_size=4, score=True, instance_key=True)
         result = t5_export.export(source, root / "export", exporter=exporter, prefix="summarize: ")
     shutil.rmtree(source)

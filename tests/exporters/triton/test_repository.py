@@ -11,9 +11,12 @@ import sys
 import pytest
 
 import t5_export
-from t5_export import files, loading, main
+from t5_export import main
+from t5_export.artifacts import loading
 from t5_export.errors import InputError
-from t5_export.exporters.triton import TritonExporter, repository
+from t5_export.exporters.triton import repository
+from t5_export.exporters.triton.exporter import TritonExporter
+from t5_export.system import files
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import t5_export
-from t5_export.exporters.triton import TritonExporter
+from t5_export.exporters.triton.exporter import TritonExporter
 from tests.builders import huggingface
 from tools import load_triton, run_triton
 

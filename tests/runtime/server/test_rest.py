@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from t5_export.runtime.interface import Signature, TensorSpec
 from t5_export.runtime.options import MAX_ROWS
-from t5_export.serving import rest
+from t5_export.runtime.server import rest
 
 TEXT = TensorSpec("string", (None,))
 SIGNATURES = {

@@ -17,7 +17,7 @@ import pytest
 from t5_export.errors import InputError
 from t5_export.runtime.interface import LoadedExport, Signature, TensorSpec
 from t5_export.runtime.options import NO_SCORE, Policy
-from t5_export.serving.server import Server, Settings
+from t5_export.runtime.server.application import Server, Settings
 
 TEXT = TensorSpec("string", (None,))
 PREDICT = "/v1/models/t5:predict"

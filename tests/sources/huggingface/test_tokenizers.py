@@ -9,10 +9,10 @@ import tensorflow as tf
 import transformers
 
 from t5_export.errors import InputError
-from t5_export.exporters.native.tokenizer import GraphTokenizer
+from t5_export.exporters.saved_model.native.tokenizer import GraphTokenizer
 from t5_export.runtime.tokenizer import Tokenizer, Vocabulary
-from t5_export.sources import hf_vocabulary
-from t5_export.sources.hf_folder import Folder
+from t5_export.sources.formats.folder import Folder
+from t5_export.sources.huggingface.tokenizers import reader as hf_vocabulary
 from tests.builders.huggingface import sentencepiece_model, tiny_tokenizer
 
 FRAGMENTS = (

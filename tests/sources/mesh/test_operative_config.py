@@ -5,13 +5,14 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from t5_export import gin_syntax, mesh_bindings
-from t5_export.decoding import Decoding
 from t5_export.errors import InputError
-from t5_export.sources.operative_config import references_in
-from t5_export.upstream import catalog
+from t5_export.mesh_tf import catalog
+from t5_export.models.decoding import Decoding
+from t5_export.sources.formats import gin_syntax
+from t5_export.sources.mesh import bindings as mesh_bindings
+from t5_export.sources.mesh.operative_config import references_in
 from tests.builders import mesh
-from tests.mesh.conftest import append, read
+from tests.fixtures.mesh import append, read
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 

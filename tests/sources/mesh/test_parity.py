@@ -14,10 +14,10 @@ import t5_export
 from t5_export.runtime.interface import to_rows, without_padding
 from t5_export.runtime.options import Options
 from t5_export.runtime.tokenizer import Tokenizer
-from t5_export.verification import mesh_oracle
-from t5_export.verification.oracle import Question
+from t5_export.verification.oracles import mesh_oracle
+from t5_export.verification.oracles.question import Question
 from tests.builders import mesh
-from tests.mesh.conftest import append, read
+from tests.fixtures.mesh import append, read
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -92,7 +92,7 @@ def test_the_config_of_2019_describes_the_same_model_as_todays(shared_data, copi
 @pytest.fixture(scope="module")
 def t5_small(tmp_path_factory):
     directory = tmp_path_factory.mktemp("mesh-t5-small")
-    tool = Path(__file__).parents[2] / "tools" / "make_mesh_checkpoint.py"
+    tool = Path(__file__).parents[3] / "tools" / "make_mesh_checkpoint.py"
     subprocess.run(
         [sys.executable, tool, "--model_dir=google-t5/t5-small", f"--output_dir={directory}"], check=True
     )

@@ -8,9 +8,9 @@ import pytest
 
 from t5_export.errors import InputError
 from t5_export.runtime.tokenizer import Tokenizer
-from t5_export.sources import hub
+from t5_export.sources.formats import hub
 from tests.builders import mesh
-from tests.mesh.conftest import append, read, rewrite_checkpoint
+from tests.fixtures.mesh import append, read, rewrite_checkpoint
 
 CHECKPOINT = f"model.ckpt-{mesh.STEP}"
 BIG_SHARD = f"{CHECKPOINT}.data-00001-of-00002"

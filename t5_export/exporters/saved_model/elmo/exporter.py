@@ -7,10 +7,10 @@ import os
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from t5_export.elmo_model import ElmoModel, Mix
 from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter, Plan, Writer
-from t5_export.model import Model
+from t5_export.models.elmo import ElmoModel, Mix
+from t5_export.models.model import Model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +25,7 @@ class ElmoWriter(Writer):
     instance_key: bool
 
     def write(self, directory: str) -> None:
-        from t5_export.exporters import elmo_signatures
+        from t5_export.exporters.saved_model.elmo import signatures as elmo_signatures
 
         signatures = elmo_signatures.Signatures(self.model, self.mix, self.dtype)
         signatures.save(directory, self.outputs, self.tokens_outputs, self.instance_key)

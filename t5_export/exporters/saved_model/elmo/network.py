@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from t5_export import elmo_model, progress
-from t5_export.elmo_model import BACKWARD, FORWARD, MARKER_WORDS, ElmoModel, cell_name
+from t5_export.models import elmo as elmo_model
+from t5_export.models.elmo import BACKWARD, FORWARD, MARKER_WORDS, ElmoModel, cell_name
+from t5_export.system import progress
 
 
 class State(NamedTuple):

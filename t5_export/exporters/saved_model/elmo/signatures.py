@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from t5_export.elmo_model import ElmoModel, Mix
-from t5_export.exporters.elmo_network import Network
+from t5_export.exporters.saved_model.elmo.network import Network
+from t5_export.models.elmo import ElmoModel, Mix
 from t5_export.runtime.options import MAX_ROWS, MAX_TEXT_BYTES, TOO_MANY_ROWS
 
 Tensors = dict[str, tf.Tensor]

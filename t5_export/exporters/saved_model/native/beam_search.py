@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from t5_export.exporters.native import controls, loops
-from t5_export.exporters.native.options import RowOptions
-from t5_export.exporters.native.search import Hypotheses
-from t5_export.exporters.native.transformer import KeysAndValues, Memory, Transformer
+from t5_export.exporters.saved_model.native import controls, loops
+from t5_export.exporters.saved_model.native.options import RowOptions
+from t5_export.exporters.saved_model.native.search import Hypotheses
+from t5_export.exporters.saved_model.native.transformer import KeysAndValues, Memory, Transformer
 from t5_export.runtime.options import NO_SCORE, Policy
 from t5_export.runtime.tokenizer import EOS_ID, PAD_ID
 

@@ -4,7 +4,7 @@ import math
 
 import tensorflow as tf
 
-from t5_export.exporters.native.options import RowOptions
+from t5_export.exporters.saved_model.native.options import RowOptions
 from t5_export.runtime import randomness
 from t5_export.runtime.tokenizer import EOS_ID
 

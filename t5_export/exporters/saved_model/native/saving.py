@@ -6,11 +6,11 @@ from collections.abc import Collection
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
-from t5_export.exporters.native.signatures import Signatures
-from t5_export.exporters.native.tokenizer import GraphTokenizer
-from t5_export.exporters.native.transformer import Transformer
-from t5_export.exporters.native.weights import Weights
-from t5_export.model import T5Model
+from t5_export.exporters.saved_model.native.signatures import Signatures
+from t5_export.exporters.saved_model.native.tokenizer import GraphTokenizer
+from t5_export.exporters.saved_model.native.transformer import Transformer
+from t5_export.exporters.saved_model.native.weights import Weights
+from t5_export.models.model import T5Model
 
 tf1 = tf.compat.v1
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from t5_export.exporters.native import controls, loops
-from t5_export.exporters.native.options import RowOptions
-from t5_export.exporters.native.transformer import KeysAndValues, Memory, Transformer
+from t5_export.exporters.saved_model.native import controls, loops
+from t5_export.exporters.saved_model.native.options import RowOptions
+from t5_export.exporters.saved_model.native.transformer import KeysAndValues, Memory, Transformer
 from t5_export.runtime import randomness
 from t5_export.runtime.options import MAX_SEED
 from t5_export.runtime.tokenizer import EOS_ID, PAD_ID

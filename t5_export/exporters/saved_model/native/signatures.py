@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from t5_export.exporters.native import loops, search
-from t5_export.exporters.native import options as row_options
-from t5_export.exporters.native.beam_search import beam_search
-from t5_export.exporters.native.options import RowOptions, require
-from t5_export.exporters.native.search import Hypotheses
-from t5_export.exporters.native.tokenizer import GraphTokenizer
-from t5_export.exporters.native.transformer import Memory, Transformer
+from t5_export.exporters.saved_model.native import loops, search
+from t5_export.exporters.saved_model.native import options as row_options
+from t5_export.exporters.saved_model.native.beam_search import beam_search
+from t5_export.exporters.saved_model.native.options import RowOptions, require
+from t5_export.exporters.saved_model.native.search import Hypotheses
+from t5_export.exporters.saved_model.native.tokenizer import GraphTokenizer
+from t5_export.exporters.saved_model.native.transformer import Memory, Transformer
 from t5_export.runtime.options import MAX_ROWS, NO_SCORE, TOO_MANY_ROWS, Policy
 
 Tensors = dict[str, tf.Tensor]

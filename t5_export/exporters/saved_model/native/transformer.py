@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from t5_export.exporters.layout import MASKED
-from t5_export.exporters.native.weights import Weights
-from t5_export.model import Architecture
+from t5_export.exporters.saved_model.native.weights import Weights
+from t5_export.models.layout import MASKED
+from t5_export.models.model import Architecture
 
 KeysAndValues = tuple[tuple[tf.Tensor, tf.Tensor], ...]  # One pair for each decoder layer.
 

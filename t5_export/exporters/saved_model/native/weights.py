@@ -7,9 +7,10 @@ from collections.abc import Callable, Collection
 import numpy as np
 import tensorflow as tf
 
-from t5_export import progress, quantization
-from t5_export.exporters import layout
-from t5_export.model import Shape, T5Model
+from t5_export import quantization
+from t5_export.models import layout
+from t5_export.models.model import Shape, T5Model
+from t5_export.system import progress
 
 _SHARD_BYTES = 2**29
 _INT8_BLOCK = 64

@@ -8,12 +8,12 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 
-from t5_export import files
 from t5_export.errors import InputError
 from t5_export.runtime.tokenizer import EOS_ID, FIRST_BYTE_ID, PAD_ID, UNK_ID, Vocabulary
-from t5_export.sources import hf_text_rules
-from t5_export.sources.hf_folder import Folder, refuse_lfs_pointer
-from t5_export.sources.hf_text_rules import WORD_START, AddedToken, Unsupported
+from t5_export.sources.formats.folder import Folder, refuse_lfs_pointer
+from t5_export.sources.huggingface.tokenizers import text_rules as hf_text_rules
+from t5_export.sources.huggingface.tokenizers.text_rules import WORD_START, AddedToken, Unsupported
+from t5_export.system import files
 
 _CLASSES = ("T5Tokenizer", "MT5Tokenizer", "ByT5Tokenizer", "PreTrainedTokenizer", "TokenizersBackend")
 _FLAGS = ("normalized", "lstrip", "rstrip", "single_word")

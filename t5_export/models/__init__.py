@@ -1,0 +1,1 @@
+"""The neutral descriptions of models, where sources and exporters meet."""

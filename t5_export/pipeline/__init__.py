@@ -1,0 +1,1 @@
+"""The one path of every export: read, write, verify, publish."""

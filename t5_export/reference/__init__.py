@@ -1,0 +1,1 @@
+"""Forward passes in plain NumPy, which share no arithmetic with any graph."""

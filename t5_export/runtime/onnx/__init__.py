@@ -1,0 +1,1 @@
+"""ONNX Runtime's sessions, the scheduler and the searches."""

@@ -1,0 +1,1 @@
+"""The HTTP server, with one module for each protocol."""

@@ -1,0 +1,1 @@
+"""File formats and the hub, apart from any one kind of model."""

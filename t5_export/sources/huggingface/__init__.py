@@ -1,0 +1,1 @@
+"""Reads what transformers and PEFT save."""

@@ -1,0 +1,1 @@
+"""Reads transformers' tokenizer files."""

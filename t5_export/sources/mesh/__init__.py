@@ -1,0 +1,1 @@
+"""Reads Mesh-TF model directories and live models."""

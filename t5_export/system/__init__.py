@@ -1,0 +1,1 @@
+"""Files, worker processes, progress, memory and disk."""

@@ -1,0 +1,1 @@
+"""TensorFlow's checkpoints and SavedModels: reading them, running them, and the platforms' rules."""

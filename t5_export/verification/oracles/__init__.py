@@ -1,0 +1,1 @@
+"""The programs whose answers an export is held to."""
