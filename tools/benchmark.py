@@ -20,7 +20,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from t5_export import sources  # noqa: E402
-from t5_export.models.model import T5Model  # noqa: E402
+from t5_export.models.text import TextModel  # noqa: E402
 from t5_export.runtime.tokenizer import Tokenizer  # noqa: E402
 from t5_export.sources.request import SourceRequest  # noqa: E402
 from t5_export.system import files  # noqa: E402
@@ -118,7 +118,7 @@ def main() -> None:
 
     directories = {name: prepared(name, given.model, given.work_dir) for name in given.contenders}
     model = sources.read(SourceRequest(given.model))
-    assert isinstance(model, T5Model)
+    assert isinstance(model, TextModel)
     requests = workloads.build(given.text, given.document_ids)
     results = {}
     with contextlib.ExitStack() as stack:

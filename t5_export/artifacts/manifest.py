@@ -10,7 +10,7 @@ from typing import Any
 from t5_export.errors import InputError
 from t5_export.system import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LOCATIONS = ("assets.extra/t5_export.json", "t5_export.json")
 _PACKAGES = ("t5-export", "tensorflow", "tensorflow-text", "t5", "mesh-tensorflow", "onnx", "onnxruntime")
 

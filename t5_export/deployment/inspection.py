@@ -8,6 +8,7 @@ from typing import Any
 from t5_export import sources
 from t5_export.artifacts import loading, manifest
 from t5_export.errors import InputError
+from t5_export.models.text import MeshOnlyModel
 from t5_export.sources.request import SourceRequest
 from t5_export.system import files
 from t5_export.tf_files import platform_rules
@@ -83,7 +84,6 @@ def _checkpoint(request: SourceRequest) -> dict[str, Any]:
         advice = str(error).replace("Give --model_dir ", "Give an export, a SavedModel, or ")
         raise InputError(advice) from error
     source = model.source
-    beyond = getattr(model, "beyond_plain_t5", "")
     return {
         "kind": f"{source.kind} checkpoint",
         "path": source.location,
@@ -92,7 +92,7 @@ def _checkpoint(request: SourceRequest) -> dict[str, Any]:
         "size_bytes": sum(files.size(name) for name in source.files if files.exists(name)),
         "parameters": model.parameter_count,
         "tensors": len(model.tensors),
-        "only_the_estimator_engine_runs_it": beyond or None,
+        "only_the_estimator_engine_runs_it": model.reason if isinstance(model, MeshOnlyModel) else None,
         **_without_bulk(model.describe()),
         "notes": list(source.notes),
     }

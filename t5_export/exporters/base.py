@@ -5,7 +5,7 @@ import dataclasses
 from typing import ClassVar
 
 from t5_export.artifacts.publishing import Destination
-from t5_export.models.model import Model
+from t5_export.models.base import Model
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """Which decoding options Mesh-TF has."""
 
-from t5_export.models.model import T5Model
+from t5_export.models.text import TextModel
 from t5_export.runtime.options import Options
 
 _LACKING = ("n_best", "top_p", "seed", "min_decode_length", "repetition_penalty", "no_repeat_ngram_size")
 
 
-def beyond_mesh(model: T5Model, options: Options) -> list[str]:
+def beyond_mesh(model: TextModel, options: Options) -> list[str]:
     """Those of the options, as name=value, that Mesh-TF cannot apply to this model."""
     assert model.mesh
     idle = () if options.temperature else ("top_p", "seed")

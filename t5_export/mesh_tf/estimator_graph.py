@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from t5_export.mesh_tf import mesh_model
-from t5_export.models.model import T5Model
+from t5_export.models.text import TextModel
 from t5_export.runtime.tokenizer import EOS_ID, bytes_read
 from t5_export.tf_files import tf_checkpoint
 
@@ -24,7 +24,7 @@ class _Vocabulary:
         return self._pieces.decode_tf(tf.maximum(ids, 0))  # Negative ids are context that is not scored.
 
 
-def export(model: T5Model, directory: str, batch_size: int, scores: bool) -> str:
+def export(model: TextModel, directory: str, batch_size: int, scores: bool) -> str:
     """Returns the SavedModel's path. It takes exactly `batch_size` rows. `mesh_model.load` comes first."""
     recipe, policy = model.mesh, model.policy
     assert recipe

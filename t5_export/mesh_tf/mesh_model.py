@@ -9,8 +9,8 @@ from typing import Any
 
 from t5_export.errors import InputError
 from t5_export.mesh_tf import catalog, patches, tasks
-from t5_export.models.model import MeshRecipe, T5Model
 from t5_export.models.tensor_checks import check_tensors
+from t5_export.models.text import MeshRecipe, TextModel
 from t5_export.runtime.options import Options, Policy
 from t5_export.system import isolation, progress
 from t5_export.tf_files import tf_checkpoint
@@ -27,7 +27,7 @@ from mesh_tensorflow.transformer import transformer, utils  # noqa: E402
 _LAYOUT = "ensemble:ensemble,batch:batch,d_ff:model,heads:model,vocab:model,experts:batch"
 
 
-def load(model: T5Model) -> Any:
+def load(model: TextModel) -> Any:
     """Sets gin, builds Mesh-TF's model, and checks that the checkpoint holds exactly its variables."""
     recipe = model.mesh
     assert recipe
@@ -59,7 +59,7 @@ def load(model: T5Model) -> Any:
 
 
 @contextlib.contextmanager
-def explained(model: T5Model) -> Iterator[None]:
+def explained(model: TextModel) -> Iterator[None]:
     """Mesh-TF checks little, so a senseless config fails deep inside it, with any kind of error."""
     assert model.mesh
     errors = tf.errors

@@ -3,16 +3,15 @@
 import dataclasses
 
 from t5_export.errors import InputError
-from t5_export.runtime.options import OPTION_NAMES, OptionError, Options, Policy
+from t5_export.runtime.options import MAX_LENGTH, OPTION_NAMES, OptionError, Options, Policy
 
 _DEFAULT_LENGTH_PENALTY = {"mesh": 0.6, "transformers": 1.0}
-_MAX_LENGTH = 65_536
 _POLICY_RANGES = {
-    "max_input_length": (1, _MAX_LENGTH),
-    "decode_length_constant": (0, _MAX_LENGTH),
+    "max_input_length": (1, MAX_LENGTH),
+    "decode_length_constant": (0, MAX_LENGTH),
     "beam_size_limit": (1, 1024),
     "n_best_limit": (1, 1024),
-    "decode_length_limit": (1, _MAX_LENGTH),
+    "decode_length_limit": (1, MAX_LENGTH),
 }
 
 
@@ -77,7 +76,7 @@ def resolve(decoding: Decoding) -> Policy:
     if not isinstance(policy.decode_length_multiplier, int | float) or policy.decode_length_multiplier < 0:
         raise InputError("decode_length_multiplier must be a number of at least 0.")
     length = per_row.get("max_decode_length")
-    if "decode_length_limit" not in fixed and isinstance(length, int) and length <= _MAX_LENGTH:
+    if "decode_length_limit" not in fixed and isinstance(length, int) and length <= MAX_LENGTH:
         policy = dataclasses.replace(policy, decode_length_limit=max(policy.decode_length_limit, length))
     built_in = {
         "length_penalty": _DEFAULT_LENGTH_PENALTY[policy.beam_scoring],

@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Self
 
 from t5_export.errors import InputError
 from t5_export.models import decoding as decoding_rules
+from t5_export.models.base import Model, Shape
 from t5_export.models.decoding import Decoding
-from t5_export.models.model import Model, Shape
 
 # Characters are UTF-8 bytes, and then these.
 SENTENCE_START, SENTENCE_END, WORD_START, WORD_END, PADDING = range(256, 261)

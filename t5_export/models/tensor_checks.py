@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from t5_export.errors import InputError
-from t5_export.models.model import Shape
+from t5_export.models.base import Shape
 from t5_export.runtime.tokenizer import Vocabulary
 
 _MOST_LISTED = 40

@@ -14,7 +14,7 @@ from t5_export import exporters, sources, verification
 from t5_export.artifacts import manifest, publishing
 from t5_export.errors import CheckFailed, ExportError, InputError
 from t5_export.exporters.base import Exporter, Plan, Writer
-from t5_export.models.model import Model
+from t5_export.models.base import Model
 from t5_export.pipeline.result import ExportResult
 from t5_export.pipeline.settings import Job
 from t5_export.system import files, isolation, progress, resources, text_lines

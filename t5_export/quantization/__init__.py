@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from t5_export.errors import InputError
-from t5_export.models.model import T5Model
+from t5_export.models.text import Seq2SeqModel
 
 _BITS = {"none": None, "int8": 8, "int4": 4}
 # If the quality gate refuses, ever more of the most damaged matrices stay in float.
@@ -17,7 +17,7 @@ class Precision:
     bits: int | None  # None is float32.
     float_share: float = 0.0
 
-    def stored_bytes(self, model: T5Model) -> int:
+    def stored_bytes(self, model: Seq2SeqModel) -> int:
         bits = 32 if self.bits is None else (self.bits + 1) * (1 - self.float_share) + 32 * self.float_share
         return int(model.parameter_count * bits / 8) + 2**23
 
@@ -41,7 +41,7 @@ def quantize(matrix: np.ndarray, bits: int, block: int) -> tuple[np.ndarray, np.
     return np.rint(blocks / scales).astype(np.int8), scales
 
 
-def matrices_kept_in_float(model: T5Model, precision: Precision) -> tuple[str, ...]:
+def matrices_kept_in_float(model: Seq2SeqModel, precision: Precision) -> tuple[str, ...]:
     if not precision.bits or not precision.float_share:
         return ()
     from t5_export.quantization import damage

@@ -10,37 +10,28 @@ import functools
 
 import numpy as np
 
-from t5_export.models.model import Architecture, LazyTensor, T5Model
+from t5_export.models.architecture import bias_of
+from t5_export.models.base import LazyTensor
+from t5_export.models.text import Seq2SeqModel
 from t5_export.quantization import calibration
 
 _LARGEST_FACTOR = 32
 
 
-def _maker_of_input(architecture: Architecture, matrix: str) -> str | None:
-    """The tensor whose last axis scales a matrix's input."""
-    block, _, part = matrix.rpartition(".")
-    if not block:
-        return "decoder.final_norm"
-    if block.endswith("cross_attention") and part in "kv":
-        return "encoder.final_norm"
-    if part == "o":
-        return f"{block}.v"
-    if part != "wo":
-        return f"{block}.norm"
-    if architecture.gated:
-        return f"{block}.wi_linear"
-    return f"{block}.wi" if architecture.activation == "relu" else None
+def unbalancer_of(name: str) -> str:
+    """The name of the vector that restores a balanced value where it has another use."""
+    return f"{name}.unbalance"
 
 
-def balanced(model: T5Model) -> T5Model:
-    """The same function with other weights. `NAME.unbalance` restores a value that has another use."""
-    architecture = model.plain_architecture()
+def balanced(model: Seq2SeqModel) -> Seq2SeqModel:
+    """The same function with other weights."""
+    architecture, specs = model.architecture, model.architecture.tensors()
     activations: dict[str, np.ndarray] = {}
     weights: dict[str, np.ndarray] = {}
     readers: dict[str, str] = {}
 
     def note(name: str, x: np.ndarray, matrix: np.ndarray) -> None:
-        if maker := _maker_of_input(architecture, name):
+        if maker := specs[name].fed_by:
             readers[name] = maker
             activations[maker] = np.abs(x).max(axis=0)
             # Each column has its own scale, so a weight is large or small only beside its column.
@@ -57,12 +48,13 @@ def balanced(model: T5Model) -> T5Model:
     for name, maker in readers.items():
         scale(name, factors[maker] if name == architecture.head_name else factors[maker][:, None])
     for maker, factor in factors.items():
-        scale(maker, 1 / factor)
-    if architecture.decoder_layers:
+        for name in filter(specs.__contains__, (maker, bias_of(maker))):
+            scale(name, 1 / factor)
+    if architecture.decoder_layers and architecture.norm_first:
         undone = {"encoder.final_norm": factors["encoder.final_norm"]}
         if architecture.tied:
             undone["embedding"] = 1 / factors["decoder.final_norm"]
-        tensors |= {f"{name}.unbalance": LazyTensor(name, by.shape, by.copy) for name, by in undone.items()}
+        tensors |= {unbalancer_of(name): LazyTensor(name, by.shape, by.copy) for name, by in undone.items()}
     return dataclasses.replace(model, tensors=tensors)
 
 

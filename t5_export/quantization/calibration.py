@@ -4,27 +4,28 @@ from collections.abc import Callable
 
 import numpy as np
 
-from t5_export.models.model import T5Model
+from t5_export.models.text import Seq2SeqModel
 from t5_export.quantization import calibration_text
-from t5_export.reference.transformer import NumpyT5
-from t5_export.runtime.tokenizer import PAD_ID, Tokenizer
+from t5_export.reference.transformer import NumpyTransformer
+from t5_export.runtime.tokenizer import Tokenizer
 
 Observer = Callable[[str, np.ndarray, np.ndarray], None]  # A matrix's name, its input, and the matrix.
 
 
-def observe(model: T5Model, observer: Observer) -> None:
-    class Observed(NumpyT5):
-        def project(self, x: np.ndarray, name: str) -> np.ndarray:
+def observe(model: Seq2SeqModel, observer: Observer) -> None:
+    class Observed(NumpyTransformer):
+        def multiply(self, x: np.ndarray, name: str) -> np.ndarray:
             matrix = self.weight(name)
             observer(name, x, matrix)
             return x @ matrix
 
-    architecture, tokenizer = model.plain_architecture(), Tokenizer(model.vocabulary)
+    architecture, tokenizer = model.architecture, Tokenizer(model.vocabulary)
     t5 = Observed(architecture, lambda name: model.tensors[name].read())
-    pairs = calibration_text.PAIRS
-    encoded = t5.encode([tokenizer.encode(model.policy.prefix + text, 256)[0] for text, _ in pairs])
+    pairs, longest = calibration_text.PAIRS, min(256, architecture.max_positions or 256)
+    encoded = t5.encode([tokenizer.encode(model.policy.prefix + text, longest)[0] for text, _ in pairs])
     if architecture.decoder_layers:
         states = t5.decode(
-            [[PAD_ID, *tokenizer.encode(text, 256)[0][:-1]] for _, text in pairs], t5.remember(encoded)
+            [[model.vocabulary.special.start, *tokenizer.encode(text, longest)[0][:-1]] for _, text in pairs],
+            t5.project_memory(encoded),
         )
         observer(architecture.head_name, np.concatenate(states), t5.weight(architecture.head_name).T)

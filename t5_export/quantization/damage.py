@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from t5_export import quantization
-from t5_export.models import layout
-from t5_export.models.model import T5Model
+from t5_export.models import fusion
+from t5_export.models.text import Seq2SeqModel
 from t5_export.quantization import calibration
 
 
-def worst_matrices(model: T5Model, bits: int, share: float) -> tuple[str, ...]:
+def worst_matrices(model: Seq2SeqModel, bits: int, share: float) -> tuple[str, ...]:
     """That share of the graphs' matrices whose products on the built-in text change the most when rounded."""
     errors: dict[str, float] = {}
 
@@ -22,10 +22,12 @@ def worst_matrices(model: T5Model, bits: int, share: float) -> tuple[str, ...]:
         )
 
     calibration.observe(model, measure)
-    architecture = model.plain_architecture()
-    fused = layout.fused_matrices(architecture)
-    if architecture.decoder_layers:
-        fused[architecture.head_name] = (architecture.head_name,)
+    architecture = model.architecture
+    fused = {
+        name: parts
+        for name, parts in fusion.fused_tensors(architecture).items()
+        if parts.keys() <= errors.keys()
+    }
     ranked = sorted(fused, key=lambda name: -max(errors[part] for part in fused[name]))
     return tuple(ranked[: math.ceil(share * len(ranked))])
 

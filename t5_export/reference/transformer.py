@@ -1,11 +1,11 @@
-"""T5's arithmetic in plain NumPy, as the paper has it: no cache, no fusion, no shared code."""
+"""The transformer in plain NumPy, as the papers have it: no cache, no fusion, no shared code."""
 
 import math
 from collections.abc import Callable
 
 import numpy as np
 
-from t5_export.models.model import Architecture
+from t5_export.models.architecture import Architecture, Stack
 
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "relu": lambda x: np.maximum(x, 0),
@@ -20,7 +20,7 @@ def log_softmax(x: np.ndarray) -> np.ndarray:
     return x - np.log(np.exp(x).sum(axis=-1, keepdims=True))
 
 
-class NumpyT5:
+class NumpyTransformer:
     """Takes several sequences at once, laid end to end, so that each weight is read once for all of them."""
 
     def __init__(self, architecture: Architecture, weight: Callable[[str], np.ndarray]) -> None:
@@ -28,13 +28,9 @@ class NumpyT5:
         self.weight = weight
 
     def encode(self, inputs: list[list[int]]) -> list[np.ndarray]:
-        x, ends = self._embed(inputs)
-        for layer in range(self.architecture.encoder_layers):
-            x = x + self._self_attention(x, ends, "encoder", layer)
-            x = x + self._feed_forward(x, f"encoder.{layer}.feed_forward")
-        return np.split(self._norm(x, "encoder.final_norm"), ends)
+        return self._run_stack("encoder", inputs, {})
 
-    def remember(self, encoded: list[np.ndarray]) -> dict[str, list[np.ndarray]]:
+    def project_memory(self, encoded: list[np.ndarray]) -> dict[str, list[np.ndarray]]:
         """Each input's keys and values, by the name of their matrix."""
         states, ends = np.concatenate(encoded), np.cumsum([len(states) for states in encoded])[:-1]
         layers = range(self.architecture.decoder_layers)
@@ -43,59 +39,109 @@ class NumpyT5:
 
     def decode(self, fed: list[list[int]], memory: dict[str, list[np.ndarray]]) -> list[np.ndarray]:
         """The final states after each of the fed ids."""
-        x, ends = self._embed(fed)
-        for layer in range(self.architecture.decoder_layers):
-            x = x + self._self_attention(x, ends, "decoder", layer)
-            block = f"decoder.{layer}.cross_attention"
-            queries = np.split(self.project(self._norm(x, f"{block}.norm"), f"{block}.q"), ends)
-            rows = zip(queries, memory[f"{block}.k"], memory[f"{block}.v"], strict=True)
-            x = x + self.project(
-                np.concatenate([self._attend(q, k, v, 0.0) for q, k, v in rows]), f"{block}.o"
-            )
-            x = x + self._feed_forward(x, f"decoder.{layer}.feed_forward")
-        return np.split(self._norm(x, "decoder.final_norm"), ends)
+        return self._run_stack("decoder", fed, memory)
 
     def logits(self, states: np.ndarray) -> np.ndarray:
-        return (states * np.float32(self.architecture.logit_scale)) @ self.weight(
-            self.architecture.head_name
-        ).T
+        table = self.weight(self.architecture.head_name)
+        logits = (states * np.float32(self.architecture.logit_scale)) @ table.T
+        return logits + self.weight("logits.bias") if self.architecture.biases else logits
+
+    def pool(self, states: np.ndarray) -> np.ndarray:
+        """One input's states as one vector."""
+        pooling, count = self.architecture.pooling, len(states)
+        ranks = np.arange(1, count + 1, dtype=np.float32)
+        ways = {
+            "first": states[0],
+            "max": states.max(0),
+            "mean": states.sum(0) / count,
+            "mean_sqrt_length": states.sum(0) / math.sqrt(count),
+            "weighted_mean": ranks @ states / ranks.sum(),
+            "last": states[-1],
+        }
+        x = np.concatenate([ways[mode] for mode in pooling.modes])
+        for index, layer in enumerate(pooling.dense):
+            x = x @ self.weight(f"pooling.{index}") + self.weight(f"pooling.{index}.bias")
+            x = np.tanh(x) if layer.activation == "tanh" else x
+        return x / max(math.sqrt(x @ x), 1e-12) if pooling.normalizes else x
 
     def project(self, x: np.ndarray, name: str) -> np.ndarray:
+        product = self.multiply(x, name)
+        return product + self.weight(f"{name}.bias") if self.architecture.biases else product
+
+    def multiply(self, x: np.ndarray, name: str) -> np.ndarray:
         return x @ self.weight(name)
 
-    def _embed(self, sequences: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
-        return self.weight("embedding")[np.concatenate(sequences)], np.cumsum(
-            [len(ids) for ids in sequences]
-        )[:-1]
+    def look_up(self, ids: np.ndarray) -> np.ndarray:
+        return self.weight("embedding")[ids]
+
+    def _run_stack(
+        self, stack: Stack, sequences: list[list[int]], memory: dict[str, list[np.ndarray]]
+    ) -> list[np.ndarray]:
+        architecture = self.architecture
+        ends = np.cumsum([len(ids) for ids in sequences])[:-1]
+        x = self.look_up(np.concatenate(sequences)) * np.float32(architecture.embedding_scale)
+        if architecture.max_positions:
+            x = (
+                x
+                + self.weight(f"{stack}.positions")[
+                    np.concatenate([np.arange(len(ids)) for ids in sequences])
+                ]
+            )
+        if architecture.embedding_norm:
+            x = self._norm(x, f"{stack}.embedding_norm")
+        for layer in range(architecture.depth(stack)):
+            x = self._residual(x, f"{stack}.{layer}.self_attention", self._self_attention, ends, stack, layer)
+            if stack == "decoder":
+                x = self._residual(x, f"{stack}.{layer}.cross_attention", self._cross_attention, ends, memory)
+            x = self._residual(x, f"{stack}.{layer}.feed_forward", self._feed_forward)
+        return np.split(self._norm(x, f"{stack}.final_norm") if architecture.norm_first else x, ends)
+
+    def _residual(
+        self, x: np.ndarray, block: str, run: Callable[..., np.ndarray], *more: object
+    ) -> np.ndarray:
+        if self.architecture.norm_first:
+            return x + run(self._norm(x, f"{block}.norm"), block, *more)
+        return self._norm(x + run(x, block, *more), f"{block}.norm")
 
     def _norm(self, x: np.ndarray, name: str) -> np.ndarray:
-        mean_square = np.mean(x * x, axis=-1, keepdims=True)
-        return x / np.sqrt(mean_square + np.float32(self.architecture.norm_epsilon)) * self.weight(name)
+        epsilon = np.float32(self.architecture.norm_epsilon)
+        if self.architecture.norm == "rms":
+            return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon) * self.weight(name)
+        standard = (x - x.mean(axis=-1, keepdims=True)) / np.sqrt(x.var(axis=-1, keepdims=True) + epsilon)
+        return standard * self.weight(name) + self.weight(f"{name}.bias")
 
     def _feed_forward(self, x: np.ndarray, block: str) -> np.ndarray:
-        x = self._norm(x, f"{block}.norm")
         hidden = _ACTIVATIONS[self.architecture.activation](self.project(x, f"{block}.wi"))
         if self.architecture.gated:
             hidden = hidden * self.project(x, f"{block}.wi_linear")
         return self.project(hidden, f"{block}.wo")
 
-    def _self_attention(self, x: np.ndarray, ends: np.ndarray, stack: str, layer: int) -> np.ndarray:
-        block = f"{stack}.{layer}.self_attention"
-        x = self._norm(x, f"{block}.norm")
-        table = self.weight(self.architecture.position_bias_name(stack, layer))
+    def _self_attention(
+        self, x: np.ndarray, block: str, ends: np.ndarray, stack: Stack, layer: int
+    ) -> np.ndarray:
         rows = zip(*(np.split(self.project(x, f"{block}.{part}"), ends) for part in "qkv"), strict=True)
-        contexts = [self._attend(q, k, v, self._position_bias(table, len(q), stack)) for q, k, v in rows]
+        contexts = [self._attend(q, k, v, self._position_bias(len(q), stack, layer)) for q, k, v in rows]
         return self.project(np.concatenate(contexts), f"{block}.o")
+
+    def _cross_attention(
+        self, x: np.ndarray, block: str, ends: np.ndarray, memory: dict[str, list[np.ndarray]]
+    ) -> np.ndarray:
+        queries = np.split(self.project(x, f"{block}.q"), ends)
+        rows = zip(queries, memory[f"{block}.k"], memory[f"{block}.v"], strict=True)
+        return self.project(np.concatenate([self._attend(q, k, v, 0.0) for q, k, v in rows]), f"{block}.o")
 
     def _attend(self, q: np.ndarray, k: np.ndarray, v: np.ndarray, bias: np.ndarray | float) -> np.ndarray:
         q, k, v = (x.reshape(len(x), self.architecture.num_heads, -1).transpose(1, 0, 2) for x in (q, k, v))
         context = np.exp(log_softmax(q @ k.transpose(0, 2, 1) + bias)) @ v
         return context.transpose(1, 0, 2).reshape(-1, self.architecture.inner_size)
 
-    def _position_bias(self, table: np.ndarray, length: int, stack: str) -> np.ndarray:
+    def _position_bias(self, length: int, stack: Stack, layer: int) -> np.ndarray:
         offsets = np.arange(length) - np.arange(length)[:, None]
-        buckets = np.array([self._bucket(offset, stack) for offset in range(-length, length)])
-        bias = table[buckets[offsets + length]].transpose(2, 0, 1)
+        bias = np.zeros((1, length, length), np.float32)
+        if not self.architecture.max_positions:
+            table = self.weight(self.architecture.position_bias_name(stack, layer))
+            buckets = np.array([self._bucket(offset, stack) for offset in range(-length, length)])
+            bias = table[buckets[offsets + length]].transpose(2, 0, 1)
         return bias if stack == "encoder" else np.where(offsets > 0, np.float32(-np.inf), bias)
 
     def _bucket(self, offset: int, stack: str) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 MAX_SEED = 2**31 - 1
 # Longer text is cut before it is tokenized. No max_input_length comes near it.
 MAX_TEXT_BYTES = 2**20
+MAX_LENGTH = 65_536  # Tokens, in or out.
 MAX_ROWS = 10_000
 TOO_MANY_ROWS = f"a request may have at most {MAX_ROWS} rows: send several"
 # The score of the empty slots of a row that asked for fewer results than its neighbours.

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .options import MAX_TEXT_BYTES
+from .special_tokens import SpecialTokens
 
 PAD_ID, EOS_ID, UNK_ID = 0, 1, 2
 FIRST_BYTE_ID = 3
@@ -46,6 +47,7 @@ class Vocabulary:
     added_tokens: tuple[tuple[str, int], ...] = ()
     output_rules: tuple[Rule, ...] = ()
     doubles_end: bool = True  # A text that ends in </s> gets another.
+    special: SpecialTokens = SpecialTokens()
 
     @property
     def is_plain_sentencepiece(self) -> bool:
@@ -71,6 +73,7 @@ class Vocabulary:
         fields["normalizer"] = base64.b64decode(fields["normalizer"]) or None
         fields["stages"] = tuple(Stage(_pairs(s["rules"]), s["normalizes"]) for s in fields["stages"])
         fields |= {name: _pairs(fields[name]) for name in ("added_tokens", "output_rules")}
+        fields["special"] = SpecialTokens.from_json(fields.get("special", {}))
         return cls(sentencepiece_model=model, **fields)
 
 

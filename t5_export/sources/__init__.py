@@ -3,7 +3,7 @@
 from typing import Any
 
 from t5_export.errors import InputError
-from t5_export.models.model import Model
+from t5_export.models.base import Model
 from t5_export.sources.elmo import reader as elmo_reader
 from t5_export.sources.huggingface import reader as huggingface_reader
 from t5_export.sources.mesh import live

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from t5_export.errors import InputError
-from t5_export.models.model import Shape
+from t5_export.models.base import Shape
 from t5_export.system import files
 
 _FILE = re.compile(r"(?P<name>.+?)\.(?:index|meta|data-\d{5}-of-(?P<shards>\d{5}))")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from t5_export.models.model import T5Model
+from t5_export.models.text import Seq2SeqModel
 from t5_export.runtime.tokenizer import EOS_ID, Tokenizer
 from t5_export.verification.oracles.question import Answer
 from t5_export.verification.report import Check
@@ -24,7 +24,7 @@ def of_estimator(answers: list[Answer], replies: Replies) -> list[Check]:
     return [_tally("text", texts, expected, [a == b for a, b in zip(texts, expected, strict=True)])]
 
 
-def of_native(answers: list[Answer], replies: Replies, model: T5Model) -> list[Check]:
+def of_native(answers: list[Answer], replies: Replies, model: Seq2SeqModel) -> list[Check]:
     checks = [_within("embeddings", embedding_gaps(answers, replies))]
     if "forced" not in replies:
         return checks

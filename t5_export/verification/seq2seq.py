@@ -6,7 +6,7 @@ from typing import Any
 
 from t5_export.artifacts import loading
 from t5_export.errors import InputError
-from t5_export.models.model import T5Model
+from t5_export.models.text import TextModel, require_seq2seq
 from t5_export.runtime.interface import to_rows, without_padding
 from t5_export.runtime.options import Options, format_options
 from t5_export.system import isolation, resources
@@ -22,7 +22,7 @@ _GREEDY_LENGTH = 20
 Calls = Mapping[str, tuple[str, Mapping[str, list[str]]]]  # By label: a signature and its inputs.
 
 
-def verify(model: T5Model, directory: str, engine: str, settings: VerificationSettings) -> Report:
+def verify(model: TextModel, directory: str, engine: str, settings: VerificationSettings) -> Report:
     policy, is_native = model.policy, engine != "estimator"
     pairs = _pairs(model, settings)
     texts, targets = [text for text, _ in pairs], [target for _, target in pairs]
@@ -50,11 +50,11 @@ def verify(model: T5Model, directory: str, engine: str, settings: VerificationSe
     elif settings.gate:
         checks = quality.checks(answers.rows, replies, settings.gate)
     else:
-        checks = comparison.of_native(answers.rows, replies, model)
+        checks = comparison.of_native(answers.rows, replies, require_seq2seq(model))
     return Report(answers.oracle, tuple(checks), answers.caveat)
 
 
-def _pairs(model: T5Model, settings: VerificationSettings) -> list[tuple[str, str]]:
+def _pairs(model: TextModel, settings: VerificationSettings) -> list[tuple[str, str]]:
     pairs = [*prompts.PAIRS, *(prompts.MORE_PAIRS if settings.gate else ())]
     # The last added tokens are the user's own, where there are any.
     if added := [text for text, _ in sorted(model.vocabulary.added_tokens, key=lambda token: token[1])[-4:]]:
@@ -62,7 +62,7 @@ def _pairs(model: T5Model, settings: VerificationSettings) -> list[tuple[str, st
     return pairs + [(text, " ".join(text.split()[-12:])) for text in settings.inputs]
 
 
-def _oracle_for(model: T5Model, is_native: bool) -> tuple[Callable[..., Answers], str]:
+def _oracle_for(model: TextModel, is_native: bool) -> tuple[Callable[..., Answers], str]:
     """The oracle, and why it is not the source's own library."""
     if model.mesh:
         needed = mesh_oracle.memory_needed(model)
@@ -72,7 +72,7 @@ def _oracle_for(model: T5Model, is_native: bool) -> tuple[Callable[..., Answers]
             numpy_oracle.answer,
             f"Mesh-TF was left out, because it would need {format_size(needed)} of memory.",
         )
-    if transformers_oracle.is_usable(model):
+    if transformers_oracle.is_usable(require_seq2seq(model)):
         return transformers_oracle.answer, ""
     return (
         numpy_oracle.answer,
@@ -84,9 +84,9 @@ def _estimator_calls(texts: list[str]) -> Calls:
     return {"default": ("serving_default", {"inputs": texts})}
 
 
-def _native_calls(model: T5Model, texts: list[str], question: Question, answers: Answers) -> Calls:
+def _native_calls(model: TextModel, texts: list[str], question: Question, answers: Answers) -> Calls:
     calls = {"embed": ("embed", {"inputs": texts})}
-    if not model.plain_architecture().decoder_layers:
+    if not require_seq2seq(model).architecture.decoder_layers:
         return calls
 
     def generate(count: int, **options: Any) -> tuple[str, dict[str, list[str]]]:

@@ -12,6 +12,7 @@ import pytest
 
 import t5_export
 from t5_export import main
+from t5_export.artifacts import manifest
 from tests.builders import huggingface
 from tests.builders.huggingface import PROMPTS
 
@@ -168,7 +169,7 @@ def test_verify_checks_hashes_and_answers(command, checkpoint, exports, tmp_path
 @pytest.mark.parametrize("name", ["verify", "predict"])
 def test_a_newer_format_is_refused(command, exports, tmp_path, name):
     path = shutil.copytree(exports["onnx"].path, tmp_path / "1") / "t5_export.json"
-    path.write_text(json.dumps({"format_version": 2}))
+    path.write_text(json.dumps({"format_version": manifest.FORMAT_VERSION + 1}))
     status, _, err = command(name, tmp_path)
     assert status == 2 and "Upgrade t5_export" in err
 

@@ -10,7 +10,7 @@ import pytest
 import t5_export
 from t5_export import quantization, sources
 from t5_export.quantization import balancing
-from t5_export.reference.transformer import NumpyT5
+from t5_export.reference.transformer import NumpyTransformer
 from t5_export.sources.request import SourceRequest
 from tests.builders import huggingface
 from tests.builders.huggingface import PROMPTS
@@ -113,14 +113,13 @@ def test_balancing_changes_weights_and_not_answers(tmp_path, config):
     balanced = balancing.balanced(model)
 
     def logits(t5_model):
-        class Undoing(NumpyT5):
-            def _embed(self, sequences):
-                x, ends = super()._embed(sequences)
+        class Undoing(NumpyTransformer):
+            def look_up(self, ids):
                 undo = t5_model.tensors.get("embedding.unbalance")
-                return x * (undo.read() if undo else 1), ends
+                return super().look_up(ids) * (undo.read() if undo else 1)
 
         t5 = Undoing(model.architecture, lambda name: t5_model.tensors[name].read())
-        return t5.logits(t5.decode([[0, 9, 30]], t5.remember(t5.encode([[5, 17, 44, 1]])))[0])
+        return t5.logits(t5.decode([[0, 9, 30]], t5.project_memory(t5.encode([[5, 17, 44, 1]])))[0])
 
     name = "decoder.0.feed_forward.wo"
     assert not np.allclose(balanced.tensors[name].read(), model.tensors[name].read(), rtol=0.05)

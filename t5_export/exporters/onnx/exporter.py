@@ -5,7 +5,8 @@ from typing import ClassVar
 
 from t5_export import quantization
 from t5_export.exporters.base import Exporter, Plan, Writer
-from t5_export.models.model import Model, T5Model
+from t5_export.models.base import Model
+from t5_export.models.text import Seq2SeqModel, require_seq2seq
 from t5_export.quantization import Precision
 
 
@@ -13,7 +14,7 @@ from t5_export.quantization import Precision
 class OnnxWriter(Writer):
     engine: ClassVar[str] = "native"
 
-    model: T5Model
+    model: Seq2SeqModel
     precision: Precision
 
     def write(self, directory: str) -> tuple[str, ...]:
@@ -35,8 +36,7 @@ class OnnxExporter(Exporter):
     quantize: str = "none"
 
     def plan(self, model: Model) -> Plan:
-        assert isinstance(model, T5Model)
-        model.plain_architecture()
+        model = require_seq2seq(model)
         attempts = quantization.attempts(self.quantize)
         writers = tuple(OnnxWriter(model, precision) for precision in attempts)
         return Plan(writers, is_quantized=attempts[0].bits is not None)

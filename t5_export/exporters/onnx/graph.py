@@ -21,6 +21,7 @@ class WeightFile:
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
         self.tensors: dict[str, Any] = {}
+        self.input_widths: dict[str, int] = {}  # Of the matrices, which packing can hide.
 
     def add(self, name: str, values: np.ndarray) -> None:
         values = np.ascontiguousarray(values)
@@ -59,6 +60,9 @@ class Graph:
     def weight_shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._weights.tensors[name].dims)
 
+    def input_width(self, matrix: str) -> int:
+        return self._weights.input_widths[matrix]
+
     def weight(self, name: str) -> str:
         self._initializers[name] = self._weights.tensors[name]
         return name
@@ -96,9 +100,13 @@ class Graph:
         for node in self._nodes:
             node.input[:] = [self._renamed.get(value, value) for value in node.input]
             node.output[:] = [self._renamed.get(value, value) for value in node.output]
-        graph = helper.make_graph(
-            self._nodes, self._name, self._inputs, self._outputs, self._initializers.values()
-        )
+        nodes, needed = [], {output.name for output in self._outputs}
+        for node in reversed(self._nodes):  # Leaves out what this model turned out not to need.
+            if needed.intersection(filter(None, node.output)):
+                nodes.append(node)
+                needed.update(node.input)
+        initializers = [tensor for name, tensor in self._initializers.items() if name in needed]
+        graph = helper.make_graph(nodes[::-1], self._name, self._inputs, self._outputs, initializers)
         opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items()]
         model = helper.make_model(
             graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="t5_export"

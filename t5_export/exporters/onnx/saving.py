@@ -7,9 +7,10 @@ from collections.abc import Collection
 
 from t5_export import runtime
 from t5_export.exporters.onnx import weights
+from t5_export.exporters.onnx.decoder import Decoder
+from t5_export.exporters.onnx.encoder import Encoder
 from t5_export.exporters.onnx.graph import Graph, WeightFile
-from t5_export.exporters.onnx.transformer import Transformer
-from t5_export.models.model import T5Model
+from t5_export.models.text import Seq2SeqModel
 from t5_export.quantization import balancing
 from t5_export.runtime.onnx.config import CONFIG_FILE, DECODER_FILE, ENCODER_FILE, WEIGHTS_FILE, Config
 from t5_export.system import files
@@ -18,17 +19,17 @@ _RUNTIME_PACKAGE = "t5_runtime"
 _REQUIREMENTS = "numpy>=1.24\nonnxruntime>=1.22\nsentencepiece>=0.2\n"
 
 
-def save(model: T5Model, directory: str, bits: int | None, kept_in_float: Collection[str]) -> None:
-    architecture = model.plain_architecture()
+def save(model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: Collection[str]) -> None:
+    architecture = model.architecture
     with open(os.path.join(directory, WEIGHTS_FILE), "wb") as stream:
         file = WeightFile(stream)
         weights.write(balancing.balanced(model) if bits else model, file, bits, kept_in_float)
     encoder = Graph("encoder", file)
-    Transformer(architecture, encoder).encode()
+    Encoder(architecture, encoder).build()
     encoder.save(os.path.join(directory, ENCODER_FILE))
     if architecture.decoder_layers:
         decoder = Graph("decoder", file)
-        Transformer(architecture, decoder).decode()
+        Decoder(architecture, decoder).build()
         decoder.save(os.path.join(directory, DECODER_FILE))
     config = Config(
         policy=model.policy,

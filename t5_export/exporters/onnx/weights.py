@@ -1,13 +1,15 @@
 """Writes T5's tensors to the weight file, one at a time, in the form that each kernel takes."""
 
 from collections.abc import Collection
+from typing import assert_never
 
 import numpy as np
 
 from t5_export import quantization
 from t5_export.exporters.onnx.graph import WeightFile
-from t5_export.models import layout
-from t5_export.models.model import Architecture, T5Model
+from t5_export.models import fusion
+from t5_export.models.architecture import Architecture, Role, TensorSpec
+from t5_export.models.text import Seq2SeqModel
 from t5_export.system import progress
 
 INT4_BLOCK = 32
@@ -20,38 +22,40 @@ def head_size(architecture: Architecture) -> int:
     return -(-architecture.d_kv // 8) * 8
 
 
-def write(model: T5Model, file: WeightFile, bits: int | None, kept_in_float: Collection[str]) -> None:
-    architecture = model.plain_architecture()
+def write(model: Seq2SeqModel, file: WeightFile, bits: int | None, kept_in_float: Collection[str]) -> None:
+    architecture = model.architecture
+    for name, parts in progress.track(fusion.fused_tensors(architecture).items(), "weights"):
+        padded = [_with_padded_heads(architecture, parts[part], model.tensors[part].read()) for part in parts]
+        values, spec = np.concatenate(padded, axis=-1), next(iter(parts.values()))
+        its_bits = None if name in kept_in_float else bits
+        match spec.role:
+            case Role.MATRIX:
+                _add_matrix(file, name, values, its_bits)
+            case Role.TOKEN_TABLE:
+                # Four bits would cost too much here: every error in this table lands straight on a logit.
+                _add_matrix(file, name, values.T, its_bits and 8)
+            case Role.POSITION_BIAS:
+                file.add(name, fusion.bias_by_offset(architecture, values, spec.stack).T)
+            case Role.NORM | Role.BIAS if (spec.stack, spec.part) == ("decoder", "final_norm"):
+                file.add(name, values * np.float32(architecture.logit_scale))
+            case Role.NORM | Role.BIAS | Role.POSITION_TABLE | Role.POOLING:
+                file.add(name, values)
+            case _:
+                assert_never(spec.role)
+    for name in sorted(model.tensors.keys() - architecture.tensors().keys()):  # What balancing has added.
+        file.add(name, model.tensors[name].read())
 
-    def read(name: str) -> np.ndarray:
-        return _with_padded_heads(architecture, name, model.tensors[name].read())
 
-    for name, parts in progress.track(layout.fused_matrices(architecture).items(), "weights"):
-        matrix = np.concatenate([read(part) for part in parts], axis=1)
-        _add_matrix(file, name, matrix, None if name in kept_in_float else bits)
-    for name, tensor in model.tensors.items():
-        if name in ("embedding", "lm_head"):
-            # Four bits would cost too much here: every error in this table lands straight on a logit.
-            _add_matrix(file, name, tensor.read().T, 8 if bits and name not in kept_in_float else None)
-        elif name.endswith("position_bias"):
-            file.add(name, layout.bias_by_offset(architecture, tensor.read(), name.partition(".")[0]).T)
-        elif name == "decoder.final_norm":
-            file.add(name, tensor.read() * np.float32(architecture.logit_scale))
-        elif len(tensor.shape) == 1:
-            file.add(name, tensor.read())
-
-
-def _with_padded_heads(architecture: Architecture, name: str, matrix: np.ndarray) -> np.ndarray:
+def _with_padded_heads(architecture: Architecture, spec: TensorSpec, values: np.ndarray) -> np.ndarray:
     missing = head_size(architecture) - architecture.d_kv
-    if not missing or "attention" not in name:
-        return matrix
-    by_column = matrix.T if name.endswith(".o") else matrix
-    heads = by_column.reshape(architecture.d_model, architecture.num_heads, architecture.d_kv)
-    padded = np.pad(heads, [(0, 0), (0, 0), (0, missing)]).reshape(architecture.d_model, -1)
-    return padded.T if name.endswith(".o") else padded
+    if not missing or spec.heads_axis is None:
+        return values
+    head_ends = np.arange(1, architecture.num_heads + 1) * architecture.d_kv
+    return np.insert(values, np.repeat(head_ends, missing), 0, axis=spec.heads_axis)
 
 
 def _add_matrix(file: WeightFile, name: str, matrix: np.ndarray, bits: int | None) -> None:
+    file.input_widths[name] = len(matrix)
     if bits is None:
         file.add(name, matrix.T if name == TRANSPOSED else matrix)
     elif bits == 8:

@@ -8,7 +8,8 @@ from typing import ClassVar
 from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter, Plan, Writer
 from t5_export.mesh_tf.decoding_support import beyond_mesh
-from t5_export.models.model import Model, T5Model
+from t5_export.models.base import Model
+from t5_export.models.text import MeshOnlyModel, TextModel
 
 _LARGEST_BATCH = 1024
 
@@ -17,7 +18,7 @@ _LARGEST_BATCH = 1024
 class EstimatorWriter(Writer):
     engine: ClassVar[str] = "estimator"
 
-    model: T5Model
+    model: TextModel
     instance_key: bool = False
     batch_size: int = 1
     score: bool = False
@@ -62,7 +63,7 @@ class EstimatorExporter(Exporter):
     instance_key: bool = False
 
     def plan(self, model: Model) -> Plan:
-        assert isinstance(model, T5Model)
+        assert isinstance(model, TextModel)
         if model.mesh is None:
             raise InputError(
                 f"the estimator engine needs a Mesh-TF checkpoint, and {model.source.location} is not one.\n"
@@ -76,7 +77,11 @@ class EstimatorExporter(Exporter):
         return Plan((EstimatorWriter(model, self.instance_key, self.batch_size, self.score),))
 
 
-def _check_decoding(model: T5Model) -> None:
+def _check_decoding(model: TextModel) -> None:
     if settings := beyond_mesh(model, model.policy.defaults):
-        fix = "Leave that out, or use --engine=native." if model.architecture else "Leave that out."
+        fix = (
+            "Leave that out."
+            if isinstance(model, MeshOnlyModel)
+            else "Leave that out, or use --engine=native."
+        )
         raise InputError(f"Mesh-TF's estimator cannot decode this model with {', '.join(settings)}.\n{fix}")

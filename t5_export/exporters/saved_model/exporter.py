@@ -7,7 +7,8 @@ from t5_export import quantization
 from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter, Plan, Writer
 from t5_export.exporters.saved_model.estimator import EstimatorWriter
-from t5_export.models.model import Model, T5Model
+from t5_export.models.base import Model
+from t5_export.models.text import MeshOnlyModel, Seq2SeqModel, TextModel, require_seq2seq
 from t5_export.quantization import Precision
 
 
@@ -15,7 +16,7 @@ from t5_export.quantization import Precision
 class NativeWriter(Writer):
     engine: ClassVar[str] = "native"
 
-    model: T5Model
+    model: Seq2SeqModel
     precision: Precision
     instance_key: bool
 
@@ -41,7 +42,7 @@ class SavedModelExporter(Exporter):
     instance_key: bool = False
 
     def plan(self, model: Model) -> Plan:
-        assert isinstance(model, T5Model)
+        assert isinstance(model, TextModel)
         if self.engine not in self.engines:
             raise InputError(f"SavedModelExporter has no engine {self.engine!r}.\nUse 'auto' or 'native'.")
         if self.quantize == "int4":
@@ -51,8 +52,8 @@ class SavedModelExporter(Exporter):
         estimator: tuple[Writer, ...] = ()
         if self.engine == "auto" and model.mesh and not is_quantized:
             estimator = (EstimatorWriter(model, instance_key=self.instance_key),)
-        if model.architecture is None and estimator:
-            return Plan(estimator, (f"The estimator engine was used, because {model.beyond_plain_t5}.",))
-        model.plain_architecture()
+        if isinstance(model, MeshOnlyModel) and estimator:
+            return Plan(estimator, (f"The estimator engine was used, because {model.reason}.",))
+        model = require_seq2seq(model)
         native = tuple(NativeWriter(model, precision, self.instance_key) for precision in attempts)
         return Plan(native + estimator, is_quantized=is_quantized)

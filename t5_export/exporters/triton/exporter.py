@@ -10,7 +10,8 @@ from t5_export.errors import InputError
 from t5_export.exporters.base import Plan, Writer
 from t5_export.exporters.onnx.exporter import OnnxExporter, OnnxWriter
 from t5_export.exporters.triton import config, repository
-from t5_export.models.model import Model, T5Model
+from t5_export.models.base import Model
+from t5_export.models.text import require_seq2seq
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +37,9 @@ class TritonExporter(config.Serving, OnnxExporter):
     target: ClassVar[str] = "triton"
 
     def plan(self, model: Model) -> Plan:
-        assert isinstance(model, T5Model)
+        model = require_seq2seq(model)
         self.check()
-        if not model.plain_architecture().decoder_layers:
+        if not model.architecture.decoder_layers:
             raise InputError(
                 f"{model.source.location} has no decoder, and the Triton model generates text.\n"
                 "For embeddings, use --target=onnx or --target=saved_model."

@@ -11,8 +11,8 @@ import numpy as np
 
 from t5_export.errors import InputError
 from t5_export.models import tensor_checks
+from t5_export.models.base import LazyTensor, Source
 from t5_export.models.elmo import CHARACTER_COUNT, ElmoArchitecture, ElmoModel
-from t5_export.models.model import LazyTensor, Source
 from t5_export.sources.formats.folder import first_bytes, refuse_lfs_pointer
 from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.request import SourceRequest

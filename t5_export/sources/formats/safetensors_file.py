@@ -6,7 +6,7 @@ The format is a JSON header and raw values. Its library maps the whole file and 
 import json
 
 from t5_export.errors import InputError
-from t5_export.models.model import LazyTensor
+from t5_export.models.base import LazyTensor
 from t5_export.sources.formats.folder import first_bytes
 from t5_export.sources.formats.stored_tensor import StoredTensor, refuse_type
 from t5_export.system import files

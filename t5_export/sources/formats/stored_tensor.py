@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from t5_export.errors import InputError
-from t5_export.models.model import Shape
+from t5_export.models.base import Shape
 from t5_export.system import files
 
 FLOAT_TYPES: dict[str, type] = {

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from t5_export.errors import InputError
-from t5_export.models.model import LazyTensor
+from t5_export.models.base import LazyTensor
 from t5_export.sources.formats.folder import first_bytes
 from t5_export.sources.formats.stored_tensor import FLOAT_TYPES, StoredTensor, refuse_type
 from t5_export.system import files

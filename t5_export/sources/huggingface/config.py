@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 
 from t5_export.errors import InputError
+from t5_export.models.architecture import Architecture
+from t5_export.models.base import LazyTensor
 from t5_export.models.decoding import Decoding
-from t5_export.models.model import Architecture, LazyTensor
 from t5_export.sources.formats.folder import Folder
 from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.huggingface.weights import EMBEDDING, FIRST_QUERY, HEAD

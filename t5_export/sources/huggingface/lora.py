@@ -8,7 +8,7 @@ import numpy as np
 
 from t5_export.errors import InputError
 from t5_export.models import tensor_checks
-from t5_export.models.model import LazyTensor
+from t5_export.models.base import LazyTensor
 from t5_export.sources.formats.folder import Folder
 from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.huggingface import weights as hf_weights

@@ -5,7 +5,8 @@ import re
 
 from t5_export.errors import InputError
 from t5_export.models import tensor_checks
-from t5_export.models.model import Source, T5Model
+from t5_export.models.base import Source
+from t5_export.models.text import Seq2SeqModel
 from t5_export.runtime.tokenizer import Vocabulary
 from t5_export.sources.formats import hub
 from t5_export.sources.formats.folder import Folder
@@ -36,7 +37,7 @@ def recognizes(request: SourceRequest) -> bool:
     return bool({_CONFIG_NAME, lora.CONFIG_NAME} & {*names}) and not any(n.endswith(".index") for n in names)
 
 
-def read(request: SourceRequest) -> T5Model:
+def read(request: SourceRequest) -> Seq2SeqModel:
     notes: list[str] = []
     location, step = _choose_checkpoint(request, notes)
     base, overlay = Folder(location), request.weights
@@ -77,7 +78,7 @@ def read(request: SourceRequest) -> T5Model:
         notes=tuple(notes),
         vocabulary=vocabulary_location,
     )
-    return T5Model(source, neutral, architecture, vocabulary, decoding)
+    return Seq2SeqModel(source, neutral, vocabulary, decoding, mesh=None, architecture=architecture)
 
 
 def _is_file(path: str) -> bool:
@@ -127,7 +128,7 @@ def _overlay_folder(weights: str) -> Folder | None:
         is_part = os.path.basename(weights) in (
             lora.CONFIG_NAME,
             *lora.FILE_NAMES,
-            *hf_weights.FILE_NAMES[1::2],
+            *hf_weights.INDEX_NAMES,
         )
         return Folder(os.path.dirname(weights) or ".") if is_part else None
     if files.is_dir(weights) or (hub.is_name(weights) and not re.search(r"\.[a-z]+$", weights)):

@@ -9,7 +9,8 @@ import numpy as np
 
 from t5_export.errors import InputError
 from t5_export.models import tensor_checks
-from t5_export.models.model import Architecture, LazyTensor
+from t5_export.models.architecture import Architecture, TensorSpec
+from t5_export.models.base import LazyTensor
 from t5_export.sources.formats import safetensors_file, torch_file
 from t5_export.sources.formats.folder import Folder, first_bytes, refuse_lfs_pointer
 
@@ -18,6 +19,7 @@ Tensors = dict[str, LazyTensor]
 EMBEDDING, HEAD = "shared.weight", "lm_head.weight"
 FIRST_QUERY = "encoder.block.0.layer.0.SelfAttention.q.weight"
 # In transformers' order of preference.
+INDEX_NAMES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 FILE_NAMES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -116,13 +118,13 @@ def without_copies(tensors: Tensors, tied: bool) -> Tensors:
     return tensors | {EMBEDDING: tables[0]}
 
 
-def _own_name(name: str, architecture: Architecture) -> tuple[str, bool]:
+def _own_name(spec: TensorSpec, architecture: Architecture) -> tuple[str, bool]:
     """transformers' name for a tensor, and whether it keeps that tensor transposed."""
-    if name in ("embedding", "lm_head"):
-        return EMBEDDING if name == "embedding" else HEAD, False
-    if name.endswith(".final_norm"):
-        return name.replace("final_norm", "final_layer_norm.weight"), False
-    stack, layer, block, part = name.split(".")
+    stack, layer, block, part = spec.stack, spec.layer, spec.block, spec.part
+    if part in ("embedding", "lm_head"):
+        return EMBEDDING if part == "embedding" else HEAD, False
+    if block is None:
+        return f"{stack}.final_layer_norm.weight", False
     index, module = {
         "self_attention": (0, "SelfAttention"),
         "cross_attention": (1, "EncDecAttention"),
@@ -147,7 +149,7 @@ class _Transposed:
 
 def to_neutral(tensors: Mapping[str, LazyTensor], architecture: Architecture, where: str) -> Tensors:
     shapes = architecture.tensor_shapes()
-    own_names = {name: _own_name(name, architecture) for name in shapes}
+    own_names = {name: _own_name(spec, architecture) for name, spec in architecture.tensors().items()}
     tensor_checks.check_tensors(
         where,
         {own: shapes[name][::-1] if flipped else shapes[name] for name, (own, flipped) in own_names.items()},

@@ -6,7 +6,8 @@ from typing import Any
 
 from t5_export.errors import InputError
 from t5_export.mesh_tf import catalog
-from t5_export.models.model import Architecture, Shape
+from t5_export.models.architecture import Architecture, TensorSpec
+from t5_export.models.base import Shape
 from t5_export.sources.formats.gin_syntax import Reference
 from t5_export.sources.mesh.operative_config import STACKS, ModelConfig, part_name
 
@@ -241,18 +242,18 @@ def architecture(config: ModelConfig, vocab_size: int) -> Architecture:
     )
 
 
-def variable_of(name: str, shape: Shape, plain: Architecture, config: ModelConfig) -> tuple[str, Shape, bool]:
+def variable_of(spec: TensorSpec, plain: Architecture, config: ModelConfig) -> tuple[str, Shape, bool]:
     """For one of the neutral tensors: its variable, that variable's shape, and whether it is transposed."""
-    if name == "embedding":
+    stack, block, part, shape = spec.stack, spec.block, spec.part, spec.shape
+    if part == "embedding":
         return "shared/embedding", shape, False
-    if name == "lm_head":
+    if part == "lm_head":
         return "decoder/logits/kernel", shape[::-1], True
     norm = config.get("", "sublayer_rms_norm", "name")
-    stack, *rest = name.split(".")
-    if rest == ["final_norm"]:
+    if part == "final_norm":
         return f"{stack}/{'final_layer_norm' if _is_legacy(config) else norm}/scale", shape, False
-    depth, block, part = rest
-    layer = f"{stack}/block_{int(depth):03d}/layer_{list(_LAYERS[stack]).index(block):03d}"
+    assert stack and block
+    layer = f"{stack}/block_{spec.layer:03d}/layer_{plain.blocks(stack).index(block):03d}"
     if part == "norm":
         return f"{layer}/{'layer_norm' if _is_legacy(config) else norm}/scale", shape, False
     scope = f"{layer}/{_LAYERS[stack][block]}"

@@ -9,7 +9,7 @@ import gin
 from t5_export.errors import InputError
 from t5_export.mesh_tf import tasks
 from t5_export.mesh_tf.tasks import VocabularySpec
-from t5_export.models.model import T5Model
+from t5_export.models.text import TextModel
 from t5_export.sources.formats import gin_syntax
 from t5_export.sources.formats.gin_syntax import Binding
 from t5_export.sources.mesh import operative_config
@@ -21,7 +21,7 @@ from t5_export.system import files
 _DECODERS = ("decode", "sample_autoregressive")
 
 
-def read(mtf_model: Any, request: SourceRequest) -> T5Model:
+def read(mtf_model: Any, request: SourceRequest) -> TextModel:
     """The newest checkpoint in the model's directory, with what only the live model knows."""
     if not all(hasattr(mtf_model, name) for name in ("_model_dir", "_sequence_length", "_model_type")):
         raise InputError(

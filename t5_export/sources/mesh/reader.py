@@ -9,9 +9,11 @@ import numpy as np
 from t5_export.errors import InputError
 from t5_export.mesh_tf.tasks import VocabularySpec
 from t5_export.models import decoding as decoding_rules
+from t5_export.models.architecture import Architecture
+from t5_export.models.base import LazyTensor, Shape, Source
 from t5_export.models.decoding import Decoding
-from t5_export.models.model import Architecture, LazyTensor, MeshRecipe, Shape, Source, T5Model
 from t5_export.models.tensor_checks import check_tensors, check_vocabulary_fits
+from t5_export.models.text import MeshOnlyModel, MeshRecipe, Seq2SeqModel, TextModel
 from t5_export.sources.formats import gin_syntax
 from t5_export.sources.formats.gin_syntax import Binding
 from t5_export.sources.mesh import architecture as mesh_architecture
@@ -42,7 +44,7 @@ def recognizes(request: SourceRequest) -> bool:
 
 def read(
     request: SourceRequest, live_bindings: Sequence[Binding] = (), task_lookup: TaskLookup | None = None
-) -> T5Model:
+) -> TextModel:
     """The last two arguments carry what a live model knows beyond its directory."""
     if request.weights:
         raise InputError(
@@ -73,35 +75,34 @@ def read(
     rows = rows or vocabulary.size
     check_vocabulary_fits(vocabulary, rows, found.path or directory)
 
-    reason = mesh_architecture.beyond_plain_t5(config, model_type)
-    architecture = None if reason else mesh_architecture.architecture(config, rows)
-    return T5Model(
-        source=Source(
-            kind="mesh",
-            location=request.model_dir,
-            directory=directory,
-            files=(*checkpoint.files, *filter(None, (config_path, found.path))),
-            step=checkpoint.step,
-            notes=(*notes, *found.notes),
-        ),
-        tensors=_tensors(checkpoint, architecture, config),
-        architecture=architecture,
-        vocabulary=vocabulary,
-        decoding=decoding_rules.overlay(
-            mesh_bindings.decoding_from(users), _own_decoding(own, checkpoint, model_type)
-        ),
-        mesh=MeshRecipe(
-            checkpoint=checkpoint.prefix,
-            gin_config=f"{config}utils.get_variable_dtype.master_dtype = {checkpoint.dtype!r}\n",
-            model_type=model_type,
-            variables=checkpoint.shapes,
-            vocab_size=rows,
-            sentencepiece_model=found.sentencepiece_model,
-            extra_ids=found.extra_ids,
-            module_imports=request.module_imports if config.custom_layers else (),
-        ),
-        beyond_plain_t5=reason,
+    source = Source(
+        kind="mesh",
+        location=request.model_dir,
+        directory=directory,
+        files=(*checkpoint.files, *filter(None, (config_path, found.path))),
+        step=checkpoint.step,
+        notes=(*notes, *found.notes),
     )
+    decoding = decoding_rules.overlay(
+        mesh_bindings.decoding_from(users), _own_decoding(own, checkpoint, model_type)
+    )
+    recipe = MeshRecipe(
+        checkpoint=checkpoint.prefix,
+        gin_config=f"{config}utils.get_variable_dtype.master_dtype = {checkpoint.dtype!r}\n",
+        model_type=model_type,
+        variables=checkpoint.shapes,
+        vocab_size=rows,
+        sentencepiece_model=found.sentencepiece_model,
+        extra_ids=found.extra_ids,
+        module_imports=request.module_imports if config.custom_layers else (),
+    )
+    if reason := mesh_architecture.beyond_plain_t5(config, model_type):
+        # Mesh-TF checks these against the model when it builds it.
+        tensors = {name: _lazy(checkpoint, name, shape, False) for name, shape in checkpoint.shapes.items()}
+        return MeshOnlyModel(source, tensors, vocabulary, decoding, recipe, reason)
+    architecture = mesh_architecture.architecture(config, rows)
+    tensors = _tensors(checkpoint, architecture, config)
+    return Seq2SeqModel(source, tensors, vocabulary, decoding, recipe, architecture)
 
 
 def _model_type(bindings: Sequence[Binding], checkpoint: Checkpoint, notes: list[str]) -> str:
@@ -155,21 +156,16 @@ def _own_decoding(bindings: Sequence[Binding], checkpoint: Checkpoint, model_typ
     return dataclasses.replace(decoding, max_input_length=inputs, max_decode_length=outputs)
 
 
-def _tensors(
-    checkpoint: Checkpoint, plain: Architecture | None, config: ModelConfig
-) -> dict[str, LazyTensor]:
-    def lazy(shape: Shape, variable: str, transposed: bool) -> LazyTensor:
-        load = functools.partial(
-            _load, checkpoint.prefix, variable, checkpoint.shapes[variable], transposed, shape
-        )
-        return LazyTensor(f"{variable} in {checkpoint.prefix}", shape, load)
+def _lazy(checkpoint: Checkpoint, variable: str, shape: Shape, transposed: bool) -> LazyTensor:
+    load = functools.partial(
+        _load, checkpoint.prefix, variable, checkpoint.shapes[variable], transposed, shape
+    )
+    return LazyTensor(f"{variable} in {checkpoint.prefix}", shape, load)
 
-    if plain is None:  # Mesh-TF checks these against the model when it builds it.
-        return {name: lazy(shape, name, False) for name, shape in checkpoint.shapes.items()}
-    shapes = plain.tensor_shapes()
-    variables = {
-        name: mesh_architecture.variable_of(name, shape, plain, config) for name, shape in shapes.items()
-    }
+
+def _tensors(checkpoint: Checkpoint, plain: Architecture, config: ModelConfig) -> dict[str, LazyTensor]:
+    specs = plain.tensors()
+    variables = {name: mesh_architecture.variable_of(spec, plain, config) for name, spec in specs.items()}
     check_tensors(
         checkpoint.prefix,
         {variable: shape for variable, shape, _ in variables.values()},
@@ -177,7 +173,10 @@ def _tensors(
         "Copy the checkpoint again with the operative_config.gin of the same run, "
         "or correct the config with --gin_param.",
     )
-    return {name: lazy(shapes[name], variable, flip) for name, (variable, _, flip) in variables.items()}
+    return {
+        name: _lazy(checkpoint, variable, specs[name].shape, flip)
+        for name, (variable, _, flip) in variables.items()
+    }
 
 
 def _load(prefix: str, variable: str, stored: Shape, transposed: bool, shape: Shape) -> np.ndarray:

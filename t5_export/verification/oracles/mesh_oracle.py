@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from t5_export.mesh_tf.decoding_support import beyond_mesh
-from t5_export.models.model import T5Model
+from t5_export.models.text import Seq2SeqModel, TextModel
 from t5_export.runtime.options import Options
 from t5_export.runtime.tokenizer import EOS_ID, bytes_read
 from t5_export.verification.oracles.question import Answer, Answers, Question
@@ -16,12 +16,12 @@ from t5_export.verification.oracles.question import Answer, Answers, Question
 _ROWS_AT_ONCE = 8
 
 
-def memory_needed(model: T5Model) -> int:
+def memory_needed(model: TextModel) -> int:
     """Mesh-TF holds each weight as stored and again in float32, and transposes some as it runs."""
     return int(2.25 * 4 * model.parameter_count) + 2 * 10**9
 
 
-def answer(model: T5Model, question: Question) -> Answers:
+def answer(model: TextModel, question: Question) -> Answers:
     from t5_export.mesh_tf import mesh_model
     from t5_export.mesh_tf.mesh_session import MeshSession
 
@@ -38,10 +38,11 @@ def answer(model: T5Model, question: Question) -> Answers:
     ]
     rows = [Answer(ids) for ids in inputs]
     # Padding changes nothing in a plain T5. In other models it may, so they get the export's length.
-    input_length = max(map(len, inputs)) if model.architecture else policy.max_input_length
+    is_plain = isinstance(model, Seq2SeqModel)
+    input_length = max(map(len, inputs)) if is_plain else policy.max_input_length
     batch_size = _even_batch_size(len(inputs))
     options = None if question.options is None or beyond_mesh(model, question.options) else question.options
-    is_asked_in_full = bool(model.architecture and question.greedy_length)
+    is_asked_in_full = is_plain and question.greedy_length > 0
 
     with mesh_model.explained(model):
         session = MeshSession(built, input_length)

@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from t5_export.models.model import T5Model
-from t5_export.reference.transformer import NumpyT5, log_softmax
+from t5_export.models.text import Seq2SeqModel
+from t5_export.reference.transformer import NumpyTransformer, log_softmax
 from t5_export.runtime.tokenizer import EOS_ID, PAD_ID, Tokenizer
 from t5_export.system import progress, resources
 from t5_export.verification.oracles.question import Answer, Answers, Question
@@ -17,8 +17,9 @@ _CAVEAT = "This oracle shares the export's reader and vocabulary, so it cannot s
 class _StreamedWeights:
     """Reads a tensor when it is needed. While there is room, keeps those that every step needs."""
 
-    def __init__(self, model: T5Model) -> None:
+    def __init__(self, model: Seq2SeqModel) -> None:
         self._model = model
+        self._specs = model.architecture.tensors()
         self._kept: dict[str, np.ndarray] = {}
         self._room = resources.available_memory() // 2
 
@@ -26,26 +27,25 @@ class _StreamedWeights:
         if name in self._kept:
             return self._kept[name]
         values = self._model.tensors[name].read()
-        is_used_once = name.startswith("encoder.") or name.endswith(
-            ("cross_attention.k", "cross_attention.v")
-        )
+        spec = self._specs[name]
+        is_used_once = spec.stack == "encoder" or (spec.block == "cross_attention" and spec.part in "kv")
         if not is_used_once and values.nbytes < self._room:
             self._kept[name] = values
             self._room -= values.nbytes
         return values
 
 
-def answer(model: T5Model, question: Question) -> Answers:
-    t5 = NumpyT5(model.plain_architecture(), _StreamedWeights(model))
+def answer(model: Seq2SeqModel, question: Question) -> Answers:
+    t5 = NumpyTransformer(model.architecture, _StreamedWeights(model))
     tokenizer, policy = Tokenizer(model.vocabulary), model.policy
     rows = []
     for start in range(0, len(question.prompts), _PROMPTS_AT_ONCE):
         part = slice(start, start + _PROMPTS_AT_ONCE)
         inputs = [tokenizer.encode(text, policy.max_input_length)[0] for text in question.prompts[part]]
         encoded = t5.encode(inputs)
-        found = [Answer(ids, states.mean(axis=0)) for ids, states in zip(inputs, encoded, strict=True)]
+        found = [Answer(ids, t5.pool(states)) for ids, states in zip(inputs, encoded, strict=True)]
         if t5.architecture.decoder_layers:
-            memory = t5.remember(encoded)
+            memory = t5.project_memory(encoded)
             targets = [
                 tokenizer.encode(text, policy.decode_length_limit)[0] for text in question.targets[part]
             ]
@@ -56,7 +56,7 @@ def answer(model: T5Model, question: Question) -> Answers:
 
 
 def _force(
-    t5: NumpyT5, memory: dict[str, list[np.ndarray]], targets: list[list[int]], rows: list[Answer]
+    t5: NumpyTransformer, memory: dict[str, list[np.ndarray]], targets: list[list[int]], rows: list[Answer]
 ) -> None:
     all_states = t5.decode([[PAD_ID, *ids[:-1]] for ids in targets], memory)
     for row, ids, states in zip(rows, targets, all_states, strict=True):
@@ -67,7 +67,7 @@ def _force(
 
 
 def _decode_greedily(
-    t5: NumpyT5, memory: dict[str, list[np.ndarray]], length: int, rows: list[Answer]
+    t5: NumpyTransformer, memory: dict[str, list[np.ndarray]], length: int, rows: list[Answer]
 ) -> None:
     for _ in progress.track(range(length), "greedy steps"):
         going = [index for index, row in enumerate(rows) if EOS_ID not in row.greedy_ids]

@@ -9,19 +9,19 @@ import safetensors.torch
 import torch
 import transformers
 
-from t5_export.models.model import T5Model
+from t5_export.models.text import Seq2SeqModel
 
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
 _ANCHOR = "encoder.final_layer_norm.weight"
 
 
-def load(model: T5Model) -> tuple[Any, Any]:
+def load(model: Seq2SeqModel) -> tuple[Any, Any]:
     """The network in float32, and its tokenizer. Raises anything where transformers cannot load them."""
     source = model.source
     config = transformers.AutoConfig.from_pretrained(source.directory, **_LOCAL)
     weights = source.weights or source.directory
     is_adapted = os.path.exists(os.path.join(weights, "adapter_config.json"))
-    has_decoder = model.plain_architecture().decoder_layers > 0
+    has_decoder = model.architecture.decoder_layers > 0
     network = _network(config, source.directory if is_adapted else weights, has_decoder)
     if is_adapted:
         network = _adapted(network, weights)

@@ -5,7 +5,7 @@ import importlib.metadata
 import os
 from typing import Any
 
-from t5_export.models.model import T5Model
+from t5_export.models.text import Seq2SeqModel
 from t5_export.runtime.options import Options
 from t5_export.runtime.tokenizer import EOS_ID, PAD_ID, UNK_ID, bytes_read
 from t5_export.system import files, resources
@@ -16,7 +16,7 @@ _BATCH_ROWS = 16
 _WORKING_BYTES = 2**30
 
 
-def is_usable(model: T5Model) -> bool:
+def is_usable(model: Seq2SeqModel) -> bool:
     """Version 5 tokenizes some texts differently, and one of its releases mis-scales untied logits."""
     source = model.source
     is_adapted = bool(source.weights) and os.path.exists(
@@ -40,7 +40,7 @@ def _version(package: str) -> tuple[int, ...]:
         return ()
 
 
-def answer(model: T5Model, question: Question) -> Answers:
+def answer(model: Seq2SeqModel, question: Question) -> Answers:
     try:
         import torch
         import transformers

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from t5_export.errors import InputError
 from t5_export.mesh_tf import catalog
 from t5_export.models.decoding import Decoding
+from t5_export.models.text import MeshOnlyModel
 from t5_export.sources.formats import gin_syntax
 from t5_export.sources.mesh import bindings as mesh_bindings
 from t5_export.sources.mesh.operative_config import references_in
@@ -77,7 +78,7 @@ def test_what_could_run_code_or_makes_no_sense_is_refused(copied, binding, cause
 def test_a_setting_that_changes_the_arithmetic_but_no_shape_is_not_plain_t5(copied, binding):
     directory = copied()
     append(directory, binding)
-    assert read(directory).architecture is None
+    assert isinstance(read(directory), MeshOnlyModel)
 
 
 def test_a_checkpoints_search_is_inherited_and_its_sampling_is_not(copied):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from t5_export.errors import InputError
+from t5_export.models.text import MeshOnlyModel
 from t5_export.runtime.tokenizer import Tokenizer
 from t5_export.sources.formats import hub
 from tests.builders import mesh
@@ -32,7 +33,7 @@ def notes(model):
 @pytest.mark.parametrize("name", mesh.ARCHITECTURES)
 def test_only_plain_t5_gets_an_architecture(name):
     model = read(mesh.model_dir(name))
-    assert (model.architecture is None) == bool(model.beyond_plain_t5) == (name in mesh.BEYOND_PLAIN)
+    assert isinstance(model, MeshOnlyModel) == (name in mesh.BEYOND_PLAIN)
 
 
 @pytest.mark.parametrize("suffix", ["", ".index", ".data-00000-of-00002"])

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter, Plan, Writer
+from t5_export.models.base import Model
 from t5_export.models.elmo import ElmoModel, Mix
-from t5_export.models.model import Model
 
 
 @dataclasses.dataclass(frozen=True)

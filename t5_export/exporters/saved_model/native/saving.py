@@ -10,17 +10,17 @@ from t5_export.exporters.saved_model.native.signatures import Signatures
 from t5_export.exporters.saved_model.native.tokenizer import GraphTokenizer
 from t5_export.exporters.saved_model.native.transformer import Transformer
 from t5_export.exporters.saved_model.native.weights import Weights
-from t5_export.models.model import T5Model
+from t5_export.models.text import Seq2SeqModel
 
 tf1 = tf.compat.v1
 
 
 def save(
-    model: T5Model, directory: str, bits: int | None, kept_in_float: Collection[str], instance_key: bool
+    model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: Collection[str], instance_key: bool
 ) -> None:
     with tf.Graph().as_default():
         weights = Weights(model, bits, kept_in_float)
-        transformer = Transformer(model.plain_architecture(), weights)
+        transformer = Transformer(model.architecture, weights)
         signatures = Signatures(transformer, GraphTokenizer(model.vocabulary), model.policy).build()
         key = tf1.placeholder(tf.string, [None], "key") if instance_key else None
         definitions = {}

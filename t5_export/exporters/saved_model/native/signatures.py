@@ -152,7 +152,7 @@ class Signatures:
 
     def _memory(self, rows: tf.Tensor) -> Memory:
         encoded = self._transformer.encode(tf.gather(self._ids, rows), tf.gather(self._lengths, rows))
-        return self._transformer.remember(encoded)
+        return self._transformer.project_memory(encoded)
 
     def _row_bytes(self, decode_length: tf.Tensor | int) -> tf.Tensor:
         """Roughly the memory that each row takes: attention scores, activations and both caches."""

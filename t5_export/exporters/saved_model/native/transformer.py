@@ -1,15 +1,13 @@
-"""T5's arithmetic in TensorFlow. It has the same shape and names as the NumPy and ONNX versions.
-
-States are [tokens, d_model] with no padding; only attention sees [batch, heads, length, d_kv].
-"""
+"""TensorFlow's back end of `exporters.wiring`. Attention sees [batch, heads, length, d_kv]."""
 
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from t5_export.exporters import wiring
 from t5_export.exporters.saved_model.native.weights import Weights
-from t5_export.models.layout import MASKED
-from t5_export.models.model import Architecture
+from t5_export.models.architecture import LOGIT_BIAS, Architecture, Stack, bias_of
+from t5_export.models.fusion import MASKED
 
 KeysAndValues = tuple[tuple[tf.Tensor, tf.Tensor], ...]  # One pair for each decoder layer.
 
@@ -38,35 +36,19 @@ class Transformer:
     def __init__(self, architecture: Architecture, weights: Weights) -> None:
         self.architecture = architecture
         self._weights = weights
-        self._head_shape = [architecture.num_heads, architecture.d_kv]
 
     def encode(self, ids: tf.Tensor, lengths: tf.Tensor) -> Encoded:
-        is_real = tf.sequence_mask(lengths)
-        batch, length = tf.unstack(tf.shape(is_real))
-        flat = tf.reshape(is_real, [-1])
-        real_positions = tf.where(flat)[:, 0]
-        slots = tf.reshape(tf.cumsum(tf.cast(flat, tf.int32)) - 1, [batch, length])
-        biases = self._position_biases("encoder", 0, length)
-        padding_bias = _padding_bias(is_real)
-        biases = {name: bias + padding_bias for name, bias in biases.items()}
-        x = self._embed(tf.gather(tf.reshape(ids[:, :length], [-1]), real_positions))
-        for layer in range(self.architecture.encoder_layers):
-            block = f"encoder.{layer}.self_attention"
-            qkv = tf.gather(self._project(self._norm(x, f"{block}.norm"), f"{block}.qkv"), slots)
-            q, k, v = self._split_heads(qkv, [batch, length, 3, *self._head_shape], 3)
-            context = self._attend(q, k, v, biases[self.architecture.position_bias_name("encoder", layer)])
-            x += self._project(tf.gather(context, real_positions), f"{block}.o")
-            x += self._feed_forward(x, f"encoder.{layer}.feed_forward")
-        return Encoded(self._norm(x, "encoder.final_norm"), slots, is_real)
+        encoder = _Encoder(self.architecture, self._weights, ids, lengths)
+        return Encoded(
+            wiring.run_stack(encoder, self.architecture, "encoder"), encoder.slots, encoder.is_real
+        )
 
-    def remember(self, encoded: Encoded) -> Memory:
+    def project_memory(self, encoded: Encoded) -> Memory:
+        layers = _Layers(self.architecture, self._weights)
         batch, length = tf.unstack(tf.shape(encoded.slots))
         projected = []
-        for layer in range(self.architecture.decoder_layers):
-            kv = tf.gather(
-                self._project(encoded.states, f"decoder.{layer}.cross_attention.kv"), encoded.slots
-            )
-            keys, values = self._split_heads(kv, [batch, length, 2, *self._head_shape], 2)
+        for kv in wiring.project_memory(layers.project, self.architecture, encoded.states):
+            keys, values = layers.split_heads(tf.gather(kv, encoded.slots), batch, length, 2)
             projected.append((keys, values))
         return Memory(tuple(projected), _padding_bias(encoded.is_real))
 
@@ -76,69 +58,132 @@ class Transformer:
 
     def decode(self, ids: tf.Tensor, cache: KeysAndValues, memory: Memory) -> tuple[tf.Tensor, KeysAndValues]:
         """Feeds [rows, new] ids. Returns [rows x new, vocabulary] logits, and the longer cache."""
-        rows, new = tf.unstack(tf.shape(ids))
-        biases = self._position_biases("decoder", tf.shape(cache[0][0])[2], new)
-        self_shape = tf.stack([rows, new, 3, *self._head_shape])
-        cross_shape = tf.stack([tf.shape(memory.padding_bias)[0], -1, *self._head_shape])
-        x = self._embed(tf.reshape(ids, [-1]))
-        grown = []
-        for layer, (keys, values) in enumerate(cache):
-            block = f"decoder.{layer}.self_attention"
-            q, k, v = self._split_heads(
-                self._project(self._norm(x, f"{block}.norm"), f"{block}.qkv"), self_shape, 3
-            )
-            keys, values = tf.concat([keys, k], axis=2), tf.concat([values, v], axis=2)
-            grown.append((keys, values))
-            bias = biases[self.architecture.position_bias_name("decoder", layer)]
-            x += self._project(self._attend(q, keys, values, bias), f"{block}.o")
+        decoder = _Decoder(self.architecture, self._weights, ids, cache, memory)
+        logits = decoder.logits(wiring.run_stack(decoder, self.architecture, "decoder"))
+        return logits, tuple(decoder.grown_cache)
 
-            block = f"decoder.{layer}.cross_attention"
-            q = tf.reshape(self._project(self._norm(x, f"{block}.norm"), f"{block}.q"), cross_shape)
-            context = self._attend(
-                tf.transpose(q, [0, 2, 1, 3]), *memory.projected[layer], memory.padding_bias
-            )
-            x += self._project(context, f"{block}.o")
-            x += self._feed_forward(x, f"decoder.{layer}.feed_forward")
-        x = self._norm(x, "decoder.final_norm") * self.architecture.logit_scale
-        return self._project(x, self.architecture.head_name), tuple(grown)
 
-    def _embed(self, ids: tf.Tensor) -> tf.Tensor:
-        return tf.transpose(tf.gather(self._weights["embedding"], ids, axis=1))
+class _Layers:
+    """What both stacks do alike."""
 
-    def _norm(self, x: tf.Tensor, name: str) -> tf.Tensor:
-        mean_square = tf.reduce_mean(tf.square(x), axis=1, keepdims=True)
-        return x * tf.math.rsqrt(mean_square + self.architecture.norm_epsilon) * self._weights[name]
+    def __init__(self, architecture: Architecture, weights: Weights) -> None:
+        self._architecture = architecture
+        self._weights = weights
+        self._head_shape = [architecture.num_heads, architecture.d_kv]
 
-    def _project(self, x: tf.Tensor, name: str) -> tf.Tensor:
-        return tf.matmul(x, self._weights[name])
+    def add_and_norm(self, x: tf.Tensor, change: tf.Tensor | None, name: str) -> tuple[tf.Tensor, tf.Tensor]:
+        total = centred = x if change is None else x + change
+        if self._architecture.norm == "layer":
+            centred = total - tf.reduce_mean(total, axis=1, keepdims=True)
+        mean_square = tf.reduce_mean(tf.square(centred), axis=1, keepdims=True)
+        normed = centred * tf.math.rsqrt(mean_square + self._architecture.norm_epsilon) * self._weights[name]
+        return total, self._with_bias(normed, bias_of(name))
 
-    def _feed_forward(self, x: tf.Tensor, block: str) -> tf.Tensor:
-        activation = _ACTIVATIONS[self.architecture.activation]
-        hidden = self._project(self._norm(x, f"{block}.norm"), f"{block}.wi")
-        if self.architecture.gated:
+    def project(self, x: tf.Tensor, name: str) -> tf.Tensor:
+        return self._with_bias(tf.matmul(x, self._weights[name]), bias_of(name))
+
+    def feed_forward(self, x: tf.Tensor, block: str) -> tf.Tensor:
+        activation = _ACTIVATIONS[self._architecture.activation]
+        hidden = self.project(x, f"{block}.wi")
+        if self._architecture.gated:
             gate, linear = tf.split(hidden, 2, axis=1)
-            return self._project(activation(gate) * linear, f"{block}.wo")
-        return self._project(activation(hidden), f"{block}.wo")
+            return self.project(activation(gate) * linear, f"{block}.wo")
+        return self.project(activation(hidden), f"{block}.wo")
 
-    def _split_heads(self, fused: tf.Tensor, shape: tf.Tensor, count: int) -> list[tf.Tensor]:
-        return tf.unstack(tf.transpose(tf.reshape(fused, shape), [2, 0, 3, 1, 4]), count)
+    def logits(self, x: tf.Tensor) -> tf.Tensor:
+        product = tf.matmul(x * self._architecture.logit_scale, self._weights[self._architecture.head_name])
+        return self._with_bias(product, LOGIT_BIAS)
+
+    def split_heads(
+        self, fused: tf.Tensor, rows: tf.Tensor, length: tf.Tensor, count: int
+    ) -> list[tf.Tensor]:
+        by_head = tf.reshape(fused, [rows, length, count, *self._head_shape])
+        return tf.unstack(tf.transpose(by_head, [2, 0, 3, 1, 4]), count)
+
+    def _with_bias(self, x: tf.Tensor, name: str) -> tf.Tensor:
+        return x + self._weights[name] if name in self._weights else x
+
+    def _embed(self, stack: Stack, ids: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+        x = tf.transpose(tf.gather(self._weights["embedding"], ids, axis=1))
+        if self._architecture.embedding_scale != 1:
+            x *= self._architecture.embedding_scale
+        if self._architecture.max_positions:
+            x += tf.gather(self._weights[f"{stack}.positions"], positions)
+        return x
 
     def _attend(self, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
-        # T5 folds the 1/sqrt(d_kv) into the query's initial values, so there is no scaling here.
         scores = tf.raw_ops.BatchMatMulV3(x=q, y=k, Tout=tf.float32, adj_y=True) + bias
         # oneDNN takes over Softmax and BatchMatMulV2 and compiles a kernel for every shape, which here
         # is new at each step. It leaves these ops alone, and they are five times as fast for it.
         context = tf.raw_ops.BatchMatMulV3(x=tf.exp(tf.nn.log_softmax(scores)), y=v, Tout=tf.float32)
-        return tf.reshape(tf.transpose(context, [0, 2, 1, 3]), [-1, self.architecture.inner_size])
+        return tf.reshape(tf.transpose(context, [0, 2, 1, 3]), [-1, self._architecture.inner_size])
 
-    def _position_biases(self, stack: str, past: tf.Tensor, new: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Each table's [heads, new, past + new] bias."""
-        reach = self.architecture.position_max_distance
-        offsets = tf.range(past + new) - tf.range(past, past + new)[:, None]
+    def _position_biases(self, stack: Stack, offsets: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Each table's [heads, queries, keys] bias, for key position less query position."""
+        reach = self._architecture.position_reach
         columns = tf.clip_by_value(offsets, -reach, reach) + reach
-        depth = self.architecture.encoder_layers if stack == "encoder" else self.architecture.decoder_layers
-        names = dict.fromkeys(self.architecture.position_bias_name(stack, layer) for layer in range(depth))
+        names = self._architecture.position_bias_names(stack)
         return {name: tf.gather(self._weights[name], columns, axis=1) for name in names}
+
+
+class _Encoder(_Layers):
+    def __init__(
+        self, architecture: Architecture, weights: Weights, ids: tf.Tensor, lengths: tf.Tensor
+    ) -> None:
+        super().__init__(architecture, weights)
+        self.is_real = tf.sequence_mask(lengths)
+        self._batch, self._length = tf.unstack(tf.shape(self.is_real))
+        flat = tf.reshape(self.is_real, [-1])
+        self._real_places = tf.cast(tf.where(flat)[:, 0], tf.int32)
+        self.slots = tf.reshape(tf.cumsum(tf.cast(flat, tf.int32)) - 1, [self._batch, self._length])
+        self._ids = tf.gather(tf.reshape(ids[:, : self._length], [-1]), self._real_places)
+        self._padding_bias = _padding_bias(self.is_real)
+        biases = self._position_biases("encoder", tf.range(self._length) - tf.range(self._length)[:, None])
+        self._biases = {name: bias + self._padding_bias for name, bias in biases.items()}
+
+    def embed(self) -> tf.Tensor:
+        return self._embed("encoder", self._ids, self._real_places % self._length)
+
+    def self_attend(self, qkv: tf.Tensor, layer: int) -> tf.Tensor:
+        q, k, v = self.split_heads(tf.gather(qkv, self.slots), self._batch, self._length, 3)
+        bias = self._biases.get(self._architecture.position_bias_name("encoder", layer), self._padding_bias)
+        return tf.gather(self._attend(q, k, v, bias), self._real_places)
+
+
+class _Decoder(_Layers):
+    def __init__(
+        self,
+        architecture: Architecture,
+        weights: Weights,
+        ids: tf.Tensor,
+        cache: KeysAndValues,
+        memory: Memory,
+    ) -> None:
+        super().__init__(architecture, weights)
+        self._ids, self._cache, self._memory = ids, cache, memory
+        self.grown_cache: list[tuple[tf.Tensor, tf.Tensor]] = []
+        self._rows, self._new = tf.unstack(tf.shape(ids))
+        past = tf.shape(cache[0][0])[2]
+        self._positions = tf.range(past, past + self._new)
+        offsets = tf.range(past + self._new) - self._positions[:, None]
+        self._biases = self._position_biases("decoder", offsets)
+        self._future_bias = tf.where(offsets > 0, MASKED, 0.0)  # A table of position biases holds it already.
+        self._cross_shape = tf.stack([tf.shape(memory.padding_bias)[0], -1, *self._head_shape])
+
+    def embed(self) -> tf.Tensor:
+        return self._embed("decoder", tf.reshape(self._ids, [-1]), tf.tile(self._positions, [self._rows]))
+
+    def self_attend(self, qkv: tf.Tensor, layer: int) -> tf.Tensor:
+        q, k, v = self.split_heads(qkv, self._rows, self._new, 3)
+        keys, values = self._cache[layer]
+        keys, values = tf.concat([keys, k], axis=2), tf.concat([values, v], axis=2)
+        self.grown_cache.append((keys, values))
+        bias = self._biases.get(self._architecture.position_bias_name("decoder", layer), self._future_bias)
+        return self._attend(q, keys, values, bias)
+
+    def cross_attend(self, q: tf.Tensor, layer: int) -> tf.Tensor:
+        by_head = tf.transpose(tf.reshape(q, self._cross_shape), [0, 2, 1, 3])
+        return self._attend(by_head, *self._memory.projected[layer], self._memory.padding_bias)
 
 
 def _padding_bias(is_real: tf.Tensor) -> tf.Tensor:

@@ -1,15 +1,17 @@
 """The graph's variables, and the checkpoint that fills them, written a shard at a time."""
 
-import functools
 import os
 from collections.abc import Callable, Collection
+from typing import assert_never
 
 import numpy as np
 import tensorflow as tf
 
 from t5_export import quantization
-from t5_export.models import layout
-from t5_export.models.model import Shape, T5Model
+from t5_export.models import fusion
+from t5_export.models.architecture import Role, TensorSpec
+from t5_export.models.base import Shape
+from t5_export.models.text import Seq2SeqModel
 from t5_export.system import progress
 
 _SHARD_BYTES = 2**29
@@ -19,35 +21,21 @@ _INT8_BLOCK = 64
 class Weights:
     """Declares every variable in the current graph. Token tables are [d_model, token]."""
 
-    def __init__(self, model: T5Model, bits: int | None, kept_in_float: Collection[str]) -> None:
-        architecture = model.plain_architecture()
-        shapes = architecture.tensor_shapes()
+    def __init__(self, model: Seq2SeqModel, bits: int | None, kept_in_float: Collection[str]) -> None:
         self.saved: dict[str, tf.Variable] = {}
         self.widening: tf.Operation | None = None
         self._values: dict[str, tf.Tensor] = {}
         self._readers: dict[str, Callable[[], dict[str, np.ndarray]]] = {}
-
-        def add(name: str, shape: Shape, read: Callable[[], np.ndarray], is_matrix: bool = False) -> None:
+        for name, parts in fusion.fused_tensors(model.architecture).items():
+            shape, read = _arranged(model, parts)
+            is_matrix = next(iter(parts.values())).role in (Role.MATRIX, Role.TOKEN_TABLE)
             if bits and is_matrix and name not in kept_in_float:
                 self._add_int8(name, shape, read)
             else:
-                self._values[name] = self._declare(name, shape, tf.float32).read_value()
-                self._readers[name] = lambda: {name: read()}
+                self._add_float(name, shape, read)
 
-        def read_bias(name: str) -> np.ndarray:
-            return layout.bias_by_offset(architecture, model.tensors[name].read(), name.partition(".")[0])
-
-        for name, parts in layout.fused_matrices(architecture).items():
-            shape = (shapes[parts[0]][0], sum(shapes[part][1] for part in parts))
-            add(name, shape, functools.partial(layout.read_fused, model, parts), is_matrix=True)
-        for name, any_shape in shapes.items():
-            if name in ("embedding", "lm_head"):
-                add(name, any_shape[::-1], lambda name=name: model.tensors[name].read().T, is_matrix=True)  # type: ignore[misc]
-            elif name.endswith("norm"):
-                add(name, any_shape, model.tensors[name].read)
-            elif name.endswith("position_bias"):
-                width = 2 * architecture.position_max_distance + 1
-                add(name, (architecture.num_heads, width), functools.partial(read_bias, name))
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
 
     def __getitem__(self, name: str) -> tf.Tensor:
         return self._values[name]
@@ -55,6 +43,10 @@ class Weights:
     def _declare(self, name: str, shape: Shape, dtype: tf.DType) -> tf.Variable:
         self.saved[name] = _variable(name, shape, dtype, tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
         return self.saved[name]
+
+    def _add_float(self, name: str, shape: Shape, read: Callable[[], np.ndarray]) -> None:
+        self._values[name] = self._declare(name, shape, tf.float32).read_value()
+        self._readers[name] = lambda: {name: read()}
 
     def _add_int8(self, name: str, shape: Shape, read: Callable[[], np.ndarray]) -> None:
         """TensorFlow's int8 kernels are slower than its float ones, so these are widened once, at load."""
@@ -96,6 +88,24 @@ class Weights:
         flush()
         with tf.Graph().as_default(), tf.compat.v1.Session() as session:
             session.run(tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=shards, destination_prefix=prefix))
+
+
+def _arranged(model: Seq2SeqModel, parts: dict[str, TensorSpec]) -> tuple[Shape, Callable[[], np.ndarray]]:
+    """The shape of the variable that holds these tensors, and a reader of its values."""
+    architecture, spec = model.architecture, next(iter(parts.values()))
+
+    def read() -> np.ndarray:
+        return np.concatenate([model.tensors[name].read() for name in parts], axis=-1)
+
+    match spec.role:
+        case Role.TOKEN_TABLE:
+            return spec.shape[::-1], lambda: read().T
+        case Role.POSITION_BIAS:
+            shape = (architecture.num_heads, 2 * architecture.position_reach + 1)
+            return shape, lambda: fusion.bias_by_offset(architecture, read(), spec.stack)
+        case Role.MATRIX | Role.BIAS | Role.NORM | Role.POSITION_TABLE | Role.POOLING:
+            return (*spec.shape[:-1], sum(part.shape[-1] for part in parts.values())), read
+    assert_never(spec.role)
 
 
 def _variable(name: str, shape: Shape, dtype: tf.DType, collection: str) -> tf.Variable:

@@ -1,0 +1,87 @@
+"""The operations of `exporters.wiring` that every ONNX graph does alike: all but attention."""
+
+from typing import Any
+
+from t5_export.exporters.onnx.graph import Graph
+from t5_export.exporters.onnx.products import Products, ScaledRows
+from t5_export.exporters.onnx.weights import head_size
+from t5_export.models.architecture import LOGIT_BIAS, Architecture, Stack, bias_of
+from t5_export.quantization.balancing import unbalancer_of
+
+_ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    "relu": ("Relu", {}),
+    "gelu": ("com.microsoft.Gelu", {}),
+    "gelu_tanh": ("com.microsoft.FastGelu", {}),
+    "silu": ("com.microsoft.QuickGelu", {"alpha": 1.0}),
+}
+
+
+class Layers:
+    def __init__(self, architecture: Architecture, graph: Graph) -> None:
+        self.architecture = architecture
+        self.graph = graph
+        self.op = graph.op
+        self.heads, self.head_size = architecture.num_heads, head_size(architecture)
+        self.inner_size = self.heads * self.head_size
+        self._products = Products(graph)
+
+    def add_and_norm(self, x: str, change: str | None, name: str) -> tuple[str, str]:
+        kind, weights = "SkipSimplifiedLayerNormalization", [name]
+        if self.architecture.norm == "layer":
+            kind, weights = "SkipLayerNormalization", [name, bias_of(name)]
+        normed, total = self.graph.ops(
+            f"com.microsoft.{kind}",
+            (True, False, False, True),
+            x,
+            change or self.op("Mul", x, 0.0),
+            *map(self.graph.weight, weights),
+            epsilon=self.architecture.norm_epsilon,
+        )
+        return total, normed
+
+    def project(self, x: str, name: str) -> str:
+        return self._products.scaled(self._products.project(ScaledRows(x), name))
+
+    def feed_forward(self, x: str, block: str) -> str:
+        architecture, products = self.architecture, self._products
+        hidden = products.project(ScaledRows(x), f"{block}.wi")
+        if architecture.activation == "relu" and not architecture.gated:
+            return products.scaled(products.project_after_relu(hidden, f"{block}.wo"))
+        kind, attributes = _ACTIVATIONS[architecture.activation]
+        if architecture.gated:
+            gate, linear = self.graph.ops("Split", [True] * 2, hidden.values, axis=1, num_outputs=2)
+            activated = self.op(kind, products.scaled(ScaledRows(gate, hidden.scale)), **attributes)
+            inner = ScaledRows(self.op("Mul", activated, linear), hidden.scale)
+        else:
+            inner = ScaledRows(self.op(kind, products.scaled(hidden), **attributes))
+        return products.scaled(products.project(inner, f"{block}.wo"))
+
+    def logits(self, x: str) -> ScaledRows:
+        return self._products.project(ScaledRows(x), self.architecture.head_name, LOGIT_BIAS)
+
+    def look_up(self, stack: Stack, ids: str, positions: str) -> str:
+        """The vectors of [tokens] ids at those positions."""
+        x = self.unbalanced(self._products.look_up(ids, "embedding"), "embedding")
+        if self.architecture.embedding_scale != 1:
+            x = self.op("Mul", x, self.architecture.embedding_scale)
+        if self.architecture.max_positions:
+            x = self.op("Add", x, self.op("Gather", self.graph.weight(f"{stack}.positions"), positions))
+        return x
+
+    def unbalanced(self, x: str, name: str) -> str:
+        """Undoes `quantization.balancing` where a value leaves the products that it was balanced for."""
+        name = unbalancer_of(name)
+        return self.op("Mul", x, self.graph.weight(name)) if self.graph.has_weight(name) else x
+
+    def position_biases(self, stack: Stack, offsets: str) -> dict[str, str]:
+        """Each table's [rows, heads, queries, keys] bias, from [rows, queries, keys] offsets."""
+        reach = self.architecture.position_reach
+        entries = self.op("Clip", self.op("Add", offsets, reach), 0, 2 * reach)
+        return {
+            name: self.op("Transpose", self.op("Gather", self.graph.weight(name), entries), perm=[0, 3, 1, 2])
+            for name in self.architecture.position_bias_names(stack)
+        }
+
+    def by_head(self, rows: str, length: str) -> list[int | str]:
+        """The shape of a cache."""
+        return [rows, self.heads, length, self.head_size]

@@ -1,0 +1,73 @@
+"""The transformer's layers, wired once for every graph.
+
+A back end supplies a few coarse operations, and fuses what it can inside them. States are
+[tokens, d_model] with no padding; only attention sees a batch.
+"""
+
+from collections.abc import Callable
+from typing import Protocol, TypeVar, runtime_checkable
+
+from t5_export.models.architecture import Architecture, Block, Stack
+
+Value = TypeVar("Value")
+
+
+class Operations(Protocol[Value]):
+    """One pass over one stack. It holds that pass's ids, positions, masks and caches."""
+
+    def embed(self) -> Value:
+        """The tokens' vectors, scaled, plus their positions' where those are absolute."""
+
+    def add_and_norm(self, x: Value, change: Value | None, name: str) -> tuple[Value, Value]:
+        """The sum, and the sum after the norm `name`."""
+
+    def project(self, x: Value, name: str) -> Value:
+        """The product with a matrix, plus its bias if it has one."""
+
+    def self_attend(self, qkv: Value, layer: int) -> Value: ...
+
+    def feed_forward(self, x: Value, block: str) -> Value: ...
+
+
+@runtime_checkable
+class DecoderOperations(Operations[Value], Protocol):
+    def cross_attend(self, q: Value, layer: int) -> Value: ...
+
+
+def run_stack(operations: Operations[Value], architecture: Architecture, stack: Stack) -> Value:
+    """The stack's final states."""
+    x, change = operations.embed(), None
+    if architecture.embedding_norm:
+        _, x = operations.add_and_norm(x, None, f"{stack}.embedding_norm")
+    for layer in range(architecture.depth(stack)):
+        for block in architecture.blocks(stack):
+            name = f"{stack}.{layer}.{block}"
+            if architecture.norm_first:
+                x, normed = operations.add_and_norm(x, change, f"{name}.norm")
+                change = _run_block(operations, normed, name, layer, block)
+            else:
+                _, x = operations.add_and_norm(
+                    x, _run_block(operations, x, name, layer, block), f"{name}.norm"
+                )
+    if architecture.norm_first:
+        _, x = operations.add_and_norm(x, change, f"{stack}.final_norm")
+    return x
+
+
+def project_memory(
+    project: Callable[[Value, str], Value], architecture: Architecture, states: Value
+) -> list[Value]:
+    """For each decoder layer, the keys and values of the encoder's states, side by side."""
+    layers = range(architecture.decoder_layers)
+    return [project(states, f"decoder.{layer}.cross_attention.kv") for layer in layers]
+
+
+def _run_block(operations: Operations[Value], x: Value, name: str, layer: int, block: Block) -> Value:
+    if block == "feed_forward":
+        return operations.feed_forward(x, name)
+    if block == "self_attention":
+        context = operations.self_attend(operations.project(x, f"{name}.qkv"), layer)
+    else:
+        assert isinstance(operations, DecoderOperations)
+        context = operations.cross_attend(operations.project(x, f"{name}.q"), layer)
+    return operations.project(context, f"{name}.o")

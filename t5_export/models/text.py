@@ -1,0 +1,88 @@
+"""The models that have a vocabulary: T5 and its relatives, and those that only Mesh-TF can run."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from t5_export.errors import InputError
+from t5_export.models import decoding as decoding_rules
+from t5_export.models.architecture import Architecture
+from t5_export.models.base import Model, Shape
+from t5_export.models.decoding import Decoding
+from t5_export.runtime.options import Policy
+from t5_export.runtime.tokenizer import Vocabulary
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshRecipe:
+    """What the real Mesh-TF needs to build a checkpoint's model again."""
+
+    checkpoint: str  # The prefix of its files.
+    gin_config: str  # Only what builds the model: no import, task, path or decoding setting.
+    model_type: str
+    variables: Mapping[str, Shape] = dataclasses.field(repr=False)  # The weights, by their own names.
+    vocab_size: int  # Rows of the embedding table.
+    # The vocabulary as seqio takes it: the file before sentinels are added (None is bytes), and how many.
+    sentencepiece_model: bytes | None = dataclasses.field(repr=False)
+    extra_ids: int
+    module_imports: tuple[str, ...] = ()  # The user's own, where the config names layers from them.
+
+
+@dataclasses.dataclass(frozen=True)
+class TextModel(Model):
+    family: ClassVar[str] = "t5"
+
+    vocabulary: Vocabulary
+    decoding: Decoding  # Starts as the source's own settings, which never include sampling.
+    mesh: MeshRecipe | None
+
+    @property
+    def policy(self) -> Policy:
+        return decoding_rules.resolve(self.decoding)
+
+    def with_decoding(self, decoding: Decoding) -> Self:
+        combined = decoding_rules.overlay(decoding, self.decoding)
+        decoding_rules.resolve(combined)
+        return dataclasses.replace(self, decoding=combined)
+
+    def describe(self) -> dict[str, Any]:
+        pieces = self.vocabulary.sentencepiece_model or b""
+        return {
+            "architecture": None,
+            "vocabulary": {
+                "convention": self.vocabulary.convention,
+                "size": self.vocabulary.size,
+                "sha256": hashlib.sha256(pieces + repr(self.vocabulary).encode()).hexdigest(),
+            },
+            "decoding": dataclasses.asdict(self.policy),
+            "mesh_gin_config": self.mesh and self.mesh.gin_config,
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Seq2SeqModel(TextModel):
+    """Every graph and the NumPy pass can compute it. Its tensors are those of `architecture.tensors()`."""
+
+    architecture: Architecture
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"architecture": dataclasses.asdict(self.architecture)}
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshOnlyModel(TextModel):
+    """No `Architecture` describes it. Its tensors go by the checkpoint's own names."""
+
+    mesh: MeshRecipe
+    reason: str  # Such as "it has talking heads".
+
+
+def require_seq2seq(model: Model) -> Seq2SeqModel:
+    if isinstance(model, MeshOnlyModel):
+        raise InputError(
+            f"only Mesh-TF itself can run {model.source.location}, because {model.reason}.\n"
+            "Export it as a float SavedModel with --engine=estimator."
+        )
+    assert isinstance(model, Seq2SeqModel)
+    return model

@@ -1,0 +1,32 @@
+"""The ids that mean something other than text. They travel with the vocabulary, and default to T5's."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class SpecialTokens:
+    pad: int = 0
+    unknown: int = 2
+    end: int = 1  # The tokenizer ends every text with it.
+    start: int = 0  # The decoder's first input, which may be an end token too.
+    stops: tuple[int, ...] = (1,)  # Writing any of these ends an output.
+    forced_first: int | None = None
+    forced_last: tuple[int, ...] = ()  # At the length limit, only these may be written.
+    # Sequences that no output may hold. The start token counts as part of the output.
+    banned: tuple[tuple[int, ...], ...] = ()
+    banned_first: tuple[int, ...] = ()  # At the first step that is not forced.
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "SpecialTokens":
+        return cls(**{name: _frozen(value) for name, value in fields.items()})
+
+    @property
+    def has_rules(self) -> bool:
+        """Whether any token is forced or banned."""
+        return self.forced_first is not None or bool(self.forced_last or self.banned or self.banned_first)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
