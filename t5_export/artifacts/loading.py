@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from t5_export.artifacts import manifest, publishing
+from t5_export.artifacts import layout, manifest, publishing
 from t5_export.errors import InputError
 from t5_export.runtime.interface import LoadedExport
 from t5_export.system import files, isolation
@@ -16,22 +16,18 @@ def find_version(path: str) -> str:
     """`path` itself if it is an export; else the newest version below it, or in its Triton repository."""
     if not files.is_dir(path):
         raise InputError(f"{path} is not a directory.\nGive the directory that `export` printed.")
-    if publishing.is_complete(path):
+    if layout.is_complete(path):
         return path
     models = [os.path.join(path, name) for name in files.list_dir(path)]
-    models = [model for model in models if files.exists(os.path.join(model, "config.pbtxt"))]
+    models = list(filter(layout.is_triton_model, models))
     for parents in ([path], models):
-        complete = [list(filter(publishing.is_complete, publishing.versions(parent))) for parent in parents]
+        complete = [list(filter(layout.is_complete, publishing.versions(parent))) for parent in parents]
         newest = [found[-1] for found in complete if found]
         if len(newest) > 1:
             raise InputError(f"{path} holds several models.\nName one of: {', '.join(newest)}.")
         if newest:
             return newest[0]
     raise InputError(f"{path} holds no export.\nGive the directory that `export` printed.")
-
-
-def is_saved_model(version: str) -> bool:
-    return any(files.exists(os.path.join(version, name)) for name in ("saved_model.pb", "saved_model.pbtxt"))
 
 
 def load(path: str, threads: int | None = None, providers: Sequence[Any] | None = None) -> LoadedExport:
@@ -57,7 +53,7 @@ def load_quietly(path: str, threads: int | None) -> LoadedExport:
 def load_version(
     version: str, threads: int | None = None, providers: Sequence[Any] | None = None
 ) -> LoadedExport:
-    if is_saved_model(version):
+    if layout.is_saved_model(version):
         if providers:
             raise InputError(f"{version} is a SavedModel, and providers are ONNX Runtime's.\nLeave them out.")
         from t5_export.tf_files.session import SavedModelSession

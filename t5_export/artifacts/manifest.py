@@ -7,18 +7,20 @@ import json
 import os
 from typing import Any
 
+from t5_export.artifacts import layout
 from t5_export.errors import InputError
 from t5_export.system import files
 
 FORMAT_VERSION = 2
-_LOCATIONS = ("assets.extra/t5_export.json", "t5_export.json")
+_LOCATIONS = (layout.SAVED_MODEL_MANIFEST, layout.MANIFEST)
 _PACKAGES = ("t5-export", "tensorflow", "tensorflow-text", "t5", "mesh-tensorflow", "onnx", "onnxruntime")
 
 
 def write(directory: str, fields: dict[str, Any]) -> None:
     """Adds the format version, the package versions and the hash of every file now in `directory`."""
-    is_saved_model = os.path.exists(os.path.join(directory, "saved_model.pb"))
-    path = os.path.join(directory, _LOCATIONS[0 if is_saved_model else 1])
+    path = os.path.join(
+        directory, layout.SAVED_MODEL_MANIFEST if layout.is_saved_model(directory) else layout.MANIFEST
+    )
     hashes = {
         name: _sha256(os.path.join(directory, name)) for name in files.walk(directory) if _is_hashed(name)
     }

@@ -10,12 +10,11 @@ from collections.abc import Iterator
 
 import filelock
 
+from t5_export.artifacts import layout
 from t5_export.errors import InputError
 from t5_export.system import files
 
 _STAGING_PREFIX = ".t5_export-staging-"
-# A server takes a version for complete once these are there, so on an object store they go last.
-_LAST_FILES = ("t5_export.json", "saved_model.pb")
 _CLAIM_SECONDS = 3600
 
 
@@ -24,10 +23,6 @@ def versions(directory: str) -> list[str]:
     names = files.list_dir(directory) if files.is_dir(directory) else []
     numeric = sorted((name for name in names if name.isascii() and name.isdigit()), key=int)
     return [os.path.join(directory, name) for name in numeric]
-
-
-def is_complete(version: str) -> bool:
-    return any(files.exists(os.path.join(version, name)) for name in (*_LAST_FILES, "saved_model.pbtxt"))
 
 
 class Destination:
@@ -86,7 +81,7 @@ class Destination:
         # An object store has no rename with which to claim a number, so the clock keeps exports apart.
         version = self._next_version(at_least=int(time.time()))
         try:
-            for name in sorted(files.walk(staged), key=lambda name: name in _LAST_FILES):
+            for name in sorted(files.walk(staged), key=lambda name: name in layout.MARKS_OF_COMPLETION):
                 files.copy(os.path.join(staged, name), os.path.join(version, name))
         except BaseException:
             with contextlib.suppress(OSError):

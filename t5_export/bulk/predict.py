@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from t5_export.artifacts import loading
 from t5_export.errors import InputError
+from t5_export.runtime.instance_key import KEY, with_key, without_key
 from t5_export.runtime.interface import Arrays, LoadedExport, to_rows, without_padding
 from t5_export.runtime.options import OptionError
 from t5_export.system import files, text_lines
@@ -65,7 +66,7 @@ def _signature(model: LoadedExport, settings: PredictSettings) -> str:
             f"Its signatures are {', '.join(model.signatures)}."
         )
     inputs = model.signatures[name].inputs
-    if "inputs" not in inputs or inputs.keys() - {"inputs", "targets", "options", "key"}:
+    if "inputs" not in inputs or inputs.keys() - {"inputs", "targets", "options", KEY}:
         raise InputError(f"{name} takes {', '.join(inputs)}, which lines of text cannot fill.\nUse `serve`.")
     if settings.options and "options" not in inputs:
         raise InputError(f"{name} takes no decoding options.\nLeave them out.")
@@ -76,7 +77,7 @@ def _request(
     model: LoadedExport, signature: str, lines: list[str], options: str, before: int
 ) -> dict[str, Any]:
     wanted = model.signatures[signature].inputs
-    columns = {"inputs": lines, "options": [options] * len(lines), "key": [""] * len(lines)}
+    columns = {"inputs": lines, "options": [options] * len(lines)}
     if "targets" in wanted:
         for number, line in enumerate(lines, before + 1):
             if line.strip() and line.count("\t") != 1:
@@ -84,7 +85,7 @@ def _request(
         columns["inputs"], _, columns["targets"] = map(
             list, zip(*(x.partition("\t") for x in lines), strict=True)
         )
-    return {name: columns[name] for name in wanted}
+    return with_key({name: column for name, column in columns.items() if name in wanted}, wanted)
 
 
 def _answers(
@@ -97,8 +98,7 @@ def _answers(
     with tqdm(unit=" lines", delay=2, leave=False, disable=True if is_typed else None) as bar:
         while chunk := list(itertools.islice(lines, 1 if is_typed else size)):
             outputs = model.run(signature, _request(model, signature, chunk, settings.options, done))
-            outputs.pop("key", None)
-            yield outputs
+            yield without_key(outputs)
             done += len(chunk)
             bar.update(len(chunk))
 

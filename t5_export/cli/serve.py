@@ -51,10 +51,9 @@ def run(path: str, options: Mapping[str, Any]) -> int:
     )
     with progress.stage(f"Loading {version}"):
         model = loading.load_quietly(version, options["threads"])
-        if (manifest.read(version) or {}).get("family") == "t5":
-            # The first call optimizes the graph, and the health route should not say ready before that.
-            inputs = model.signatures["serving_default"].inputs
-            model.run("serving_default", {name: ["Good morning."] for name in inputs})
+        # The health route should not say ready before this. A stranger's model may refuse our text.
+        if (manifest.read(version) or {}).get("family"):
+            model.warm_up()
     try:
         server.serve(model, settings)
     except server.CannotListen as error:

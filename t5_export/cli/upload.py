@@ -33,7 +33,7 @@ FLAGS = (
 
 
 def run(path: str, options: Mapping[str, Any]) -> int:
-    from t5_export.artifacts import loading, manifest
+    from t5_export.artifacts import layout, loading, manifest
     from t5_export.deployment import vertex
     from t5_export.errors import CheckFailed
     from t5_export.system import progress
@@ -41,7 +41,7 @@ def run(path: str, options: Mapping[str, Any]) -> int:
 
     upload = vertex.Upload(**{field.name: options[field.name] for field in dataclasses.fields(vertex.Upload)})
     version = loading.find_version(path)
-    if not loading.is_saved_model(version):
+    if not layout.is_saved_model(version):
         raise InputError(
             f"{version} is not a SavedModel, and both containers serve only those.\n"
             "Export with --target=saved_model."

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from t5_export import sources
-from t5_export.artifacts import loading, manifest
+from t5_export.artifacts import layout, loading, manifest
 from t5_export.errors import InputError
 from t5_export.models.text import MeshOnlyModel
 from t5_export.sources.request import SourceRequest
 from t5_export.system import files
+from t5_export.tf_files import names as tf_names
 from t5_export.tf_files import platform_rules
 from t5_export.tf_files.platform_rules import FAIL, Finding, format_spec
 
@@ -49,10 +50,10 @@ class Inspection:
 def inspect(request: SourceRequest, platform: str | None = None) -> Inspection:
     """`request.model_dir` is the path; the rest of the request matters only for a checkpoint."""
     path = request.model_dir
-    if os.path.basename(path).startswith("saved_model.pb") and not files.is_dir(path):
+    if os.path.basename(path) in tf_names.GRAPHS and not files.is_dir(path):
         path = os.path.dirname(path) or "."
     version = _find_export(path)
-    if version and loading.is_saved_model(version):
+    if version and layout.is_saved_model(version):
         return _saved_model(version, platform or DEFAULT_PLATFORM)
     facts = _other_export(version) if version else _checkpoint(request)
     findings: tuple[Finding, ...] = ()
@@ -67,12 +68,12 @@ def _find_export(path: str) -> str | None:
     if not files.is_dir(path):
         return None
     names = files.list_dir(path)
-    if not loading.is_saved_model(path) and any(name.startswith("model.ckpt") for name in names):
+    if not layout.is_saved_model(path) and any(name.startswith("model.ckpt") for name in names):
         return None
     try:
         return loading.find_version(path)
     except InputError:
-        if any(files.exists(os.path.join(path, name, "config.pbtxt")) for name in names):
+        if any(layout.is_triton_model(os.path.join(path, name)) for name in names):
             raise
         return None
 
@@ -101,7 +102,7 @@ def _checkpoint(request: SourceRequest) -> dict[str, Any]:
 def _other_export(version: str) -> dict[str, Any]:
     facts: dict[str, Any] = {"kind": "ONNX export", "path": version, "size_bytes": files.tree_size(version)}
     model_dir = os.path.dirname(os.path.abspath(version))
-    if files.exists(os.path.join(model_dir, "config.pbtxt")):
+    if layout.is_triton_model(model_dir):
         versions = [name for name in files.list_dir(model_dir) if name.isdigit()]
         facts |= {"kind": "Triton model", "model": os.path.basename(model_dir)}
         facts["versions"] = sorted(versions, key=int)

@@ -6,10 +6,11 @@ import shutil
 import tempfile
 from typing import TYPE_CHECKING, Any
 
-from t5_export.artifacts import loading, manifest
+from t5_export.artifacts import layout, loading, manifest
 from t5_export.artifacts.publishing import Destination
 from t5_export.errors import CheckFailed, InputError
 from t5_export.system import files, isolation, progress, resources
+from t5_export.tf_files import names as tf_names
 from t5_export.tf_files import platform_rules
 from t5_export.verification.report import Report
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 _STRICTEST = "ml_engine"
 _MENDABLE = ("tags", "devices")
 # These describe the old graph file.
-_NOT_COPIED = ("saved_model.pb", "saved_model.pbtxt", "fingerprint.pb")
+_NOT_COPIED = (*tf_names.GRAPHS, tf_names.FINGERPRINT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Repair:
 
 def repair(path: str, export_dir: str, probes: Probes | None = None) -> Repair:
     original = loading.find_version(path)
-    if not loading.is_saved_model(original):
+    if not layout.is_saved_model(original):
         raise InputError(f"{original} is not a SavedModel.\nOnly SavedModels need `repair`.")
     if (_real(export_dir) + "/").startswith(_real(original) + "/"):
         raise InputError(
@@ -128,7 +129,7 @@ def _rewrite(model: "SavedModel", kept: "MetaGraph", staged: str) -> list[str]:
             holder.device = ""
     if kept.device_pins:
         changes.append(f"Cleared {sum(kept.device_pins.values())} pins to {', '.join(kept.device_pins)}.")
-    with open(os.path.join(staged, "saved_model.pb"), "wb") as stream:
+    with open(os.path.join(staged, tf_names.GRAPH), "wb") as stream:
         stream.write(proto.SerializeToString(deterministic=True))
     return changes
 

@@ -10,6 +10,7 @@ import time
 
 from t5_export.errors import ExportError, InputError
 from t5_export.system import files, progress
+from t5_export.tf_files import names as tf_names
 
 _PREBUILT_IMAGE = "{}-docker.pkg.dev/vertex-ai/prediction/tf2-cpu.2-15:latest"
 _TF_SERVING_IMAGE = "docker.io/tensorflow/serving:2.19.0"
@@ -89,7 +90,7 @@ def plan(version: str, upload: Upload) -> Plan:
     # A directory of its own: TensorFlow Serving would serve the highest of any other versions beside it.
     parent = f"{upload.bucket.rstrip('/')}/{model_id}"
     artifact = f"{parent}/1"
-    graph = "saved_model.pb" if files.exists(os.path.join(version, "saved_model.pb")) else "saved_model.pbtxt"
+    graph = tf_names.graph_in(version) or tf_names.GRAPH
     project = (f"--project={upload.project}",) if upload.project else ()
     common = (f"--region={upload.region}", *project, f"--display-name={upload.display_name}")
     all_but_graph = ("--recursive", "--no-ignore-symlinks", f"--exclude=^{re.escape(graph)}$")

@@ -2,10 +2,18 @@
 
 import abc
 import dataclasses
+from collections.abc import Mapping
 from typing import ClassVar
 
 from t5_export.artifacts.publishing import Destination
 from t5_export.models.base import Model
+from t5_export.runtime.interface import Signature
+
+
+@dataclasses.dataclass(frozen=True)
+class Written:
+    signatures: Mapping[str, Signature]
+    notes: tuple[str, ...] = ()  # For the user.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,8 +23,8 @@ class Writer(abc.ABC):
     engine: ClassVar[str]
 
     @abc.abstractmethod
-    def write(self, directory: str) -> tuple[str, ...] | None:
-        """Fills an empty local directory with everything but the manifest. May return notes for the user."""
+    def write(self, directory: str) -> Written:
+        """Fills an empty local directory with everything but the manifest."""
 
     @abc.abstractmethod
     def needs(self) -> tuple[int, int]:

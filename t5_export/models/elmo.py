@@ -99,10 +99,7 @@ class ElmoModel(Model):
 
 @dataclasses.dataclass(frozen=True)
 class Mix:
-    """The output `elmo` is scale x the sum of each layer times its weight."""
-
-    # The export records it here, as verification has to know what was asked for.
-    FILE: ClassVar[str] = "assets.extra/elmo_mix.json"
+    """The output `elmo` is scale x the sum of each layer times its weight. An export records it."""
 
     layer_weights: tuple[float, ...]
     scale: float

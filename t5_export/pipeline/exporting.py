@@ -106,15 +106,9 @@ def _first_verified(model: Model, plan: Plan, staged: str, checks: VerificationS
 
 
 def _write(writer: Writer, staged: str) -> dict[str, Any]:
-    notes = list(writer.write(staged) or ())
-    if os.path.exists(os.path.join(staged, "saved_model.pb")):
-        from t5_export.tf_files import platform_rules, warm_up
-
-        signatures = warm_up.write_requests(staged)
-        return {"notes": notes + platform_rules.check_export(staged), "signatures": signatures}
-    from t5_export.runtime import signatures_of
-
-    return {"notes": notes, "signatures": {name: str(found) for name, found in signatures_of(staged).items()}}
+    written = writer.write(staged)
+    signatures = {name: str(signature) for name, signature in written.signatures.items()}
+    return {"notes": list(written.notes), "signatures": signatures}
 
 
 @contextlib.contextmanager

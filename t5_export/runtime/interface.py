@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from .instance_key import with_key
 from .options import MAX_ROWS, NO_SCORE, OptionError, format_options
 
 Arrays = dict[str, np.ndarray]
 Text = str | bytes
+
+_WARM_UP_TEXTS = {"options": "", "targets": "Guten Morgen."}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +29,12 @@ class Signature:
 
     def __str__(self) -> str:
         return f"{', '.join(self.inputs)} -> {', '.join(self.outputs)}"
+
+    def warm_up_request(self) -> dict[str, list[str]] | None:
+        """A sound request of one row, if every input is a column of text."""
+        if any(spec.dtype != "string" or len(spec.shape or ()) != 1 for spec in self.inputs.values()):
+            return None
+        return {name: [_WARM_UP_TEXTS.get(name, "Good morning.")] for name in self.inputs}
 
 
 class LoadedExport(abc.ABC):
@@ -49,6 +58,12 @@ class LoadedExport(abc.ABC):
         if set(inputs) != set(expected):
             raise OptionError(f"{signature} takes the inputs {sorted(expected)}, not {sorted(inputs)}")
         return self._run(signature, inputs)
+
+    def warm_up(self) -> None:
+        """Pays the first request's extra cost now."""
+        default = self.signatures.get("serving_default")
+        if default and (request := default.warm_up_request()):
+            self.run("serving_default", request)
 
     def predict(self, texts: Sequence[Text], **options: Any) -> list[str]:
         """The best output for each text. `options` are decoding options, such as `beam_size=4`."""
@@ -78,8 +93,8 @@ class LoadedExport(abc.ABC):
         if any(isinstance(column, str | bytes) for column in columns.values()):
             raise OptionError("pass a list of texts, not one string")
         count = len(columns["inputs"])
-        if signature in self.signatures and "key" in self.signatures[signature].inputs:
-            columns = {**columns, "key": [""] * count}
+        if signature in self.signatures:
+            columns = with_key(columns, self.signatures[signature].inputs)
         return [
             self.run(signature, {name: column[start : start + MAX_ROWS] for name, column in columns.items()})
             for start in range(0, max(count, 1), MAX_ROWS)

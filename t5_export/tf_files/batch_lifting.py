@@ -6,7 +6,7 @@ the part behind the outputs is cut out, and ordinary variables are wired in.
 """
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -14,6 +14,8 @@ import tensorflow_text  # noqa: F401  Registers the SentencePiece ops.
 from tensorflow.python.saved_model import loader_impl
 
 from t5_export.errors import InputError
+from t5_export.runtime.instance_key import KEY
+from t5_export.tf_files.signatures import definitions_of
 
 Columns = dict[str, tf.Tensor]
 
@@ -24,7 +26,7 @@ _serial_numbers = itertools.count()
 
 def is_liftable(meta_graph: Any) -> bool:
     """Whether a MetaGraphDef has the form that `MtfModel.export` gives."""
-    signatures = _signatures(meta_graph)
+    signatures = definitions_of(meta_graph)
     return bool(signatures) and all(_batch_size(meta_graph, signature) for signature in signatures.values())
 
 
@@ -37,7 +39,7 @@ def lift(source_dir: str, output_dir: str) -> None:
             "Export it again from the checkpoint: `t5-export export --model_dir=CHECKPOINT`."
         )
     lifted = LiftedModel()
-    for name, signature in _signatures(meta_graph).items():
+    for name, signature in definitions_of(meta_graph).items():
         lifted.add(name, source_dir, name, _batch_size(meta_graph, signature))
     lifted.save(output_dir)
 
@@ -61,9 +63,9 @@ class LiftedModel:
 
         def serve(**columns: tf.Tensor) -> Columns:
             outputs = _in_chunks(run_chunk, {key: columns[key] for key in signature.inputs}, batch_size)
-            return outputs | ({"key": tf.identity(columns["key"])} if self._instance_key else {})
+            return outputs | ({KEY: tf.identity(columns[KEY])} if self._instance_key else {})
 
-        names = [*signature.inputs, *(["key"] if self._instance_key else [])]
+        names = [*signature.inputs, *([KEY] if self._instance_key else [])]
         specs = {key: tf.TensorSpec([None], tf.string, key) for key in names}
         self._signatures[name] = tf.function(serve, autograph=False).get_concrete_function(**specs)
 
@@ -164,10 +166,6 @@ def _row_shape(value: tf.Tensor) -> list[int]:
 
 def _serving_graph(directory: str) -> Any:
     return loader_impl.SavedModelLoader(directory).get_meta_graph_def_from_tags(["serve"])
-
-
-def _signatures(meta_graph: Any) -> Mapping[str, Any]:
-    return {name: value for name, value in meta_graph.signature_def.items() if not name.startswith("__")}
 
 
 def _node_name(tensor_name: str) -> str:

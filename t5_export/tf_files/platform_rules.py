@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from t5_export.errors import CheckFailed
+from t5_export.runtime.instance_key import KEY
 from t5_export.runtime.interface import TensorSpec
 from t5_export.system.files import format_size
 
@@ -75,11 +76,9 @@ def require(model: SavedModel, platform_name: str, subject: str) -> list[Finding
     return [finding for finding in findings if finding.status == WARN]
 
 
-def check_export(directory: str) -> list[str]:
+def check_export(model: SavedModel) -> list[str]:
     """Holds a staged SavedModel to ML Engine's rules, which include those of the other platforms."""
-    from t5_export.tf_files import saved_model_files
-
-    warnings = require(saved_model_files.describe(directory), "ml_engine", "the exported model")
+    warnings = require(model, "ml_engine", "the exported model")
     # Most exports never meet a batch job.
     return [f"{found.detail}. {found.fix}" for found in warnings if found.rule != "instance key"]
 
@@ -175,7 +174,7 @@ def _size(model: SavedModel, platform: Platform) -> Finding:
 def _instance_key(graph: MetaGraph) -> Finding:
     default = graph.signatures.get("serving_default")
     # T5's `inputs` comes back under its own name too, but detokenized, so it cannot serve as a key.
-    if default and any("key" in name.lower() and name in default.outputs for name in default.inputs):
+    if default and any(KEY in name.lower() and name in default.outputs for name in default.inputs):
         return Finding("instance key", PASS, "a key passes through serving_default")
     fix = "For batch prediction jobs, export with --instance_key."
     return Finding("instance key", WARN, "no key passes through, and batch jobs reorder their rows", fix)

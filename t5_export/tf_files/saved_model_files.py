@@ -7,20 +7,18 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import tensorflow as tf
 import tensorflow_text  # noqa: F401  TensorFlow Serving links these ops, so they count as known.
 from google.protobuf import message, text_format
-from tensorflow.core.framework import types_pb2
 from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.util import deprecation
 
 from t5_export.errors import InputError
-from t5_export.runtime.interface import Signature, TensorSpec
+from t5_export.runtime.interface import Signature
 from t5_export.system import files
-from t5_export.tf_files import batch_lifting
+from t5_export.tf_files import batch_lifting, names
+from t5_export.tf_files.signatures import signatures_of
 
-GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _MAX_PROTO_BYTES = 2**31
 _PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 _TPU_OP = re.compile(r".*TPU.*|(Infeed|Outfeed|Prelinearize).*|CrossReplicaSum|AllToAll|CollectivePermute")
@@ -54,13 +52,13 @@ class SavedModel:
 
 
 def read_proto(directory: str) -> Any:
-    path = next(filter(files.exists, (os.path.join(directory, name) for name in GRAPH_FILES)), None)
-    if path is None:
-        raise InputError(f"{directory} is not a SavedModel.\nGive the directory that holds saved_model.pb.")
+    if (name := names.graph_in(directory)) is None:
+        raise InputError(f"{directory} is not a SavedModel.\nGive the directory that holds {names.GRAPH}.")
+    path = os.path.join(directory, name)
     proto = saved_model_pb2.SavedModel()
     content = files.read_bytes(path, min(files.size(path), _MAX_PROTO_BYTES))
     try:
-        if path.endswith(".pb"):
+        if name == names.GRAPH:
             proto.ParseFromString(content)
         else:
             text_format.Parse(content.decode("utf-8-sig"), proto)
@@ -94,11 +92,7 @@ def _describe_graph(meta_graph: Any, directory: str) -> MetaGraph:
     return MetaGraph(
         tags=tuple(sorted(meta_graph.meta_info_def.tags)),
         tensorflow_version=meta_graph.meta_info_def.tensorflow_version,
-        signatures={
-            name: Signature(_specs(definition.inputs), _specs(definition.outputs))
-            for name, definition in sorted(meta_graph.signature_def.items())
-            if not name.startswith("__")
-        },
+        signatures=signatures_of(meta_graph),
         op_count=len(every_node),
         tpu_ops=tpu_ops,
         python_ops=tuple(op for op in ops if op in _PYTHON_OPS),
@@ -119,19 +113,6 @@ def _hides_fixed_batch(meta_graph: Any) -> bool:
             return batch_lifting.is_liftable(meta_graph)
     except (AssertionError, LookupError, TypeError, ValueError):  # Its nodes do not form a graph.
         return False
-
-
-def _specs(tensors: Mapping[str, Any]) -> dict[str, TensorSpec]:
-    specs = {}
-    for name, info in sorted(tensors.items()):
-        # A ragged tensor has its type only in its components.
-        has_type = info.dtype != types_pb2.DT_INVALID and info.dtype in types_pb2.DataType.values()
-        shape = tuple(None if dimension.size < 0 else dimension.size for dimension in info.tensor_shape.dim)
-        specs[name] = TensorSpec(
-            tf.as_dtype(info.dtype).name if has_type else "composite",
-            shape if has_type and not info.tensor_shape.unknown_rank else None,
-        )
-    return specs
 
 
 def _missing_files(meta_graph: Any, directory: str, has_variables: bool) -> list[str]:

@@ -10,19 +10,12 @@ import tensorflow as tf
 from tensorflow.python.saved_model import loader_impl
 
 from t5_export.errors import InputError
-from t5_export.runtime.interface import Arrays, LoadedExport, Signature, TensorSpec
+from t5_export.runtime.interface import Arrays, LoadedExport
 from t5_export.runtime.options import OptionError
+from t5_export.tf_files.signatures import definitions_of, signatures_of
 
 with warnings.catch_warnings(action="ignore"):
     import tensorflow_text  # noqa: F401  Registers the SentencePiece ops.
-
-
-def _specs(tensors: Mapping[str, Any]) -> dict[str, TensorSpec]:
-    specs = {}
-    for name, info in sorted(tensors.items()):
-        shape = tf.TensorShape(info.tensor_shape)
-        specs[name] = TensorSpec(tf.as_dtype(info.dtype).name, None if shape.rank is None else tuple(shape))
-    return specs
 
 
 def _cause(error: tf.errors.OpError) -> str:
@@ -47,15 +40,8 @@ class SavedModelSession(LoadedExport):
                 f"{directory} does not load: {str(error).strip().splitlines()[0]}\n"
                 "`t5-export inspect` and `t5-export verify` can say why."
             ) from error
-        self._definitions = {
-            name: definition
-            for name, definition in sorted(meta_graph.signature_def.items())
-            if not name.startswith("__")
-        }
-        self.signatures = {
-            name: Signature(_specs(definition.inputs), _specs(definition.outputs))
-            for name, definition in self._definitions.items()
-        }
+        self._definitions = definitions_of(meta_graph)
+        self.signatures = signatures_of(meta_graph)
 
     def _run(self, signature: str, inputs: Mapping[str, Any]) -> Arrays:
         definition = self._definitions[signature]

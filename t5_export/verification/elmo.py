@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from t5_export.artifacts import loading
+from t5_export.artifacts import layout, loading
 from t5_export.errors import InputError
 from t5_export.models.elmo import ElmoModel, Mix
 from t5_export.reference.elmo import NumpyElmo
+from t5_export.runtime.instance_key import with_key, without_key
 from t5_export.runtime.interface import Arrays, LoadedExport
 from t5_export.system import files, isolation
 from t5_export.verification.report import Check, Report
@@ -44,14 +45,14 @@ def _compare(model: ElmoModel, directory: str, sentences: tuple[str, ...]) -> tu
     oracle = NumpyElmo(model)
     gaps: dict[str, list[tuple[float, float, str]]] = {}
     try:
-        mix = Mix(**files.read_json(os.path.join(directory, Mix.FILE)))
+        mix = Mix(**files.read_json(os.path.join(directory, layout.ELMO_MIX)))
         artifact = loading.load_version(directory)
         for start in range(0, len(sentences), _ROWS_PER_REQUEST):
             texts = sentences[start : start + _ROWS_PER_REQUEST]
             words = [text.split()[: model.max_input_length] for text in texts]
             expected = _expected(model, oracle, mix, words)
             for label, (signature, inputs, count) in _requests(texts, words).items():
-                for name, values in _run(artifact, signature, inputs, count).items():
+                for name, values in _run(artifact, signature, inputs).items():
                     wanted = expected[name][:count]
                     wanted = (
                         wanted[:, : max(map(len, words[:count]), default=0)] if wanted.ndim == 3 else wanted
@@ -77,10 +78,8 @@ def _requests(texts: tuple[str, ...], words: list[list[str]]) -> dict[str, tuple
     }
 
 
-def _run(artifact: LoadedExport, signature: str, inputs: dict[str, Any], count: int) -> Arrays:
-    if "key" in artifact.signatures[signature].inputs:
-        inputs = inputs | {"key": [""] * count}
-    return {name: values for name, values in artifact.run(signature, inputs).items() if name != "key"}
+def _run(artifact: LoadedExport, signature: str, inputs: dict[str, Any]) -> Arrays:
+    return without_key(artifact.run(signature, with_key(inputs, artifact.signatures[signature].inputs)))
 
 
 def _expected(model: ElmoModel, oracle: NumpyElmo, mix: Mix, words: list[list[str]]) -> Arrays:

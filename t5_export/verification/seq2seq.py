@@ -7,6 +7,7 @@ from typing import Any
 from t5_export.artifacts import loading
 from t5_export.errors import InputError
 from t5_export.models.text import TextModel, require_seq2seq
+from t5_export.runtime.instance_key import with_key
 from t5_export.runtime.interface import to_rows, without_padding
 from t5_export.runtime.options import Options, format_options
 from t5_export.system import isolation, resources
@@ -113,8 +114,7 @@ def _ask_artifact(directory: str, calls: Calls) -> dict[str, list[dict[str, Any]
     artifact = loading.load_version(directory)
     replies = {}
     for label, (signature, inputs) in calls.items():
-        if "key" in artifact.signatures[signature].inputs:
-            inputs = {**inputs, "key": inputs["inputs"]}
+        inputs = with_key(inputs, artifact.signatures[signature].inputs)
         try:
             replies[label] = [without_padding(row) for row in to_rows(artifact.run(signature, inputs))]
         except ValueError as error:

@@ -4,10 +4,11 @@ import dataclasses
 from typing import ClassVar
 
 from t5_export import quantization
-from t5_export.exporters.base import Exporter, Plan, Writer
+from t5_export.exporters.base import Exporter, Plan, Writer, Written
 from t5_export.models.base import Model
 from t5_export.models.text import Seq2SeqModel, require_seq2seq
 from t5_export.quantization import Precision
+from t5_export.runtime import signatures_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,12 +18,12 @@ class OnnxWriter(Writer):
     model: Seq2SeqModel
     precision: Precision
 
-    def write(self, directory: str) -> tuple[str, ...]:
+    def write(self, directory: str) -> Written:
         from t5_export.exporters.onnx import saving
 
         kept = quantization.matrices_kept_in_float(self.model, self.precision)
         saving.save(self.model, directory, self.precision.bits, kept)
-        return quantization.notes_on(kept)
+        return Written(signatures_of(directory), quantization.notes_on(kept))
 
     def needs(self) -> tuple[int, int]:
         stored = self.precision.stored_bytes(self.model)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection
 
 from t5_export import runtime
+from t5_export.artifacts import layout
 from t5_export.exporters.onnx import weights
 from t5_export.exporters.onnx.decoder import Decoder
 from t5_export.exporters.onnx.encoder import Encoder
@@ -15,7 +16,6 @@ from t5_export.quantization import balancing
 from t5_export.runtime.onnx.config import CONFIG_FILE, DECODER_FILE, ENCODER_FILE, WEIGHTS_FILE, Config
 from t5_export.system import files
 
-_RUNTIME_PACKAGE = "t5_runtime"
 _REQUIREMENTS = "numpy>=1.24\nonnxruntime>=1.22\nsentencepiece>=0.2\n"
 
 
@@ -50,6 +50,6 @@ def _copy_runtime(directory: str) -> None:
     source = os.path.dirname(runtime.__file__)
     for name in files.walk(source):
         if "__pycache__" not in name:
-            files.copy(os.path.join(source, name), os.path.join(directory, _RUNTIME_PACKAGE, name))
-    with open(os.path.join(directory, "requirements.txt"), "w", encoding="utf-8") as text:
+            files.copy(os.path.join(source, name), os.path.join(directory, layout.RUNTIME_PACKAGE, name))
+    with open(os.path.join(directory, layout.REQUIREMENTS), "w", encoding="utf-8") as text:
         text.write(_REQUIREMENTS)

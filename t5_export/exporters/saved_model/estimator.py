@@ -6,7 +6,8 @@ import tempfile
 from typing import ClassVar
 
 from t5_export.errors import InputError
-from t5_export.exporters.base import Exporter, Plan, Writer
+from t5_export.exporters.base import Exporter, Plan
+from t5_export.exporters.saved_model.writer import SavedModelWriter
 from t5_export.mesh_tf.decoding_support import beyond_mesh
 from t5_export.models.base import Model
 from t5_export.models.text import MeshOnlyModel, TextModel
@@ -15,7 +16,7 @@ _LARGEST_BATCH = 1024
 
 
 @dataclasses.dataclass(frozen=True)
-class EstimatorWriter(Writer):
+class EstimatorWriter(SavedModelWriter):
     engine: ClassVar[str] = "estimator"
 
     model: TextModel
@@ -23,7 +24,7 @@ class EstimatorWriter(Writer):
     batch_size: int = 1
     score: bool = False
 
-    def write(self, directory: str) -> tuple[str, ...]:
+    def write_graph(self, directory: str) -> tuple[str, ...]:
         _check_decoding(self.model)
         from t5_export.mesh_tf import estimator_graph, mesh_model
         from t5_export.tf_files import batch_lifting

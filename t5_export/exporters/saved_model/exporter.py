@@ -7,20 +7,21 @@ from t5_export import quantization
 from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter, Plan, Writer
 from t5_export.exporters.saved_model.estimator import EstimatorWriter
+from t5_export.exporters.saved_model.writer import SavedModelWriter
 from t5_export.models.base import Model
 from t5_export.models.text import MeshOnlyModel, Seq2SeqModel, TextModel, require_seq2seq
 from t5_export.quantization import Precision
 
 
 @dataclasses.dataclass(frozen=True)
-class NativeWriter(Writer):
+class NativeWriter(SavedModelWriter):
     engine: ClassVar[str] = "native"
 
     model: Seq2SeqModel
     precision: Precision
     instance_key: bool
 
-    def write(self, directory: str) -> tuple[str, ...]:
+    def write_graph(self, directory: str) -> tuple[str, ...]:
         from t5_export.exporters.saved_model.native import saving
 
         kept = quantization.matrices_kept_in_float(self.model, self.precision)

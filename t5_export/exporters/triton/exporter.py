@@ -5,9 +5,10 @@ import importlib.resources
 import pathlib
 from typing import ClassVar
 
+from t5_export.artifacts import layout
 from t5_export.artifacts.publishing import Destination
 from t5_export.errors import InputError
-from t5_export.exporters.base import Plan, Writer
+from t5_export.exporters.base import Plan, Writer, Written
 from t5_export.exporters.onnx.exporter import OnnxExporter, OnnxWriter
 from t5_export.exporters.triton import config, repository
 from t5_export.models.base import Model
@@ -21,12 +22,12 @@ class TritonWriter(Writer):
     onnx: Writer
     interface: str
 
-    def write(self, directory: str) -> tuple[str, ...] | None:
-        notes = self.onnx.write(directory)
+    def write(self, directory: str) -> Written:
+        written = self.onnx.write(directory)
         backend = importlib.resources.files(__package__).joinpath("backend.py")
-        pathlib.Path(directory, "model.py").write_bytes(backend.read_bytes())
+        pathlib.Path(directory, layout.TRITON_BACKEND).write_bytes(backend.read_bytes())
         pathlib.Path(directory, repository.INTERFACE_FILE).write_text(self.interface, "utf-8")
-        return notes
+        return written
 
     def needs(self) -> tuple[int, int]:
         return self.onnx.needs()

@@ -10,13 +10,12 @@ import shlex
 import shutil
 from collections.abc import Iterator
 
-from t5_export.artifacts import publishing
+from t5_export.artifacts import layout, publishing
 from t5_export.errors import InputError
 from t5_export.exporters.triton import config
 from t5_export.system import files, progress
 
 INTERFACE_FILE = "triton_interface.txt"
-_CONFIG_FILE = "config.pbtxt"
 _STAMP = "# Written by t5_export ({}). Later exports keep any edits made here.\n"
 _ELSEWHERE = "Choose another --export_dir or TritonExporter.model_name"
 
@@ -54,13 +53,15 @@ class Repository(publishing.Destination):
         self._stream_dir = os.path.join(export_dir, serving.stream_name)
         self._is_remote = files.is_remote(export_dir)
         self._configs = [
-            _Generated(os.path.join(self.versions_dir, _CONFIG_FILE), config.model_config(serving))
+            _Generated(os.path.join(self.versions_dir, layout.TRITON_CONFIG), config.model_config(serving))
         ]
         # Triton downloads each model of a remote repository apart, so one cannot reach another's weights.
         self._has_stream = serving.stream and not self._is_remote
         if self._has_stream:
             self._configs.append(
-                _Generated(os.path.join(self._stream_dir, _CONFIG_FILE), config.stream_config(serving))
+                _Generated(
+                    os.path.join(self._stream_dir, layout.TRITON_CONFIG), config.stream_config(serving)
+                )
             )
         if not self._is_remote:
             self.staging_parent = _out_of_sight(export_dir, self.versions_dir)
@@ -76,10 +77,10 @@ class Repository(publishing.Destination):
 
     def publish(self, staged: str) -> str:
         scratch = os.path.dirname(staged)
-        runtime_needs = files.read_text(os.path.join(staged, "requirements.txt"))
+        runtime_needs = files.read_text(os.path.join(staged, layout.REQUIREMENTS))
         extras = {
-            "requirements.txt": config.requirements(runtime_needs, self._serving),
-            "Dockerfile": config.DOCKERFILE,
+            layout.REQUIREMENTS: config.requirements(runtime_needs, self._serving),
+            layout.DOCKERFILE: config.DOCKERFILE,
         }
         with self._locked():
             self._refuse_conflicts()
@@ -104,15 +105,17 @@ class Repository(publishing.Destination):
         # A model directory without its config or its first version would stop a server from starting.
         whole = os.path.join(scratch, "model")
         publishing.Destination(whole).publish(staged)
-        _write(os.path.join(whole, _CONFIG_FILE), self._configs[0].text)
+        _write(os.path.join(whole, layout.TRITON_CONFIG), self._configs[0].text)
         os.rename(whole, self.versions_dir)
         return os.path.join(self.versions_dir, "1")
 
     def _publish_stream(self, version: str, scratch: str) -> None:
         whole, number = os.path.join(scratch, "stream"), os.path.basename(version)
-        files.copy(os.path.join(version, "model.py"), os.path.join(whole, number, "model.py"))
+        files.copy(
+            os.path.join(version, layout.TRITON_BACKEND), os.path.join(whole, number, layout.TRITON_BACKEND)
+        )
         if not os.path.exists(self._stream_dir):
-            _write(os.path.join(whole, _CONFIG_FILE), self._configs[1].text)
+            _write(os.path.join(whole, layout.TRITON_CONFIG), self._configs[1].text)
             os.rename(whole, self._stream_dir)
             return
         self._refresh(self._configs[1], scratch)
@@ -131,12 +134,12 @@ class Repository(publishing.Destination):
             (files.copy if self._is_remote else os.replace)(written, generated.path)
 
     def _refuse_conflicts(self) -> None:
-        if publishing.versions(self._root) or publishing.is_complete(self._root):
+        if publishing.versions(self._root) or layout.is_complete(self._root):
             raise InputError(
                 f"{self._root} holds another kind of export, whose versions Triton would take for models.\n"
                 "Choose another --export_dir."
             )
-        if files.exists(os.path.join(self._root, _CONFIG_FILE)):
+        if files.exists(os.path.join(self._root, layout.TRITON_CONFIG)):
             raise InputError(f"{self._root} is a Triton model.\nGive --export_dir the repository above it.")
         for version in publishing.versions(self.versions_dir):
             if cause := self._why_it_would_break(version):
@@ -151,7 +154,7 @@ class Repository(publishing.Destination):
                     f"{_ELSEWHERE}, or move that file away."
                 )
         for twin in publishing.versions(self._stream_dir) if self._has_stream else ():
-            if set(files.list_dir(twin)) - {"model.py", "__pycache__"}:
+            if set(files.list_dir(twin)) - {layout.TRITON_BACKEND, "__pycache__"}:
                 raise InputError(f"{twin} is another model's version.\n{_ELSEWHERE}.")
         if not self._serving.stream and files.exists(self._stream_dir):
             raise InputError(

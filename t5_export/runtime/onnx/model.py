@@ -29,10 +29,6 @@ class OnnxT5(LoadedExport):
         self._tokenizer = Tokenizer(Vocabulary.load(directory))
         self._scheduler = Scheduler(directory, self._config, threads, providers)
 
-    def warm_up(self) -> None:
-        """Pays the first request's extra cost now."""
-        self.run("serving_default", {"inputs": ["Good morning."]})
-
     def stream(self, text: Text, **options: Any) -> Iterator[str]:
         """Yields the output in pieces, and stops decoding when it is closed. A beam search yields once."""
         if "generate" not in self.signatures:

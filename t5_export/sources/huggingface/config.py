@@ -54,7 +54,8 @@ class Config(Settings):
         self.classes = " ".join(map(str, classes)) if isinstance(classes, list) else str(classes)
         # Configs from before 2020 do not name their kind.
         named = re.match(r"(U?M?T5)[A-Z]", self.classes)
-        self.family = self.text("model_type", named[1].lower() if named else "t5" * ("d_kv" in self.values))
+        by_keys = "t5" if "d_kv" in self.values else ""
+        self.family = self.text("model_type", named[1].lower() if named else by_keys)
         if self.family not in _FAMILIES:
             kind = f"a {self.family!r} model" if self.family else "no known kind of model"
             raise InputError(

@@ -7,14 +7,16 @@ import os
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from t5_export.artifacts import layout
 from t5_export.errors import InputError
-from t5_export.exporters.base import Exporter, Plan, Writer
+from t5_export.exporters.base import Exporter, Plan
+from t5_export.exporters.saved_model.writer import SavedModelWriter
 from t5_export.models.base import Model
 from t5_export.models.elmo import ElmoModel, Mix
 
 
 @dataclasses.dataclass(frozen=True)
-class ElmoWriter(Writer):
+class ElmoWriter(SavedModelWriter):
     engine: ClassVar[str] = "native"
 
     model: ElmoModel
@@ -24,15 +26,16 @@ class ElmoWriter(Writer):
     dtype: str
     instance_key: bool
 
-    def write(self, directory: str) -> None:
+    def write_graph(self, directory: str) -> tuple[str, ...]:
         from t5_export.exporters.saved_model.elmo import signatures as elmo_signatures
 
         signatures = elmo_signatures.Signatures(self.model, self.mix, self.dtype)
         signatures.save(directory, self.outputs, self.tokens_outputs, self.instance_key)
-        path = os.path.join(directory, Mix.FILE)
+        path = os.path.join(directory, layout.ELMO_MIX)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(path, "w", encoding="utf-8") as stream:
             json.dump(dataclasses.asdict(self.mix), stream)
+        return ()
 
     def needs(self) -> tuple[int, int]:
         stored = 4 * self.model.parameter_count

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from t5_export.exporters.saved_model.elmo.network import Network
 from t5_export.models.elmo import ElmoModel, Mix
+from t5_export.runtime.instance_key import KEY
 from t5_export.runtime.options import MAX_ROWS, MAX_TEXT_BYTES, TOO_MANY_ROWS
 
 Tensors = dict[str, tf.Tensor]
@@ -40,9 +41,9 @@ class Signatures:
     ) -> None:
         def signature(answer: Callable[..., Tensors], *specs: tf.TensorSpec) -> Any:
             def with_key(*inputs: tf.Tensor) -> Tensors:
-                return answer(*inputs[:-1]) | {"key": inputs[-1]}
+                return answer(*inputs[:-1]) | {KEY: inputs[-1]}
 
-            key = [tf.TensorSpec([None], tf.string, "key")] * instance_key
+            key = [tf.TensorSpec([None], tf.string, KEY)] if instance_key else []
             return tf.function(with_key if instance_key else answer, [*specs, *key], autograph=False)
 
         def pooled(inputs: tf.Tensor) -> tf.Tensor:

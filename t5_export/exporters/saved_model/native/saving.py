@@ -11,6 +11,8 @@ from t5_export.exporters.saved_model.native.tokenizer import GraphTokenizer
 from t5_export.exporters.saved_model.native.transformer import Transformer
 from t5_export.exporters.saved_model.native.weights import Weights
 from t5_export.models.text import Seq2SeqModel
+from t5_export.runtime.instance_key import KEY
+from t5_export.tf_files import names as tf_names
 
 tf1 = tf.compat.v1
 
@@ -22,11 +24,11 @@ def save(
         weights = Weights(model, bits, kept_in_float)
         transformer = Transformer(model.architecture, weights)
         signatures = Signatures(transformer, GraphTokenizer(model.vocabulary), model.policy).build()
-        key = tf1.placeholder(tf.string, [None], "key") if instance_key else None
+        key = tf1.placeholder(tf.string, [None], KEY) if instance_key else None
         definitions = {}
         for name, (inputs, outputs) in signatures.items():
             if key is not None:
-                inputs, outputs = inputs | {"key": key}, outputs | {"key": key}
+                inputs, outputs = inputs | {KEY: key}, outputs | {KEY: key}
             outputs = {output: tf.identity(tensor, f"{name}/{output}") for output, tensor in outputs.items()}
             definitions[name] = tf1.saved_model.predict_signature_def(inputs, outputs)
         if weights.widening is not None:
@@ -40,5 +42,5 @@ def save(
         meta_graph.signature_def[name].CopyFrom(definition)
     weights.write_checkpoint(os.path.join(directory, "variables", "variables"))
     saved_model = saved_model_pb2.SavedModel(saved_model_schema_version=1, meta_graphs=[meta_graph])
-    with open(os.path.join(directory, "saved_model.pb"), "wb") as stream:
+    with open(os.path.join(directory, tf_names.GRAPH), "wb") as stream:
         stream.write(saved_model.SerializeToString(deterministic=True))

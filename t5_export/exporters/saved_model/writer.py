@@ -1,0 +1,24 @@
+"""What every writer of a SavedModel does once its graph is written."""
+
+import abc
+import dataclasses
+
+from t5_export.exporters.base import Writer, Written
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedModelWriter(Writer):
+    @abc.abstractmethod
+    def write_graph(self, directory: str) -> tuple[str, ...]:
+        """Writes the graph and its variables. Returns notes for the user."""
+
+    def write(self, directory: str) -> Written:
+        notes = self.write_graph(directory)
+        from t5_export.tf_files import platform_rules, saved_model_files, warm_up
+
+        described = saved_model_files.describe(directory)
+        warnings = platform_rules.check_export(described)
+        [graph] = described.meta_graphs
+        signatures = dict(sorted(graph.signatures.items(), key=lambda item: item[0] != "serving_default"))
+        warm_up.write_requests(directory, signatures)
+        return Written(signatures, (*notes, *warnings))

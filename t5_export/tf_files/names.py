@@ -1,0 +1,16 @@
+"""The files of a SavedModel, as TensorFlow and its server name them."""
+
+import os
+
+from t5_export.system import files
+
+GRAPH = "saved_model.pb"
+GRAPHS = (GRAPH, "saved_model.pbtxt")  # The second is the same message as text.
+FINGERPRINT = "fingerprint.pb"
+EXTRA_ASSETS = "assets.extra"
+WARM_UP_REQUESTS = f"{EXTRA_ASSETS}/tf_serving_warmup_requests"
+
+
+def graph_in(directory: str) -> str | None:
+    """The name of its graph file, if the directory is a SavedModel."""
+    return next((name for name in GRAPHS if files.exists(os.path.join(directory, name))), None)
