@@ -1,9 +1,10 @@
 """Decoding settings as users and checkpoints give them: in layers, each with gaps."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from t5_export.errors import InputError
-from t5_export.runtime.options import MAX_LENGTH, OPTION_NAMES, OptionError, Options, Policy
+from t5_export.runtime.options import MAX_CHOICES, MAX_LENGTH, OPTION_NAMES, OptionError, Options, Policy
 
 _DEFAULT_LENGTH_PENALTY = {"mesh": 0.6, "transformers": 1.0}
 _POLICY_RANGES = {
@@ -39,6 +40,8 @@ class Decoding:
     beam_size_limit: int | None = None
     n_best_limit: int | None = None
     decode_length_limit: int | None = None
+    clean_up_spaces: bool | None = None
+    choices: Sequence[str] | None = None
 
 
 def given(decoding: Decoding) -> dict:
@@ -68,7 +71,11 @@ def resolve(decoding: Decoding) -> Policy:
     for name, (low, high) in _POLICY_RANGES.items():
         if name in fixed and not (isinstance(fixed[name], int) and low <= fixed[name] <= high):
             raise InputError(f"{name} must be a whole number from {low} to {high}, not {fixed[name]!r}.")
+    if "choices" in fixed:
+        fixed["choices"] = _checked_choices(fixed["choices"])
     policy = Policy(**fixed)
+    if not isinstance(policy.clean_up_spaces, bool):
+        raise InputError(f"clean_up_spaces must be True or False, not {policy.clean_up_spaces!r}.")
     if policy.beam_scoring not in _DEFAULT_LENGTH_PENALTY:
         raise InputError(f"beam_scoring must be 'mesh' or 'transformers', not {policy.beam_scoring!r}.")
     if not isinstance(policy.prefix, str):
@@ -86,3 +93,11 @@ def resolve(decoding: Decoding) -> Policy:
         return dataclasses.replace(policy, defaults=policy.options(built_in | per_row))
     except OptionError as error:
         raise InputError(f"{error}.") from error
+
+
+def _checked_choices(choices: object) -> tuple[str, ...]:
+    if not isinstance(choices, list | tuple) or not all(isinstance(x, str) and x for x in choices):
+        raise InputError(f"choices must be a list of texts, not {choices!r:.80}.\nRepeat --choice for each.")
+    if len(choices) == 1 or not len(set(choices)) == len(choices) <= MAX_CHOICES or "\t" in "".join(choices):
+        raise InputError(f"choices must be 2 to {MAX_CHOICES} different texts without tabs.")
+    return tuple(choices)

@@ -12,8 +12,14 @@ MAX_TEXT_BYTES = 2**20
 MAX_LENGTH = 65_536  # Tokens, in or out.
 MAX_ROWS = 10_000
 TOO_MANY_ROWS = f"a request may have at most {MAX_ROWS} rows: send several"
-# The score of the empty slots of a row that asked for fewer results than its neighbours.
+# The score of the empty slots of a row that has fewer results than its neighbours. A real score may
+# be lower, but is never exactly this.
 NO_SCORE = -1e9
+MAX_CHOICES = 1000
+BAD_CHOICES = f"choices must be 1 to {MAX_CHOICES} texts with tabs between them, none of them empty"
+# Of the ids in a `score` reply, whose rows are all as long as its longest.
+MAX_PADDING = 2**21
+TOO_MUCH_PADDING = f"the reply would hold over {MAX_PADDING} ids of padding: send the long rows apart"
 NUMBER_PATTERN = r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?"
 
 
@@ -50,6 +56,13 @@ class Options:
 
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))
 WHOLE_OPTIONS = frozenset(field.name for field in dataclasses.fields(Options) if field.type is int)
+# transformers' names, which work wherever options do not go straight into a graph. So does do_sample.
+ALIASES = {
+    "num_beams": "beam_size",
+    "max_new_tokens": "max_decode_length",
+    "min_new_tokens": "min_decode_length",
+    "num_return_sequences": "n_best",
+}
 OPTION_WORDS = {"false": 0, "true": 1, "never": 2}
 
 # Each takes options whose fields are numbers or tensors, so that the graph applies the same rules.
@@ -84,10 +97,13 @@ class Policy:
     beam_size_limit: int = 32
     n_best_limit: int = 32
     decode_length_limit: int = 1024
+    clean_up_spaces: bool = False
+    choices: tuple[str, ...] = ()  # If there are any, serving_default answers with one of them.
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Policy":
-        return cls(**{**fields, "defaults": Options(**fields["defaults"])})
+        nested = {"defaults": Options(**fields["defaults"]), "choices": tuple(fields.get("choices", ()))}
+        return cls(**{**fields, **nested})
 
     def ranges(self) -> dict[str, tuple[float, float]]:
         """The lowest and highest value of each option."""
@@ -108,11 +124,12 @@ class Policy:
 
     def range_rule(self, name: str) -> str:
         low, high = self.ranges()[name]
-        return f"{name} must be a {'whole ' * (name in WHOLE_OPTIONS)}number from {low} to {high}"
+        kind = "whole number" if name in WHOLE_OPTIONS else "number"
+        return f"{name} must be a {kind} from {low} to {high}"
 
     def options(self, chosen: str | Mapping[str, Any] = "") -> Options:
         """Lays one row's choices, as a mapping or as `name=value,name=value`, over the defaults."""
-        given = _split(chosen) if isinstance(chosen, str) else chosen
+        given = split_options(chosen) if isinstance(chosen, str) else chosen
         values = {name: self._checked(name, value) for name, value in given.items()}
         options = dataclasses.replace(self.defaults, **values)
         for message, conflicts in CONFLICTS:
@@ -138,10 +155,40 @@ class Policy:
         return int(number) if name in WHOLE_OPTIONS else float(number)
 
 
-def _split(text: str) -> dict[str, str]:
+def split_options(text: str) -> dict[str, str]:
+    """The last mention of an option is the only one that counts."""
     pairs = (part.partition("=") for part in re.sub(r"[ \t\r\n]", "", text).split(",") if part)
     return {name: value for name, _, value in pairs}
 
 
+def without_aliases(options: Mapping[str, Any]) -> dict[str, Any]:
+    ours = {ALIASES.get(name, name): value for name, value in options.items()}
+    for alias, name in ALIASES.items():
+        if alias in options and name in options and str(options[alias]) != str(options[name]):
+            raise OptionError(f"{alias} is another name for {name}: give only one of them")
+    if "do_sample" not in ours:
+        return ours
+    samples = str(ours.pop("do_sample")).lower()
+    if samples in ("true", "1"):
+        return {"temperature": 1, "beam_size": 1} | ours
+    if samples not in ("false", "0"):
+        raise OptionError(f"do_sample must be true or false, not {samples[:40]}")
+    # As in transformers, what shapes sampling is then without effect.
+    return {name: value for name, value in ours.items() if name not in ("top_k", "top_p")} | {
+        "temperature": 0
+    }
+
+
 def format_options(options: Mapping[str, Any]) -> str:
-    return ",".join(f"{name}={value}" for name, value in options.items())
+    """As the `options` input of `generate` takes them."""
+    pairs = [f"{name}={value}" for name, value in without_aliases(options).items()]
+    if smuggled := next((pair for pair in pairs if "," in pair), None):
+        raise OptionError(f"an option must be one number, not {smuggled[:60]}")
+    return ",".join(pairs)
+
+
+def split_choices(text: str) -> list[str]:
+    choices = text.split("\t")
+    if len(choices) > MAX_CHOICES or not all(choices):
+        raise OptionError(BAD_CHOICES)
+    return choices

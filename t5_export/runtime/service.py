@@ -1,0 +1,81 @@
+"""What a server asks of a model: requests that run in the background, and can be watched and cancelled."""
+
+import abc
+import concurrent.futures
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .interface import Arrays, Signature
+from .options import Policy
+
+
+class DeadlineExceeded(TimeoutError):
+    """The request's deadline passed before it was answered."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Token:
+    id: int
+    text: str  # What it adds to the output. Empty for an end token, and while a character is incomplete.
+    log_prob: float
+    is_special: bool
+    is_last: bool
+
+
+# Takes a row's number and its next token, on the model's own thread, so it must be quick. Returning
+# True ends that row there, as a stop sequence does. A search or several samples report their best
+# output's tokens all at once, at the end.
+Listener = Callable[[int, Token], bool | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Usage:
+    """Of one row."""
+
+    input_tokens: int
+    output_tokens: int = 0
+    was_cut: bool = False  # The input was longer than max_input_length.
+    has_unknown: bool = False  # The input has characters that the vocabulary lacks.
+    hit_limit: bool = False  # The best output ran into the length limit.
+
+
+@dataclasses.dataclass(frozen=True)
+class Reply:
+    outputs: Arrays
+    usage: tuple[Usage, ...] = ()  # One for each row, or none where the model does not tell.
+    first_token_time: float | None = None  # By time.monotonic().
+
+
+@dataclasses.dataclass(frozen=True)
+class Activity:
+    waiting_rows: int
+    slots_in_use: int
+    stalled_seconds: float  # How long the present step has been running; 0 when there is no work.
+
+
+class Service(abc.ABC):
+    signatures: Mapping[str, Signature]
+    policy: Policy | None  # The export's defaults and limits, where they are known.
+
+    @abc.abstractmethod
+    def submit(
+        self,
+        signature: str,
+        inputs: Mapping[str, Any],
+        *,
+        deadline: float | None = None,
+        listener: Listener | None = None,
+    ) -> "concurrent.futures.Future[Reply]":
+        """Tokenizes and queues a request. Cancelling the future stops the work, at any time.
+
+        A request that is at fault raises ValueError, here or from the future. `deadline` is by
+        time.monotonic(). `listener` is for `generate`.
+        """
+
+    @abc.abstractmethod
+    def activity(self) -> Activity: ...
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Cancels whatever is left, and frees the model."""
