@@ -100,7 +100,7 @@ class Tokenizer:
         self._pieces = _processor(vocabulary.sentencepiece_model)
         self._normalizer = _processor(vocabulary.normalizer)
 
-    def encode(self, text: str | bytes, max_length: int) -> tuple[list[int], bool]:
+    def encode(self, text: str | bytes, max_length: int, is_target: bool = False) -> tuple[list[int], bool]:
         """Returns ids that end with the end token, and whether the text was cut to fit."""
         raw = text.encode(errors="replace") if isinstance(text, str) else text
         kept = raw[: bytes_read(max_length)]

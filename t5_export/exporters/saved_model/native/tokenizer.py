@@ -34,7 +34,9 @@ class GraphTokenizer:
             if vocabulary.stages:
                 self._piece_ids = tf.constant(tokenizer.piece_ids)
 
-    def encode(self, texts: tf.Tensor, max_length: int) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def encode(
+        self, texts: tf.Tensor, max_length: int, is_target: bool = False
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Ids [batch, longest], zero-padded and ending in the end token; their counts; which were cut."""
         kept = tf.strings.substr(texts, 0, bytes_read(max_length))
         ids, splits = self._flat_ids(kept)
