@@ -39,6 +39,7 @@ EVERYWHERE = [
     "mesh-tensorflow==0.1.21",
     "ml-dtypes>=0.3",
     "onnxruntime>=1.22",
+    "prometheus-client>=0.17",
     "psutil>=5.9",
     "safetensors>=0.4",
     "setuptools<81",  # tensorflow_hub imports pkg_resources.
@@ -71,6 +72,7 @@ setup(
             "mypy",
             "nbclient",
             "nvidia-pytriton==0.7.0; python_version < '3.12' and sys_platform == 'linux'",
+            "openai",
             "peft",
             "playwright",
             "pytest",

@@ -11,6 +11,7 @@ ELMO_MIX = f"{names.EXTRA_ASSETS}/elmo_mix.json"
 RUNTIME_PACKAGE = "t5_runtime"
 REQUIREMENTS = "requirements.txt"
 DOCKERFILE = "Dockerfile"
+DOCKERIGNORE = ".dockerignore"
 TRITON_CONFIG = "config.pbtxt"
 TRITON_BACKEND = "model.py"
 # A version is taken for whole once one of these is there, so on an object store they go last.

@@ -48,6 +48,8 @@ print(json.dumps(OnnxT5(".").predict({PROMPTS}, beam_size=2)))
         "numpy",
         "onnxruntime",
         "sentencepiece",
+        "aiohttp",
+        "prometheus-client",
     ]
 
 

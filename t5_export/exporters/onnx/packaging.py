@@ -1,0 +1,46 @@
+"""Makes an ONNX export self-contained: its runtime, what that needs, and an image that serves it."""
+
+import os
+import pathlib
+
+from t5_export import runtime
+from t5_export.artifacts import layout
+from t5_export.system import files
+
+_TO_RUN = ("numpy>=1.24", "onnxruntime>=1.22", "sentencepiece>=0.2")
+_TO_SERVE = ("aiohttp>=3.9", "prometheus-client>=0.17")
+
+_DOCKERFILE = """\
+# Serves this export on port 8501, or as Vertex AI's AIP_* variables say:
+#   docker build -t my-model . && docker run --rm -p 8501:8501 my-model [FLAGS]
+FROM python:3.12-slim
+ENV PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1 ORT_DISABLE_TELEMETRY=1
+WORKDIR /model
+COPY requirements.txt .
+RUN pip install --no-cache-dir -r requirements.txt
+COPY --chown=65532:65532 . .
+USER 65532:65532
+EXPOSE 8501
+HEALTHCHECK --interval=15s --timeout=10s --start-period=120s CMD ["python", "-I", "t5_runtime/server/probe.py"]
+ENTRYPOINT ["python", "-m", "t5_runtime.serve", "--host=0.0.0.0", "--request_timeout=60"]
+"""  # noqa: E501
+_DOCKERIGNORE = "**/__pycache__\n.venv\nvenv\n"
+
+
+def requirements(with_server: bool = True) -> list[str]:
+    """The lines of requirements.txt. Another server, such as Triton, needs only those of the model."""
+    return [*_TO_RUN, *_TO_SERVE] if with_server else [*_TO_RUN]
+
+
+def add_runtime(directory: str) -> None:
+    source = os.path.dirname(runtime.__file__)
+    for name in files.walk(source):
+        if "__pycache__" not in name:
+            files.copy(os.path.join(source, name), os.path.join(directory, layout.RUNTIME_PACKAGE, name))
+    texts = {
+        layout.REQUIREMENTS: "".join(f"{line}\n" for line in requirements()),
+        layout.DOCKERFILE: _DOCKERFILE,
+        layout.DOCKERIGNORE: _DOCKERIGNORE,
+    }
+    for name, text in texts.items():
+        pathlib.Path(directory, name).write_text(text, "utf-8")
