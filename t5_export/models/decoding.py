@@ -64,7 +64,7 @@ def overlay(chosen: Decoding, fallback: Decoding) -> Decoding:
     return Decoding(**(inherited | given(chosen)))
 
 
-def resolve(decoding: Decoding) -> Policy:
+def resolve(decoding: Decoding, max_positions: int | None = None) -> Policy:
     """Fills the remaining gaps with the built-in defaults and checks the whole."""
     fixed = given(decoding)
     per_row = {name: fixed.pop(name) for name in OPTION_NAMES if name in fixed}
@@ -73,7 +73,7 @@ def resolve(decoding: Decoding) -> Policy:
             raise InputError(f"{name} must be a whole number from {low} to {high}, not {fixed[name]!r}.")
     if "choices" in fixed:
         fixed["choices"] = _checked_choices(fixed["choices"])
-    policy = Policy(**fixed)
+    policy = Policy(**(_fitting(decoding, max_positions) if max_positions else {}) | fixed)
     if not isinstance(policy.clean_up_spaces, bool):
         raise InputError(f"clean_up_spaces must be True or False, not {policy.clean_up_spaces!r}.")
     if policy.beam_scoring not in _DEFAULT_LENGTH_PENALTY:
@@ -93,6 +93,21 @@ def resolve(decoding: Decoding) -> Policy:
         return dataclasses.replace(policy, defaults=policy.options(built_in | per_row))
     except OptionError as error:
         raise InputError(f"{error}.") from error
+
+
+def _fitting(decoding: Decoding, max_positions: int) -> dict[str, int]:
+    """The default limits of a model that has a table of positions. Refuses lengths beyond the table."""
+    for name in ("max_input_length", "max_decode_length", "min_decode_length", "decode_length_limit"):
+        length = getattr(decoding, name)
+        if isinstance(length, int | float) and length > max_positions:
+            raise InputError(
+                f"{name} is {length}, but the model has positions for only {max_positions} tokens.\n"
+                f"Choose at most {max_positions}."
+            )
+    return {
+        "max_input_length": min(max_positions, MAX_LENGTH),
+        "decode_length_limit": min(max_positions, Policy.decode_length_limit),
+    }
 
 
 def _checked_choices(choices: object) -> tuple[str, ...]:

@@ -10,8 +10,8 @@ from t5_export.models import decoding as decoding_rules
 from t5_export.models.architecture import Architecture
 from t5_export.models.base import Model, Shape
 from t5_export.models.decoding import Decoding
-from t5_export.runtime.options import Policy
-from t5_export.runtime.tokenizer import Vocabulary
+from t5_export.runtime.options import MAX_LENGTH, Policy
+from t5_export.runtime.tokenizer import Tokenizer, Vocabulary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,15 +36,26 @@ class TextModel(Model):
     vocabulary: Vocabulary
     decoding: Decoding  # Starts as the source's own settings, which never include sampling.
     mesh: MeshRecipe | None
+    # An oracle reads the source's settings by itself. It is told only what the user chose, and which of
+    # the source's settings the user was told are not applied.
+    chosen: Decoding = dataclasses.field(default=Decoding(), kw_only=True)
+    declined_settings: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
+
+    @property
+    def max_positions(self) -> int | None:
+        return None
 
     @property
     def policy(self) -> Policy:
-        return decoding_rules.resolve(self.decoding)
+        return decoding_rules.resolve(self.decoding, self.max_positions)
 
     def with_decoding(self, decoding: Decoding) -> Self:
         combined = decoding_rules.overlay(decoding, self.decoding)
-        decoding_rules.resolve(combined)
-        return dataclasses.replace(self, decoding=combined)
+        model = dataclasses.replace(
+            self, decoding=combined, chosen=decoding_rules.overlay(decoding, self.chosen)
+        )
+        _require_room_for_input(model.policy, self.vocabulary)
+        return model
 
     def describe(self) -> dict[str, Any]:
         pieces = self.vocabulary.sentencepiece_model or b""
@@ -66,6 +77,10 @@ class Seq2SeqModel(TextModel):
 
     architecture: Architecture
 
+    @property
+    def max_positions(self) -> int | None:
+        return self.architecture.max_positions
+
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"architecture": dataclasses.asdict(self.architecture)}
 
@@ -76,6 +91,17 @@ class MeshOnlyModel(TextModel):
 
     mesh: MeshRecipe
     reason: str  # Such as "it has talking heads".
+
+
+def _require_room_for_input(policy: Policy, vocabulary: Vocabulary) -> None:
+    # A prefix's last space usually becomes part of the input's first token.
+    taken = len(Tokenizer(vocabulary).encode(policy.prefix.rstrip(" "), MAX_LENGTH)[0])
+    if taken >= policy.max_input_length:
+        what = "the prefix and the special tokens" if policy.prefix else "the special tokens"
+        raise InputError(
+            f"{what} take {taken} tokens and max_input_length is {policy.max_input_length}, so the model "
+            "would never see its input.\nRaise --max_input_length, or shorten --prefix."
+        )
 
 
 def require_seq2seq(model: Model) -> Seq2SeqModel:

@@ -1,6 +1,8 @@
 """Typed access to a checkpoint's JSON configs."""
 
 import math
+import re
+from collections.abc import Iterable
 from typing import Any
 
 from t5_export.errors import InputError
@@ -14,6 +16,20 @@ class Settings:
         self.path = path
         values = files.read_json(path) if values is None else values
         self.values = {key: value for key, value in values.items() if value is not None}
+        self.written_keys = frozenset(values)
+        self.taken: set[str] = set()
+
+    def take(self, key: str, default: Any = None) -> Any:
+        """The value as it is. The key then counts as accounted for."""
+        self.taken.add(key)
+        return self.values.get(key, default)
+
+    def report_unknown(self, harmless: Iterable[str], notes: list[str]) -> None:
+        """Names the keys that nobody took and that match none of the `harmless` patterns."""
+        pattern = re.compile("|".join(harmless))
+        left = sorted(self.values.keys() & self.written_keys - self.taken)
+        if unknown := [key for key in left if not pattern.fullmatch(key)]:
+            notes.append(f"{self.path} sets {', '.join(unknown)}, which the export does not know or apply.")
 
     def require(self, *keys: str) -> None:
         if missing := [key for key in keys if key not in self.values]:
@@ -37,19 +53,19 @@ class Settings:
         return value and int(value)
 
     def number(self, key: str, default: Any = None) -> Any:
-        value = self.values.get(key, default)
+        value = self.take(key, default)
         if key in self.values and (type(value) not in (int, float) or not abs(value) < math.inf):
             raise self.refuse(key, "a number, without quotes")
         return value
 
     def flag(self, key: str, default: Any = None) -> Any:
-        value = self.values.get(key, default)
+        value = self.take(key, default)
         if key in self.values and value not in (True, False):
             raise self.refuse(key, "true or false, without quotes")
         return value if value is None else bool(value)
 
     def text(self, key: str, default: Any = None) -> Any:
-        value = self.values.get(key, default)
+        value = self.take(key, default)
         if key in self.values and not isinstance(value, str):
             raise self.refuse(key, "text")
         return value

@@ -12,7 +12,7 @@ from t5_export.models.base import LazyTensor
 from t5_export.sources.formats.folder import Folder
 from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.huggingface import weights as hf_weights
-from t5_export.sources.huggingface.weights import EMBEDDING, HEAD, Tensors
+from t5_export.sources.huggingface.families.family import EMBEDDING, HEAD, Tensors
 
 CONFIG_NAME = "adapter_config.json"
 FILE_NAMES = ("adapter_model.safetensors", "adapter_model.bin")

@@ -1,5 +1,6 @@
 """Reads a model that transformers or PEFT saved, from a directory or the hub, using neither of them."""
 
+import dataclasses
 import os
 import re
 
@@ -10,12 +11,11 @@ from t5_export.models.text import Seq2SeqModel
 from t5_export.runtime.tokenizer import Vocabulary
 from t5_export.sources.formats import hub
 from t5_export.sources.formats.folder import Folder
-from t5_export.sources.huggingface import config as hf_config
-from t5_export.sources.huggingface import lora
+from t5_export.sources.huggingface import generation, lora
 from t5_export.sources.huggingface import weights as hf_weights
 from t5_export.sources.huggingface.config import Config
+from t5_export.sources.huggingface.families.family import EMBEDDING, HEAD, Tensors
 from t5_export.sources.huggingface.tokenizers import reader as hf_vocabulary
-from t5_export.sources.huggingface.weights import EMBEDDING, HEAD, Tensors
 from t5_export.sources.request import SourceRequest
 from t5_export.system import files
 
@@ -60,12 +60,14 @@ def read(request: SourceRequest) -> Seq2SeqModel:
             notes.append(
                 "Only the T5 encoder is exported: the other modules in modules.json are not applied."
             )
-    neutral = hf_weights.to_neutral(tensors, architecture, overlay or base.name)
+    neutral = hf_weights.to_neutral(tensors, config.family, architecture, overlay or base.name)
 
     folders = [folder for folder in (overlay_folder, base) if folder]
     vocabulary, vocabulary_location = _vocabulary(request, folders, config, notes)
     tensor_checks.check_vocabulary_fits(vocabulary, architecture.vocab_size, vocabulary_location)
-    decoding = hf_config.decoding(base, config, notes)
+    inherited = generation.read(base, config, architecture, vocabulary.special, notes)
+    vocabulary = dataclasses.replace(vocabulary, special=inherited.special)
+    config.report_the_rest(notes)
     used = [path for folder in folders for path in folder.found]
     used += [path for path in (overlay, request.vocabulary) if path and _is_file(path)]
     source = Source(
@@ -78,7 +80,15 @@ def read(request: SourceRequest) -> Seq2SeqModel:
         notes=tuple(notes),
         vocabulary=vocabulary_location,
     )
-    return Seq2SeqModel(source, neutral, vocabulary, decoding, mesh=None, architecture=architecture)
+    return Seq2SeqModel(
+        source,
+        neutral,
+        vocabulary,
+        inherited.decoding,
+        mesh=None,
+        architecture=architecture,
+        declined_settings=inherited.declined,
+    )
 
 
 def _is_file(path: str) -> bool:
@@ -146,7 +156,9 @@ def _tensors(base: Folder, config: Config, overlay: str | None, folder: Folder |
     else:
         tensors = hf_weights.read_folder(base if adapter or not folder else folder)
     where = overlay if overlay and not adapter else base.name
-    tensors = hf_weights.without_copies(hf_weights.without_prefix(tensors, where), config.says_tied)
+    tensors = hf_weights.without_copies(
+        hf_weights.without_prefix(tensors, config.family, where), config.says_tied
+    )
     if adapter:
         scaled = config.flag("scale_decoder_outputs", config.says_tied and HEAD not in tensors)
         # A head that was trained apart from a tied model's embedding still gets that model's scaled input.

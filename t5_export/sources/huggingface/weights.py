@@ -3,21 +3,18 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from t5_export.errors import InputError
 from t5_export.models import tensor_checks
-from t5_export.models.architecture import Architecture, TensorSpec
-from t5_export.models.base import LazyTensor
+from t5_export.models.architecture import Architecture, Role
+from t5_export.models.base import LazyTensor, Shape
 from t5_export.sources.formats import safetensors_file, torch_file
 from t5_export.sources.formats.folder import Folder, first_bytes, refuse_lfs_pointer
+from t5_export.sources.huggingface.families.family import EMBEDDING, HEAD, Family, Stored, Tensors
 
-Tensors = dict[str, LazyTensor]
-
-EMBEDDING, HEAD = "shared.weight", "lm_head.weight"
-FIRST_QUERY = "encoder.block.0.layer.0.SelfAttention.q.weight"
 # In transformers' order of preference.
 INDEX_NAMES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 FILE_NAMES = (
@@ -27,8 +24,6 @@ FILE_NAMES = (
     "pytorch_model.bin.index.json",
 )
 _EMBEDDING_ALIASES = (EMBEDDING, "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
-# Early conversions hold this tensor, which T5 has never used.
-_UNUSED = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 # What DataParallel, torch.compile, and FSDP's and PEFT's wrappers put into the middle of a name.
 _WRAPPERS = re.compile(r"(?<=\.)(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
@@ -71,10 +66,12 @@ def _shards(folder: Folder, index: str) -> list[str]:
     return shards
 
 
-def without_prefix(tensors: Tensors, where: str) -> Tensors:
+def without_prefix(tensors: Tensors, family: Family, where: str) -> Tensors:
     """Drops what the modules around the model, such as `module.` or `model.`, put before each name."""
     tensors = {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
-    prefixes = [name.removesuffix(FIRST_QUERY) for name in tensors if name.endswith(FIRST_QUERY)]
+    prefixes = [
+        name.removesuffix(family.first_query) for name in tensors if name.endswith(family.first_query)
+    ]
     if len(prefixes) > 1:
         raise InputError(
             f"{where} holds several models, under {' and '.join(map(repr, prefixes))}.\n"
@@ -87,10 +84,15 @@ def without_prefix(tensors: Tensors, where: str) -> Tensors:
         )
     if not prefixes:
         raise InputError(
-            f"{where} does not hold a T5: it has {', '.join(list(tensors)[:3]) or 'no tensors'} "
-            f"but no {FIRST_QUERY}.\nGive the weights of a T5, mT5, UMT5 or ByT5 model."
+            f"{where} does not hold a {family.title}: it has {', '.join(list(tensors)[:3]) or 'no tensors'} "
+            f"but no {family.first_query}.\nGive the weights of the model that config.json describes."
         )
-    return {name.removeprefix(prefixes[0]): tensor for name, tensor in tensors.items()}
+    # BART and its relatives keep their stacks in `model`, and their head beside it.
+    inner, outer = prefixes[0], prefixes[0].removesuffix("model.")
+    tensors = {
+        name.removeprefix(inner if name.startswith(inner) else outer): x for name, x in tensors.items()
+    }
+    return {name: tensor for name, tensor in tensors.items() if name not in family.unused_tensors}
 
 
 def same_values(first: LazyTensor, second: LazyTensor) -> bool:
@@ -101,7 +103,7 @@ def same_values(first: LazyTensor, second: LazyTensor) -> bool:
 
 def without_copies(tensors: Tensors, tied: bool) -> Tensors:
     """Keeps one embedding table, whichever of its names a file uses, and a head only if it is its own."""
-    tensors = {name: tensor for name, tensor in tensors.items() if name != _UNUSED}
+    tensors = dict(tensors)
     tables = [tensors.pop(name) for name in _EMBEDDING_ALIASES if name in tensors]
     if not tables and tied and HEAD in tensors:
         tables = [tensors.pop(HEAD)]
@@ -110,7 +112,7 @@ def without_copies(tensors: Tensors, tied: bool) -> Tensors:
     for other in tables[1:]:
         if not same_values(tables[0], other):
             raise InputError(
-                f"{other.label} differs from {tables[0].label}, and T5 has one embedding table.\n"
+                f"{other.label} differs from {tables[0].label}, and an export has one embedding table.\n"
                 "Export a checkpoint whose encoder and decoder share their embedding."
             )
     if tied and HEAD in tensors and same_values(tables[0], tensors[HEAD]):
@@ -118,47 +120,37 @@ def without_copies(tensors: Tensors, tied: bool) -> Tensors:
     return tensors | {EMBEDDING: tables[0]}
 
 
-def _own_name(spec: TensorSpec, architecture: Architecture) -> tuple[str, bool]:
-    """transformers' name for a tensor, and whether it keeps that tensor transposed."""
-    stack, layer, block, part = spec.stack, spec.layer, spec.block, spec.part
-    if part in ("embedding", "lm_head"):
-        return EMBEDDING if part == "embedding" else HEAD, False
-    if block is None:
-        return f"{stack}.final_layer_norm.weight", False
-    index, module = {
-        "self_attention": (0, "SelfAttention"),
-        "cross_attention": (1, "EncDecAttention"),
-        "feed_forward": (2 if stack == "decoder" else 1, "DenseReluDense"),
-    }[block]
-    start = f"{stack}.block.{layer}.layer.{index}"
-    if part == "norm":
-        return f"{start}.layer_norm.weight", False
-    if part == "position_bias":
-        return f"{start}.{module}.relative_attention_bias.weight", False
-    part = {"wi": "wi_0", "wi_linear": "wi_1"}.get(part, part) if architecture.gated else part
-    return f"{start}.{module}.{part}.weight", True
-
-
 @dataclasses.dataclass(frozen=True)
-class _Transposed:
-    load: Callable[[], np.ndarray]
+class _Converted:
+    original: LazyTensor | None
+    stored: Stored
+    shape: Shape
 
     def __call__(self) -> np.ndarray:
-        return np.ascontiguousarray(self.load().T)
+        stored = self.stored
+        if self.original is None:
+            assert stored.if_absent
+            return stored.if_absent(self.shape)
+        values = self.original.load()[stored.unused_rows :]
+        if stored.scale != 1:
+            values = np.asarray(values, np.float32) * np.float32(stored.scale)
+        return np.ascontiguousarray(values.T if stored.transposed else values).reshape(self.shape)
 
 
-def to_neutral(tensors: Mapping[str, LazyTensor], architecture: Architecture, where: str) -> Tensors:
-    shapes = architecture.tensor_shapes()
-    own_names = {name: _own_name(spec, architecture) for name, spec in architecture.tensors().items()}
+def to_neutral(
+    tensors: Mapping[str, LazyTensor], family: Family, architecture: Architecture, where: str
+) -> Tensors:
+    specs = {name: spec for name, spec in architecture.tensors().items() if spec.role is not Role.POOLING}
+    places = {name: family.stored(spec, architecture) for name, spec in specs.items()}
     tensor_checks.check_tensors(
         where,
-        {own: shapes[name][::-1] if flipped else shapes[name] for name, (own, flipped) in own_names.items()},
+        {x.name: x.shape for x in places.values() if x.name in tensors or not x.if_absent},
         {name: tensor.shape for name, tensor in tensors.items()},
         "Check that config.json and the weights are of the same model, and that all of it was saved.",
     )
-    return {
-        name: LazyTensor(tensors[own].label, shapes[name], _Transposed(tensors[own].load))
-        if flipped
-        else tensors[own]
-        for name, (own, flipped) in own_names.items()
-    }
+    neutral = {}
+    for name, stored in places.items():
+        original, shape = tensors.get(stored.name), specs[name].shape
+        label = original.label if original else stored.name
+        neutral[name] = LazyTensor(label, shape, _Converted(original, stored, shape))
+    return neutral

@@ -134,8 +134,8 @@ def test_a_missing_decoder_does_not_make_an_encoder(directory):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, "a 'bert' model, not a T5"),
-        ({"model_type": "longt5"}, "not a T5"),
+        ({"model_type": "bert"}, "a 'bert' model, which cannot be exported"),
+        ({"model_type": "longt5"}, "These can: T5.*BART, Pegasus and Marian"),
         ({"architectures": ["T5ForSequenceClassification"]}, "head for SequenceClassification"),
         ({"quantization_config": {}}, "quantized already"),
         ({"num_layers": 1}, "left over: encoder.block.1"),
@@ -143,8 +143,7 @@ def test_a_missing_decoder_does_not_make_an_encoder(directory):
         ({"d_kv": "8"}, "d_kv must be a number"),
         ({"tie_word_embeddings": "false"}, "true or false"),
         ({"dense_act_fn": "mish"}, "activation 'mish'"),
-        ({"eos_token_id": 2}, "eos_token_id to 2"),
-        ({"decoder_start_token_id": 259}, "decoder_start_token_id to 259"),
+        ({"pruned_heads": {"0": [1]}}, "heads are pruned"),
     ],
 )
 def test_a_config_that_cannot_be_followed_is_refused(directory, changes, message):
@@ -172,13 +171,13 @@ def test_transformers_5_says_separately_whether_logits_are_scaled(directory, sca
 
 def test_decoding_comes_from_the_generation_config_but_never_samples(directory):
     settings = {"num_beams": 3, "max_length": 41, "min_length": 6, "early_stopping": "never", "top_k": 5}
-    edit_json(directory / "generation_config.json", do_sample=True, bad_words_ids=[[7]], **settings)
+    edit_json(directory / "generation_config.json", do_sample=True, sequence_bias=[[[7], 1.0]], **settings)
     model = read(directory)
     found = model.policy.defaults
     assert (found.beam_size, found.min_decode_length, found.max_decode_length) == (3, 5, 40)
     assert (found.early_stopping, found.temperature, found.top_k) == (2, 0, 0)
     assert "sampling" in model.source.notes[0]
-    assert "bad_words_ids" in model.source.notes[1]
+    assert "sequence_bias" in model.source.notes[1]
 
 
 def test_an_old_config_holds_the_decoding_and_its_default_length_is_not_inherited(directory):

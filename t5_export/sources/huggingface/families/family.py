@@ -1,0 +1,80 @@
+"""What a family of models has to say for itself."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from t5_export.errors import InputError
+from t5_export.models.architecture import Architecture, TensorSpec
+from t5_export.models.base import LazyTensor, Shape
+from t5_export.sources.formats.json_settings import Settings
+
+Tensors = dict[str, LazyTensor]
+
+EMBEDDING, HEAD = "shared.weight", "lm_head.weight"
+_ACTIVATIONS = {
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_accurate"), "gelu_tanh"),
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    "relu": "relu",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """Where transformers keeps a tensor, and what turns it into the neutral one."""
+
+    name: str
+    shape: Shape
+    transposed: bool = False
+    scale: float = 1.0
+    unused_rows: int = 0  # At its start.
+    if_absent: Callable[[Shape], np.ndarray] | None = None  # For what transformers makes anew as it loads.
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    title: str
+    first_query: str  # A tensor's name, by which the model is found inside whatever wraps it.
+    defaults: Mapping[str, Any]  # Those of transformers' config class that the shapes cannot show.
+    architecture: Callable[[Settings, Tensors, list[str]], Architecture]
+    stored: Callable[[TensorSpec, Architecture], Stored]
+    unused_tensors: tuple[str, ...] = ()
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Other names of config keys.
+    unread_keys: tuple[str, ...] = ()  # Old configs have them, and transformers does not look at them.
+
+
+def activation(config: Settings, name: str) -> str:
+    if name not in _ACTIVATIONS:
+        raise InputError(
+            f"{config.path} names the activation {name!r}, which cannot be exported.\n"
+            f"Those that can are {', '.join(sorted(_ACTIVATIONS))}."
+        )
+    return _ACTIVATIONS[name]
+
+
+def matrix_shape(tensors: Tensors, name: str, fallback: tuple[int, int]) -> Shape:
+    found = tensors[name].shape if name in tensors else ()
+    return found if len(found) == 2 and all(found) else fallback
+
+
+def layer_count(tensors: Tensors, start: str) -> int:
+    return len({name.removeprefix(start).partition(".")[0] for name in tensors if name.startswith(start)})
+
+
+def is_tied(config: Settings, tensors: Tensors, notes: list[str]) -> bool:
+    """A head that only copies the embedding has been dropped by now, so one that is left is its own."""
+    says_tied = config.flag("tie_word_embeddings")
+    if says_tied and HEAD in tensors and not is_from_version_5(config):
+        notes.append(
+            "The config ties the output projection to the embedding, but the weights hold an "
+            "lm_head that differs from it. That lm_head is exported, as an untied model's is."
+        )
+    return says_tied and HEAD not in tensors
+
+
+def is_from_version_5(config: Settings) -> bool:
+    major = str(config.take("transformers_version", "")).partition(".")[0]
+    return major.isdecimal() and int(major) >= 5
