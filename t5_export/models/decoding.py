@@ -95,7 +95,7 @@ def resolve(decoding: Decoding, max_positions: int | None = None) -> Policy:
         raise InputError(f"{error}.") from error
 
 
-def _fitting(decoding: Decoding, max_positions: int) -> dict[str, int]:
+def _fitting(decoding: Decoding, max_positions: int) -> dict:
     """The default limits of a model that has a table of positions. Refuses lengths beyond the table."""
     for name in ("max_input_length", "max_decode_length", "min_decode_length", "decode_length_limit"):
         length = getattr(decoding, name)

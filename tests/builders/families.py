@@ -8,7 +8,7 @@ import io
 import json
 from pathlib import Path
 
-from tests.builders.huggingface import CORPUS, sentencepiece_model
+from tests.builders.huggingface import CORPUS, PROMPTS, sentencepiece_model
 
 POSITIONS = 256
 SIZES = {
@@ -77,7 +77,6 @@ def lively_model(network_class, tokenizer, seed=0, **settings):
     torch.manual_seed(seed)
     config = network_class.config_class(**(SIZES | {"vocab_size": len(tokenizer)} | settings))
     model = network_class(config).eval()
-    shrink = 3 if config.scale_embedding else 1  # Or the last token would drown the input.
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if not weight.requires_grad:  # Sinusoids.
@@ -88,33 +87,41 @@ def lively_model(network_class, tokenizer, seed=0, **settings):
             elif "norm" in name:
                 weight.mul_(0.1).add_(1)
             elif "shared" in name or "embed_" in name or "lm_head" in name:
-                weight.mul_(0.4 / shrink)
+                weight.mul_(0.4)
             else:
-                weight.mul_((2 if "encoder_attn" in name else 1) * weight.shape[1] ** -0.5)
+                weight.mul_(_gain(name, config) * weight.shape[1] ** -0.5)
         decoder = model.model.decoder
         last_norm = getattr(decoder, "layer_norm", decoder.layers[-1].final_layer_norm).weight
-        last_norm.mul_(
-            shrink * torch.randn_like(last_norm).sign()
-        )  # Or a tied model would repeat its last token.
+        last_norm.mul_(torch.randn_like(last_norm).sign())  # Or a tied model would repeat its last token.
         _make_it_end(model, tokenizer, torch)
     return model
+
+
+def _gain(name, config):
+    """A strong feed-forward layer keeps the output from circling."""
+    if "fc2" in name:
+        return 4
+    return 2 if "encoder_attn.out_proj" in name and not config.scale_embedding else 1
 
 
 def _make_it_end(model, tokenizer, torch):
     """Takes away the tokens that would win whatever the input, and lets the end token win now and then."""
     size, end = model.config.vocab_size, tokenizer.eos_token_id
     texts = tokenizer(
-        CORPUS.splitlines() * 8, max_length=16, truncation=True, padding=True, return_tensors="pt"
+        [*CORPUS.splitlines(), *PROMPTS], max_length=64, truncation=True, padding=True, return_tensors="pt"
     )
-    outputs = torch.randint(size, (len(texts.input_ids), 12))
+    outputs = torch.randint(size, (len(texts.input_ids), 40))
     outputs[:, 0] = model.config.decoder_start_token_id
     logits = model(**texts, decoder_input_ids=outputs).logits.flatten(0, 1)
     bias = -logits.mean(0)
     written = set(tokenizer(CORPUS).input_ids) - set(tokenizer.all_special_ids)
     bias[[token for token in range(size) if token not in written]] -= 5  # They make dull or broken text.
-    logits += bias
-    bias[end] += (logits.amax(1) - logits[:, end]).quantile(0.12)
     model.final_logits_bias.copy_(bias)
+    steps = model.generate(
+        **texts, min_new_tokens=12, max_new_tokens=12, output_logits=True, return_dict_in_generate=True
+    )
+    logits = torch.stack(steps.logits[2:], 1)
+    model.final_logits_bias[0, end] += (logits.amax(-1) - logits[..., end]).amin(1).quantile(0.6) + 0.01
 
 
 def _save(directory, class_name, make_tokenizer, settings_for, overrides):

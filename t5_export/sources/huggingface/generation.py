@@ -115,6 +115,8 @@ def _settings_in_force(folder: Folder, config: Config, notes: list[str]) -> Sett
     # A config class's own default, such as BART's forced end token, is no sign of an edit.
     edited = [key for key in in_config if config.values[key] != config.family.defaults.get(key)]
     is_newer = any(key not in _YOUNGER_THAN_CONFIG for key in edited) and not is_from_version_5(config)
+    winner: Settings
+    loser: Settings
     if own.flag("_from_model_config") and is_newer:
         winner, loser = config, own
         overruled = _changed(own, every_setting)
