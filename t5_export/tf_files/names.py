@@ -14,3 +14,8 @@ WARM_UP_REQUESTS = f"{EXTRA_ASSETS}/tf_serving_warmup_requests"
 def graph_in(directory: str) -> str | None:
     """The name of its graph file, if the directory is a SavedModel."""
     return next((name for name in GRAPHS if files.exists(os.path.join(directory, name))), None)
+
+
+# Under SavedModelExporter.row_errors, these signatures report a bad row in an output of this name.
+ROW_ERROR = "error"
+ROW_ERROR_SIGNATURES = ("generate", "rank", "score")

@@ -12,6 +12,7 @@ from tensorflow.python.saved_model import loader_impl
 from t5_export.errors import InputError
 from t5_export.runtime.interface import Arrays, LoadedExport
 from t5_export.runtime.options import OptionError
+from t5_export.tf_files.names import ROW_ERROR, ROW_ERROR_SIGNATURES
 from t5_export.tf_files.signatures import definitions_of, signatures_of
 
 with warnings.catch_warnings(action="ignore"):
@@ -53,9 +54,12 @@ class SavedModelSession(LoadedExport):
             )
         fetches = {name: definition.outputs[name].name for name in self.signatures[signature].outputs}
         try:
-            return {name: np.asarray(value) for name, value in self._session.run(fetches, feeds).items()}
+            outputs = {name: np.asarray(value) for name, value in self._session.run(fetches, feeds).items()}
         except tf.errors.InvalidArgumentError as error:
             raise OptionError(_cause(error)) from None
+        if signature in ROW_ERROR_SIGNATURES and (errors := [x for x in outputs.get(ROW_ERROR, ()) if x]):
+            raise OptionError(errors[0].decode())
+        return outputs
 
 
 def _to_bytes(texts: np.ndarray) -> np.ndarray:

@@ -78,11 +78,20 @@ class EstimatorExporter(Exporter):
         return Plan((EstimatorWriter(model, self.instance_key, self.batch_size, self.score),))
 
 
+def refuse_choices(model: TextModel) -> None:
+    if model.policy.choices:
+        raise InputError(f"Mesh-TF's estimator cannot rank, which --choice asks for.\n{_fix(model)}")
+
+
 def _check_decoding(model: TextModel) -> None:
+    refuse_choices(model)
     if settings := beyond_mesh(model, model.policy.defaults):
-        fix = (
-            "Leave that out."
-            if isinstance(model, MeshOnlyModel)
-            else "Leave that out, or use --engine=native."
+        raise InputError(
+            f"Mesh-TF's estimator cannot decode this model with {', '.join(settings)}.\n{_fix(model)}"
         )
-        raise InputError(f"Mesh-TF's estimator cannot decode this model with {', '.join(settings)}.\n{fix}")
+
+
+def _fix(model: TextModel) -> str:
+    if isinstance(model, MeshOnlyModel):
+        return "Leave that out."
+    return "Leave that out, or use --engine=native."

@@ -6,7 +6,7 @@ from typing import ClassVar
 from t5_export import quantization
 from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter, Plan, Writer
-from t5_export.exporters.saved_model.estimator import EstimatorWriter
+from t5_export.exporters.saved_model.estimator import EstimatorWriter, refuse_choices
 from t5_export.exporters.saved_model.writer import SavedModelWriter
 from t5_export.models.base import Model
 from t5_export.models.text import MeshOnlyModel, Seq2SeqModel, TextModel, require_seq2seq
@@ -20,12 +20,13 @@ class NativeWriter(SavedModelWriter):
     model: Seq2SeqModel
     precision: Precision
     instance_key: bool
+    row_errors: bool = False
 
     def write_graph(self, directory: str) -> tuple[str, ...]:
         from t5_export.exporters.saved_model.native import saving
 
         kept = quantization.matrices_kept_in_float(self.model, self.precision)
-        saving.save(self.model, directory, self.precision.bits, kept, self.instance_key)
+        saving.save(self.model, directory, self.precision.bits, kept, self.instance_key, self.row_errors)
         return quantization.notes_on(kept)
 
     def needs(self) -> tuple[int, int]:
@@ -41,6 +42,8 @@ class SavedModelExporter(Exporter):
     engine: str = "auto"
     quantize: str = "none"
     instance_key: bool = False
+    # A bad row gets an `error` output instead of failing its request, and so a server's whole batch.
+    row_errors: bool = False
 
     def plan(self, model: Model) -> Plan:
         assert isinstance(model, TextModel)
@@ -51,10 +54,14 @@ class SavedModelExporter(Exporter):
         attempts = quantization.attempts(self.quantize)
         is_quantized = attempts[0].bits is not None
         estimator: tuple[Writer, ...] = ()
-        if self.engine == "auto" and model.mesh and not is_quantized:
+        if self.engine == "auto" and model.mesh and not is_quantized and not model.policy.choices:
             estimator = (EstimatorWriter(model, instance_key=self.instance_key),)
+        if isinstance(model, MeshOnlyModel):
+            refuse_choices(model)
         if isinstance(model, MeshOnlyModel) and estimator:
             return Plan(estimator, (f"The estimator engine was used, because {model.reason}.",))
         model = require_seq2seq(model)
-        native = tuple(NativeWriter(model, precision, self.instance_key) for precision in attempts)
+        native = tuple(
+            NativeWriter(model, precision, self.instance_key, self.row_errors) for precision in attempts
+        )
         return Plan(native + estimator, is_quantized=is_quantized)

@@ -1,103 +1,118 @@
-"""Beam search, scored as Mesh-TF or as transformers scores it. `runtime/beam_search.py` is its twin."""
+"""Beam search, scored as Mesh-TF or as transformers scores it. The ONNX runtime has its twin."""
 
+import math
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from t5_export.exporters.saved_model.native import controls, loops
+from t5_export.exporters.saved_model.native import controls, faults, loops, token_rules
+from t5_export.exporters.saved_model.native.hypotheses import Hypotheses, for_each_copy
 from t5_export.exporters.saved_model.native.options import RowOptions
-from t5_export.exporters.saved_model.native.search import Hypotheses
 from t5_export.exporters.saved_model.native.transformer import KeysAndValues, Memory, Transformer
-from t5_export.runtime.options import NO_SCORE, Policy
-from t5_export.runtime.tokenizer import EOS_ID, PAD_ID
+from t5_export.runtime.options import Policy
+from t5_export.runtime.special_tokens import SpecialTokens
+
+_NONE = -math.inf  # The score of a beam that does not exist. With a length penalty, any other may be real.
 
 
 class _State(NamedTuple):
-    result: Hypotheses  # The finished ones, [rows, beams, ...], best first.
+    result: Hypotheses  # The finished ones, best first.
     done: tf.Tensor
-    alive: Hypotheses
+    alive_ids: tf.Tensor  # [rows, beams, length]
+    alive_scores: tf.Tensor
     cache: KeysAndValues  # [rows x beams, ...]
 
 
-def _best(hypotheses: Hypotheses, count: tf.Tensor) -> tuple[Hypotheses, tf.Tensor]:
-    scores, order = tf.math.top_k(hypotheses.scores, count)
-    return Hypotheses(tf.gather(hypotheses.ids, order, batch_dims=1), scores), order
-
-
 def beam_search(
-    transformer: Transformer, memory: Memory, input_lengths: tf.Tensor, options: RowOptions, policy: Policy
+    transformer: Transformer,
+    memory: Memory,
+    input_lengths: tf.Tensor,
+    options: RowOptions,
+    policy: Policy,
+    special: SpecialTokens,
 ) -> Hypotheses:
-    """All rows have one beam_size. Returns [rows, beam_size, ...]."""
+    """All rows have one beam_size, and get that many outputs."""
     rows, beams = tf.size(input_lengths), options.beam_size[0]
     vocab_size = transformer.architecture.vocab_size
+    # So many that enough go on even if every beam ends here, in every way that it can.
+    width = tf.minimum(max(2, 1 + len(special.stops)), vocab_size) * beams
     is_mesh = policy.beam_scoring == "mesh"
     if is_mesh:
-        own_limit = (
-            tf.cast(input_lengths, tf.float32) * policy.decode_length_multiplier
-            + policy.decode_length_constant
-        )
-        own_limit = tf.maximum(tf.cast(own_limit, tf.int32), options.min_decode_length + 1)
-        options = options._replace(max_decode_length=tf.minimum(options.max_decode_length, own_limit))
-
-    def length_penalty(length: tf.Tensor, options: RowOptions) -> tf.Tensor:
-        length = tf.cast(length, tf.float32)
-        return tf.pow((5 + length) / 6 if is_mesh else length, options.length_penalty)
-
-    def is_settled(
-        finished: tf.Tensor, best_alive: tf.Tensor, length: tf.Tensor, options: RowOptions
-    ) -> tf.Tensor:
-        exists = finished > NO_SCORE / 2
-        worst = tf.reduce_min(tf.where(exists, finished, 0.0), axis=1)
-        count = tf.reduce_sum(tf.cast(exists, tf.int32), axis=1)
-        if is_mesh:
-            return (count >= options.n_best) & (
-                worst > best_alive / length_penalty(options.max_decode_length, options)
-            )
-        may_grow = tf.equal(options.early_stopping, 2) & (options.length_penalty > 0)
-        hope = best_alive / length_penalty(tf.where(may_grow, options.max_decode_length, length), options)
-        return (count >= beams) & (tf.equal(options.early_stopping, 1) | (worst >= hope))
+        options = options._replace(max_decode_length=_mesh_limit(input_lengths, options, policy))
 
     def step(state: _State, fixed: tuple[Memory, RowOptions]) -> _State:
         memory, options = fixed
-        active, _, length = tf.unstack(tf.shape(state.alive.ids))
-        history = tf.reshape(state.alive.ids, [-1, length])
+        active, _, length = tf.unstack(tf.shape(state.alive_ids))
+        history = tf.reshape(state.alive_ids, [-1, length])
         logits, cache = transformer.decode(history[:, -1:], state.cache, memory)
-        log_probs = controls.constrain(
-            tf.nn.log_softmax(logits), history, loops.take(options, tf.range(active * beams) // beams)
-        )
+        log_probs = tf.nn.log_softmax(logits)
+        # One NaN among the logits spreads to all of them.
+        met_nan = tf.reduce_any(tf.reshape(tf.math.is_nan(log_probs[:, 0]), [active, beams]), axis=1)
+        log_probs = controls.constrain(log_probs, history, for_each_copy(options, active, beams), special)
         if is_mesh:  # Mesh-TF lets each beam offer only its two likeliest tokens.
-            log_probs = tf.where(log_probs >= tf.math.top_k(log_probs, 2).values[:, 1:], log_probs, NO_SCORE)
-        totals = tf.reshape(log_probs + tf.reshape(state.alive.scores, [-1, 1]), [active, -1])
-        # Twice as many as beams, so that enough go on even if every beam ends here.
-        totals, choices = tf.math.top_k(totals, 2 * beams)
+            log_probs = tf.where(log_probs >= tf.math.top_k(log_probs, 2).values[:, 1:], log_probs, _NONE)
+        totals = tf.reshape(log_probs + tf.reshape(state.alive_scores, [-1, 1]), [active, -1])
+        totals, choices = tf.math.top_k(totals, width)
         parents, tokens = choices // vocab_size + tf.range(active)[:, None] * beams, choices % vocab_size
         grown = tf.concat([tf.gather(history, parents), tokens[:, :, None]], axis=2)
-        ends, at_limit = tf.equal(tokens, EOS_ID), length >= options.max_decode_length
-        alive, order = _best(Hypotheses(grown, tf.where(ends, NO_SCORE, totals)), beams)
+        ends, at_limit = token_rules.is_stop(tokens, special), length >= options.max_decode_length
+        is_real = totals > _NONE
         if is_mesh:
-            has_none = (state.result.scores[:, 0] <= NO_SCORE / 2) & ~tf.reduce_any(ends, axis=1)
+            has_none = tf.equal(state.result.scores[:, 0], _NONE) & ~tf.reduce_any(ends & is_real, axis=1)
             finishes = ends | (at_limit & has_none)[:, None]
         else:
-            finishes = (ends | at_limit[:, None]) & (tf.range(2 * beams) < beams)
-        finishes &= ~state.done[:, None] & (totals > NO_SCORE / 2)
-        scores = tf.where(finishes, totals / length_penalty(length, options)[:, None], NO_SCORE)
-        earlier = tf.pad(state.result.ids, [[0, 0], [0, 0], [0, 1]])
-        result, _ = _best(
-            Hypotheses(tf.concat([earlier, grown], 1), tf.concat([state.result.scores, scores], 1)), beams
-        )
-        done = state.done | at_limit | is_settled(result.scores, alive.scores[:, 0], length, options)
+            finishes = (ends | at_limit[:, None]) & (tf.range(width) < beams)
+        finishes &= is_real & ~state.done[:, None]
+        scores = tf.where(finishes, _penalized(totals, length, options, is_mesh), _NONE)
+        result = Hypotheses(
+            tf.concat([tf.pad(state.result.ids, [[0, 0], [0, 0], [0, 1]]), grown], axis=1),
+            tf.concat([state.result.lengths, tf.fill([active, width], length)], axis=1),
+            tf.concat([state.result.scores, scores], axis=1),
+        ).best(beams)
+        result = result._replace(scores=tf.where((met_nan & ~state.done)[:, None], math.nan, result.scores))
+        alive_scores, order = tf.math.top_k(tf.where(ends, _NONE, totals), beams)
+        is_settled = _is_settled(result.scores, alive_scores[:, :1], length, options, is_mesh)
         return _State(
-            result, done, alive, loops.take(cache, tf.reshape(tf.gather(parents, order, batch_dims=1), [-1]))
+            result,
+            state.done | at_limit | is_settled | met_nan,
+            tf.gather(grown, order, batch_dims=1),
+            alive_scores,
+            loops.take(cache, tf.reshape(tf.gather(parents, order, batch_dims=1), [-1])),
         )
 
-    def keep(state: _State, going: tf.Tensor) -> _State:
-        cache = loops.take(state.cache, tf.reshape(going[:, None] * beams + tf.range(beams), [-1]))
-        return loops.take(state._replace(cache=()), going)._replace(cache=cache)
-
-    nothing = Hypotheses(tf.fill([rows, beams, 1], PAD_ID), tf.fill([rows, beams], NO_SCORE))
-    only_first = nothing._replace(scores=nothing.scores * tf.cast(tf.range(beams) > 0, tf.float32))
-    start = _State(nothing, tf.zeros([rows], tf.bool), only_first, transformer.empty_cache(rows * beams))
-    results = nothing._replace(
-        ids=tf.zeros([rows, beams, tf.reduce_max(options.max_decode_length) + 1], tf.int32)
+    nothing = Hypotheses.empty(rows, beams, 1, special.start)
+    only_first = tf.where(tf.range(beams) > 0, nothing.scores, 0.0)
+    start = _State(
+        nothing, tf.zeros([rows], tf.bool), nothing.ids, only_first, transformer.empty_cache(rows * beams)
     )
-    return loops.until_all_finish(step, start, (memory, options), results, keep)
+    results = Hypotheses.empty(rows, beams, tf.reduce_max(options.max_decode_length) + 1, special.start)
+    return loops.until_all_finish(step, start, (memory, options), results, beams)
+
+
+def _mesh_limit(input_lengths: tf.Tensor, options: RowOptions, policy: Policy) -> tf.Tensor:
+    own = tf.cast(input_lengths, tf.float32) * policy.decode_length_multiplier + policy.decode_length_constant
+    own = tf.cast(tf.minimum(own, policy.decode_length_limit), tf.int32)
+    return tf.minimum(options.max_decode_length, tf.maximum(own, options.min_decode_length + 1))
+
+
+def _penalized(totals: tf.Tensor, length: tf.Tensor, options: RowOptions, is_mesh: bool) -> tf.Tensor:
+    """Takes [rows, n] totals. The penalty of a long output can leave float32's range."""
+    length = tf.cast(length, tf.float64)
+    penalty = tf.pow((5 + length) / 6 if is_mesh else length, tf.cast(options.length_penalty, tf.float64))
+    scores = tf.cast(totals, tf.float64) / penalty[:, None]
+    return tf.cast(tf.maximum(scores, faults.LOWEST_SCORE), tf.float32)
+
+
+def _is_settled(
+    finished: tf.Tensor, best_alive: tf.Tensor, length: tf.Tensor, options: RowOptions, is_mesh: bool
+) -> tf.Tensor:
+    """Whether no beam that goes on is expected to beat those that have finished."""
+    exists = finished > _NONE
+    worst = tf.reduce_min(tf.where(exists, finished, 0.0), axis=1)
+    count = tf.reduce_sum(tf.cast(exists, tf.int32), axis=1)
+    if is_mesh:
+        hope = _penalized(best_alive, options.max_decode_length, options, is_mesh)[:, 0]
+        return (count >= options.n_best) & (worst > hope)
+    may_grow = tf.equal(options.early_stopping, 2) & (options.length_penalty > 0)
+    hope = _penalized(best_alive, tf.where(may_grow, options.max_decode_length, length), options, is_mesh)
+    return (count >= options.beam_size) & (tf.equal(options.early_stopping, 1) | (worst >= hope[:, 0]))

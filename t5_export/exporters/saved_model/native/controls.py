@@ -1,30 +1,30 @@
 """What the decoding options do to one step's scores. The order and the edge cases are transformers'."""
 
-import math
-
 import tensorflow as tf
 
+from t5_export.exporters.saved_model.native import token_rules
 from t5_export.exporters.saved_model.native.options import RowOptions
 from t5_export.runtime import randomness
-from t5_export.runtime.tokenizer import EOS_ID
+from t5_export.runtime.special_tokens import SpecialTokens
 
 
-def constrain(scores: tf.Tensor, history: tf.Tensor, options: RowOptions) -> tf.Tensor:
-    """Applies the penalty and the bans to [rows, vocabulary] scores. `history` leads with the start token."""
-    too_short = tf.shape(history)[1] <= options.min_decode_length
+def constrain(
+    scores: tf.Tensor, history: tf.Tensor, options: RowOptions, special: SpecialTokens
+) -> tf.Tensor:
+    """Applies the penalty and all bans to [rows, vocabulary] scores. `history` leads with the start token."""
+    rows, length = tf.unstack(tf.shape(history))
+    too_short = length <= options.min_decode_length
     is_needed = too_short | tf.not_equal(options.repetition_penalty, 1) | (options.no_repeat_ngram_size > 0)
 
     def constrained() -> tf.Tensor:
-        row = tf.broadcast_to(tf.range(tf.shape(history)[0])[:, None], tf.shape(history))
-        seen = tf.stack([row, history], axis=-1)
+        seen = tf.stack([tf.tile(tf.range(rows)[:, None], [1, length]), history], axis=-1)
         old, penalty = tf.gather_nd(scores, seen), options.repetition_penalty[:, None]
         result = tf.tensor_scatter_nd_update(scores, seen, tf.where(old < 0, old * penalty, old / penalty))
-        repeats = tf.boolean_mask(seen, _would_repeat(history, options.no_repeat_ngram_size))
-        ends = tf.pad(tf.cast(tf.where(too_short), tf.int32), [[0, 0], [0, 1]], constant_values=EOS_ID)
-        banned = tf.concat([repeats, ends], axis=0)
-        return tf.tensor_scatter_nd_update(result, banned, tf.fill(tf.shape(banned)[:1], -math.inf))
+        repeats = tf.gather_nd(seen, tf.where(_would_repeat(history, options.no_repeat_ngram_size)))
+        return token_rules.ban(result, tf.concat([repeats, token_rules.in_rows(too_short, special.stops)], 0))
 
-    return tf.cond(tf.reduce_any(is_needed), constrained, lambda: scores)
+    allowed = tf.cond(tf.reduce_any(is_needed), constrained, lambda: scores)
+    return token_rules.apply(allowed, history, tf.fill([rows], length), options.max_decode_length, special)
 
 
 def _would_repeat(history: tf.Tensor, ngram_size: tf.Tensor) -> tf.Tensor:
@@ -37,9 +37,13 @@ def _would_repeat(history: tf.Tensor, ngram_size: tf.Tensor) -> tf.Tensor:
     return tf.reduce_all(same | (back >= ngram_size[:, None, None]), axis=2) & (ngram_size[:, None] > 0)
 
 
+def best_tokens(scores: tf.Tensor) -> tf.Tensor:
+    return tf.argmax(scores, axis=1, output_type=tf.int32)
+
+
 def choose(scores: tf.Tensor, options: RowOptions, keys: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
     """The best token, or a sample in the rows that have a temperature."""
-    best = tf.argmax(scores, axis=1, output_type=tf.int32)
+    best = best_tokens(scores)
     samples = options.temperature > 0
 
     def sampled() -> tf.Tensor:

@@ -6,9 +6,7 @@ from collections.abc import Collection
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
-from t5_export.exporters.saved_model.native.signatures import Signatures
-from t5_export.exporters.saved_model.native.tokenizer import GraphTokenizer
-from t5_export.exporters.saved_model.native.transformer import Transformer
+from t5_export.exporters.saved_model.native.signatures import build_signatures
 from t5_export.exporters.saved_model.native.weights import Weights
 from t5_export.models.text import Seq2SeqModel
 from t5_export.runtime.instance_key import KEY
@@ -18,12 +16,16 @@ tf1 = tf.compat.v1
 
 
 def save(
-    model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: Collection[str], instance_key: bool
+    model: Seq2SeqModel,
+    directory: str,
+    bits: int | None,
+    kept_in_float: Collection[str],
+    instance_key: bool,
+    row_errors: bool,
 ) -> None:
     with tf.Graph().as_default():
         weights = Weights(model, bits, kept_in_float)
-        transformer = Transformer(model.architecture, weights)
-        signatures = Signatures(transformer, GraphTokenizer(model.vocabulary), model.policy).build()
+        signatures = build_signatures(model, weights, row_errors)
         key = tf1.placeholder(tf.string, [None], KEY) if instance_key else None
         definitions = {}
         for name, (inputs, outputs) in signatures.items():

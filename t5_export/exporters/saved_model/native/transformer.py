@@ -5,11 +5,14 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from t5_export.exporters import wiring
+from t5_export.exporters.saved_model.native import loops
 from t5_export.exporters.saved_model.native.weights import Weights
 from t5_export.models.architecture import LOGIT_BIAS, Architecture, Stack, bias_of
 from t5_export.models.fusion import MASKED
 
 KeysAndValues = tuple[tuple[tf.Tensor, tf.Tensor], ...]  # One pair for each decoder layer.
+
+_ATTENTION_FLOATS = 2**24  # Of one row's attention scores at a time. That is 1,024 tokens in 16 heads.
 
 _ACTIVATIONS = {
     "relu": tf.nn.relu,
@@ -33,12 +36,14 @@ class Memory(NamedTuple):
 
 
 class Transformer:
-    def __init__(self, architecture: Architecture, weights: Weights) -> None:
+    def __init__(self, architecture: Architecture, weights: Weights, max_input_length: int) -> None:
         self.architecture = architecture
         self._weights = weights
+        is_long = architecture.num_heads * max_input_length**2 > _ATTENTION_FLOATS
+        self._encoder = _LongEncoder if is_long else _Encoder
 
     def encode(self, ids: tf.Tensor, lengths: tf.Tensor) -> Encoded:
-        encoder = _Encoder(self.architecture, self._weights, ids, lengths)
+        encoder = self._encoder(self.architecture, self._weights, ids, lengths)
         return Encoded(
             wiring.run_stack(encoder, self.architecture, "encoder"), encoder.slots, encoder.is_real
         )
@@ -55,6 +60,10 @@ class Transformer:
     def empty_cache(self, rows: tf.Tensor) -> KeysAndValues:
         empty = tf.zeros([rows, self.architecture.num_heads, 0, self.architecture.d_kv])
         return ((empty, empty),) * self.architecture.decoder_layers
+
+    def shortened(self, cache: KeysAndValues, length: tf.Tensor) -> KeysAndValues:
+        sizes = tf.stack([-1, -1, length, -1])
+        return tf.nest.map_structure(lambda tensor: tf.slice(tensor, [0, 0, 0, 0], sizes), cache)
 
     def decode(self, ids: tf.Tensor, cache: KeysAndValues, memory: Memory) -> tuple[tf.Tensor, KeysAndValues]:
         """Feeds [rows, new] ids. Returns [rows x new, vocabulary] logits, and the longer cache."""
@@ -118,12 +127,10 @@ class _Layers:
         context = tf.raw_ops.BatchMatMulV3(x=tf.exp(tf.nn.log_softmax(scores)), y=v, Tout=tf.float32)
         return tf.reshape(tf.transpose(context, [0, 2, 1, 3]), [-1, self._architecture.inner_size])
 
-    def _position_biases(self, stack: Stack, offsets: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Each table's [heads, queries, keys] bias, for key position less query position."""
+    def _position_bias(self, name: str, offsets: tf.Tensor) -> tf.Tensor:
+        """[heads, queries, keys], for key position less query position."""
         reach = self._architecture.position_reach
-        columns = tf.clip_by_value(offsets, -reach, reach) + reach
-        names = self._architecture.position_bias_names(stack)
-        return {name: tf.gather(self._weights[name], columns, axis=1) for name in names}
+        return tf.gather(self._weights[name], tf.clip_by_value(offsets, -reach, reach) + reach, axis=1)
 
 
 class _Encoder(_Layers):
@@ -138,16 +145,43 @@ class _Encoder(_Layers):
         self.slots = tf.reshape(tf.cumsum(tf.cast(flat, tf.int32)) - 1, [self._batch, self._length])
         self._ids = tf.gather(tf.reshape(ids[:, : self._length], [-1]), self._real_places)
         self._padding_bias = _padding_bias(self.is_real)
-        biases = self._position_biases("encoder", tf.range(self._length) - tf.range(self._length)[:, None])
-        self._biases = {name: bias + self._padding_bias for name, bias in biases.items()}
+        self._biases: dict[str, tf.Tensor] = {}
 
     def embed(self) -> tf.Tensor:
         return self._embed("encoder", self._ids, self._real_places % self._length)
 
     def self_attend(self, qkv: tf.Tensor, layer: int) -> tf.Tensor:
         q, k, v = self.split_heads(tf.gather(qkv, self.slots), self._batch, self._length, 3)
-        bias = self._biases.get(self._architecture.position_bias_name("encoder", layer), self._padding_bias)
-        return tf.gather(self._attend(q, k, v, bias), self._real_places)
+        return tf.gather(self._attend_all(q, k, v, layer), self._real_places)
+
+    def _attend_all(self, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, layer: int) -> tf.Tensor:
+        name = self._architecture.position_bias_name("encoder", layer)
+        if name not in self._biases:
+            self._biases[name] = self._bias(name, tf.range(self._length))
+        return self._attend(q, k, v, self._biases[name])
+
+    def _bias(self, name: str, queries: tf.Tensor) -> tf.Tensor:
+        if self._architecture.max_positions:
+            return self._padding_bias
+        return self._position_bias(name, tf.range(self._length) - queries[:, None]) + self._padding_bias
+
+
+class _LongEncoder(_Encoder):
+    """Attends a block of queries at a time, so that memory grows with the length and not with its square."""
+
+    def _attend_all(self, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, layer: int) -> tf.Tensor:
+        name, width = self._architecture.position_bias_name("encoder", layer), self._architecture.inner_size
+        block = tf.maximum(_ATTENTION_FLOATS // self._architecture.num_heads // self._length, 1)
+
+        def next_block(context: tf.Tensor) -> tf.Tensor:
+            start = tf.shape(context)[1]
+            end = tf.minimum(start + block, self._length)
+            more = self._attend(q[:, :, start:end], k, v, self._bias(name, tf.range(start, end)))
+            return tf.concat([context, tf.reshape(more, [self._batch, -1, width])], axis=1)
+
+        nothing = tf.zeros([self._batch, 0, width])
+        context = loops.while_loop(lambda context: tf.shape(context)[1] < self._length, next_block, nothing)
+        return tf.reshape(context, [-1, width])
 
 
 class _Decoder(_Layers):
@@ -166,7 +200,8 @@ class _Decoder(_Layers):
         past = tf.shape(cache[0][0])[2]
         self._positions = tf.range(past, past + self._new)
         offsets = tf.range(past + self._new) - self._positions[:, None]
-        self._biases = self._position_biases("decoder", offsets)
+        names = architecture.position_bias_names("decoder")
+        self._biases = {name: self._position_bias(name, offsets) for name in names}
         self._future_bias = tf.where(offsets > 0, MASKED, 0.0)  # A table of position biases holds it already.
         self._cross_shape = tf.stack([tf.shape(memory.padding_bias)[0], -1, *self._head_shape])
 
