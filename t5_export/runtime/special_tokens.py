@@ -14,7 +14,7 @@ class SpecialTokens:
     stops: tuple[int, ...] = (1,)  # Writing any of these ends an output.
     forced_first: int | None = None
     forced_last: tuple[int, ...] = ()  # At the length limit, only these may be written.
-    # Sequences that no output may hold. The start token counts as part of the output.
+    # Sequences that no output may hold.
     banned: tuple[tuple[int, ...], ...] = ()
     banned_first: tuple[int, ...] = ()  # At the first step that is not forced.
 

@@ -5,8 +5,8 @@ from onnx import TensorProto
 from t5_export.exporters.onnx.layers import Layers
 from t5_export.models.fusion import MASKED
 
-KEYS_AND_VALUES = ("keys", "values")
 _ABSENT = ""
+_BIAS_INPUT, _QUERY_SEQLENS_INPUT = 10, 16  # Of GroupQueryAttention.
 
 
 def attend(layers: Layers, q: str, k: str, v: str, *, bias: str) -> str:
@@ -18,13 +18,23 @@ def attend(layers: Layers, q: str, k: str, v: str, *, bias: str) -> str:
 
 
 def attend_with_cache(
-    layers: Layers, qkv: str, *, cache: list[str], last_positions: str, longest: str, bias: str | None
+    layers: Layers,
+    qkv: list[str],
+    *,
+    cache: list[str],
+    last_positions: str,
+    longest: str,
+    bias: str | None,
+    new_counts: str | None = None,
 ) -> tuple[str, list[str]]:
-    """Causal attention that appends to a cache. Returns [tokens, inner], and the longer keys and values."""
-    separate_k_and_v, rotary_tables_and_positions = [_ABSENT] * 2, [_ABSENT] * 3
-    inputs = [qkv, *separate_k_and_v, *cache, last_positions, longest]
-    if bias:
-        inputs += [*rotary_tables_and_positions, bias]
+    """Causal attention that appends to a cache. Returns [tokens, inner], and the longer keys and values.
+
+    `qkv` is the three values, or one that holds them side by side.
+    """
+    inputs = [*qkv, *[_ABSENT] * (3 - len(qkv)), *cache, last_positions, longest]
+    for place, value in ((_BIAS_INPUT, bias), (_QUERY_SEQLENS_INPUT, new_counts)):
+        if value:
+            inputs += [*[_ABSENT] * (place - len(inputs)), value]
     context, *grown = layers.graph.ops(
         "com.microsoft.GroupQueryAttention",
         [True] * 3,

@@ -5,7 +5,6 @@ from onnx import TensorProto
 
 from t5_export.exporters import wiring
 from t5_export.exporters.onnx import attention
-from t5_export.exporters.onnx.attention import KEYS_AND_VALUES
 from t5_export.exporters.onnx.graph import Dimensions, Graph
 from t5_export.exporters.onnx.layers import Layers
 from t5_export.models.architecture import Architecture
@@ -31,13 +30,7 @@ class Decoder(Layers):
         self._biases = self.position_biases("decoder", attention.offsets(self, past, total))
 
     def build(self) -> None:
-        op = self.op
-        states = wiring.run_stack(self, self.architecture, "decoder")
-        logits = self.logits(states)
-        scales = logits.scale or op("Expand", 1.0, op("Concat", op("Shape", states, end=1), [1], axis=0))
-        shape: Dimensions = ["rows_x_new", self.architecture.vocab_size]
-        self.graph.output("unscaled_logits", logits.values, np.float32, shape)
-        self.graph.output("logit_scales", scales, np.float32, ["rows_x_new", 1])
+        self.output_logits(wiring.run_stack(self, self.architecture, "decoder"), "rows_x_new")
 
     def embed(self) -> str:
         return self.look_up("decoder", self.op("Reshape", self._ids, [-1]), self._positions)
@@ -45,20 +38,15 @@ class Decoder(Layers):
     def self_attend(self, qkv: str, layer: int) -> str:
         context, grown = attention.attend_with_cache(
             self,
-            self.op("Reshape", qkv, self._self_shape),
-            cache=self._pair(f"past.{layer}", "rows", "room"),
+            [self.op("Reshape", qkv, self._self_shape)],
+            cache=self.cache_inputs(f"past.{layer}", "rows", "room"),
             last_positions=self._last_positions,
             longest=self._total,
             bias=self._biases.get(self.architecture.position_bias_name("decoder", layer)),
         )
-        for part, value in zip(KEYS_AND_VALUES, grown, strict=True):
-            self.graph.output(f"present.{layer}.{part}", value, np.float32, self.by_head("rows", "new_room"))
+        self.cache_outputs(f"present.{layer}", grown, "rows", "new_room")
         return context
 
     def cross_attend(self, q: str, layer: int) -> str:
-        k, v = self._pair(f"memory.{layer}", "batch", "length")
+        k, v = self.cache_inputs(f"memory.{layer}", "batch", "length")
         return attention.attend(self, self.op("Reshape", q, self._cross_shape), k, v, bias=self._padding_bias)
-
-    def _pair(self, name: str, rows: str, length: str) -> list[str]:
-        shape = self.by_head(rows, length)
-        return [self.graph.input(f"{name}.{part}", np.float32, shape) for part in KEYS_AND_VALUES]

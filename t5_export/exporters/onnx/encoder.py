@@ -4,7 +4,6 @@ import numpy as np
 
 from t5_export.exporters import wiring
 from t5_export.exporters.onnx import attention
-from t5_export.exporters.onnx.attention import KEYS_AND_VALUES
 from t5_export.exporters.onnx.graph import Dimensions, Graph
 from t5_export.exporters.onnx.layers import Layers
 from t5_export.models.architecture import Architecture
@@ -33,8 +32,7 @@ class Encoder(Layers):
             padded = op("Reshape", op("Gather", kv, self._slots), [0, 0, 2 * self.heads, self.head_size])
             by_head = op("Transpose", padded, perm=[0, 2, 1, 3])
             halves = graph.ops("Split", [True] * 2, by_head, axis=1, num_outputs=2)
-            for part, value in zip(KEYS_AND_VALUES, halves, strict=True):
-                graph.output(f"memory.{layer}.{part}", value, np.float32, self.by_head("batch", "length"))
+            self.cache_outputs(f"memory.{layer}", halves, "batch", "length")
 
     def embed(self) -> str:
         ids = self.op("Gather", self.op("Reshape", self._ids, [-1]), self._real_places)

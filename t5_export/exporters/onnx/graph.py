@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from t5_export.runtime.onnx.config import WEIGHTS_FILE
+from t5_export.runtime.onnx.config import WEIGHTS_FILE, Place
 
 # Pinned, because the onnx package writes a newer IR than older runtimes read.
 _IR_VERSION = 9
@@ -21,6 +21,7 @@ class WeightFile:
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
         self.tensors: dict[str, Any] = {}
+        self.places: dict[str, Place] = {}
         self.input_widths: dict[str, int] = {}  # Of the matrices, which packing can hide.
 
     def add(self, name: str, values: np.ndarray) -> None:
@@ -38,6 +39,7 @@ class WeightFile:
             ("length", values.nbytes),
         ):
             tensor.external_data.add(key=key, value=str(value))
+        self.places[name] = (self._stream.tell(), values.dtype.name, values.shape)
         self._stream.write(values.data)
         self.tensors[name] = tensor
 

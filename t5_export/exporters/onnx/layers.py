@@ -2,12 +2,15 @@
 
 from typing import Any
 
-from t5_export.exporters.onnx.graph import Graph
+import numpy as np
+
+from t5_export.exporters.onnx.graph import Dimensions, Graph
 from t5_export.exporters.onnx.products import Products, ScaledRows
 from t5_export.exporters.onnx.weights import head_size
 from t5_export.models.architecture import LOGIT_BIAS, Architecture, Stack, bias_of
 from t5_export.quantization.balancing import unbalancer_of
 
+_KEYS_AND_VALUES = ("keys", "values")
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "relu": ("Relu", {}),
     "gelu": ("com.microsoft.Gelu", {}),
@@ -56,8 +59,11 @@ class Layers:
             inner = ScaledRows(self.op(kind, products.scaled(hidden), **attributes))
         return products.scaled(products.project(inner, f"{block}.wo"))
 
-    def logits(self, x: str) -> ScaledRows:
-        return self._products.project(ScaledRows(x), self.architecture.head_name, LOGIT_BIAS)
+    def output_logits(self, states: str, rows: str) -> None:
+        logits = self._products.project(ScaledRows(states), self.architecture.head_name, LOGIT_BIAS)
+        ones = self.op("Expand", 1.0, self.op("Concat", self.op("Shape", states, end=1), [1], axis=0))
+        self.graph.output("unscaled_logits", logits.values, np.float32, [rows, self.architecture.vocab_size])
+        self.graph.output("logit_scales", logits.scale or ones, np.float32, [rows, 1])
 
     def look_up(self, stack: Stack, ids: str, positions: str) -> str:
         """The vectors of [tokens] ids at those positions."""
@@ -82,6 +88,10 @@ class Layers:
             for name in self.architecture.position_bias_names(stack)
         }
 
-    def by_head(self, rows: str, length: str) -> list[int | str]:
-        """The shape of a cache."""
-        return [rows, self.heads, length, self.head_size]
+    def cache_inputs(self, name: str, rows: str, length: str) -> list[str]:
+        shape: Dimensions = [rows, self.heads, length, self.head_size]
+        return [self.graph.input(f"{name}.{part}", np.float32, shape) for part in _KEYS_AND_VALUES]
+
+    def cache_outputs(self, name: str, pair: list[str], rows: str, length: str) -> None:
+        for part, value in zip(_KEYS_AND_VALUES, pair, strict=True):
+            self.graph.output(f"{name}.{part}", value, np.float32, [rows, self.heads, length, self.head_size])

@@ -1,5 +1,6 @@
 """Fills an ONNX export's directory."""
 
+from t5_export.exporters.onnx.step import Step
 import dataclasses
 import json
 import os
@@ -11,7 +12,7 @@ from t5_export.exporters.onnx.encoder import Encoder
 from t5_export.exporters.onnx.graph import Graph, WeightFile
 from t5_export.models.text import Seq2SeqModel
 from t5_export.quantization import balancing
-from t5_export.runtime.onnx.config import CONFIG_FILE, DECODER_FILE, ENCODER_FILE, WEIGHTS_FILE, Config
+from t5_export.runtime.onnx.config import CONFIG_FILE, DECODER_FILE, ENCODER_FILE, STEP_FILE, WEIGHTS_FILE, Config
 
 
 def save(model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: Collection[str]) -> None:
@@ -26,6 +27,9 @@ def save(model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: C
         decoder = Graph("decoder", file)
         Decoder(architecture, decoder).build()
         decoder.save(os.path.join(directory, DECODER_FILE))
+        step = Graph("step", file)
+        Step(architecture, step).build()
+        step.save(os.path.join(directory, STEP_FILE))
     config = Config(
         policy=model.policy,
         vocab_size=architecture.vocab_size,
@@ -34,6 +38,9 @@ def save(model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: C
         num_heads=architecture.num_heads,
         head_size=weights.head_size(architecture),
         decoder_layers=architecture.decoder_layers,
+        pooling=architecture.pooling,
+        has_step_graph=architecture.decoder_layers > 0,
+        arrays={name: file.places[name] for name in weights.held_by_the_runtime(architecture, file)},
     )
     with open(os.path.join(directory, CONFIG_FILE), "w", encoding="utf-8") as text:
         json.dump(dataclasses.asdict(config), text, indent=2)

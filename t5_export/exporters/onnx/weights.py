@@ -46,6 +46,12 @@ def write(model: Seq2SeqModel, file: WeightFile, bits: int | None, kept_in_float
         file.add(name, model.tensors[name].read())
 
 
+def held_by_the_runtime(architecture: Architecture, file: WeightFile) -> list[str]:
+    """The embedding table, of which every session would otherwise keep a copy, and the pooling's layers."""
+    pooling = [name for name, spec in architecture.tensors().items() if spec.role is Role.POOLING]
+    return [*(name for name in ("embedding", "embedding.int8") if name in file.tensors), *pooling]
+
+
 def _with_padded_heads(architecture: Architecture, spec: TensorSpec, values: np.ndarray) -> np.ndarray:
     missing = head_size(architecture) - architecture.d_kv
     if not missing or spec.heads_axis is None:

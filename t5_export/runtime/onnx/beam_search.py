@@ -1,89 +1,114 @@
 """Beam search, scored as Mesh-TF or as transformers scores it. The native graph has its twin."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ..options import NO_SCORE, Options, Policy
-from ..tokenizer import EOS_ID, PAD_ID
+from ..options import Options, Policy
+from ..special_tokens import SpecialTokens
 from . import controls
-from .engine import Decoder, Engine
-from .search import Hypothesis
+from .search import Hypothesis, Search
+from .tasks import Ids, Move, Scores
 
 _BLOCK = 256
 
 
-class Beams:
-    """The search for one input."""
+class _Candidate(NamedTuple):
+    parent: int
+    token: int
+    total: float
 
-    def __init__(self, input_length: int, options: Options, policy: Policy) -> None:
-        self._options, self._is_mesh = options, policy.beam_scoring == "mesh"
-        self._limit = options.max_decode_length
+
+class BeamSearch(Search):
+    def __init__(self, input_ids: Ids, options: Options, special: SpecialTokens, policy: Policy) -> None:
+        super().__init__(input_ids, options, special)
+        self.slots, self._is_mesh = options.beam_size, policy.beam_scoring == "mesh"
         if self._is_mesh:
-            own_limit = int(input_length * policy.decode_length_multiplier + policy.decode_length_constant)
-            self._limit = min(self._limit, max(own_limit, options.min_decode_length + 1))
-        self.alive = [Hypothesis([PAD_ID], NO_SCORE if beam else 0.0) for beam in range(options.beam_size)]
-        self.finished: list[Hypothesis] = []
-        self.is_done = False
+            own_limit = int(len(input_ids) * policy.decode_length_multiplier + policy.decode_length_constant)
+            self.longest = min(self.longest, max(own_limit, options.min_decode_length + 1))
+        self._alive = [Hypothesis([special.start], -math.inf if beam else 0.0) for beam in range(self.slots)]
+        self._finished: list[Hypothesis] = []
+        # For each two beams, how many of their first tokens are the same.
+        self._shared = np.ones((self.slots, self.slots), np.int64)
 
-    def advance(self, logits: np.ndarray) -> list[int]:
-        """Takes [beams, vocabulary] logits, and returns the beam that each new beam continues."""
-        beams, length = len(self.alive), len(self.alive[0].ids)
-        offsets = np.array([beam.score for beam in self.alive], np.float32)
-        if self._options.is_constrained:
+    def results(self) -> list[Hypothesis]:
+        return self._finished[: self.options.n_best]
+
+    def feed(self, spare: int) -> list[Ids]:
+        return [beam.ids[-1:] for beam in self._alive]
+
+    def advance(self, scores: Scores) -> Sequence[Move]:
+        beams, stops = self.slots, self.special.stops
+        self.cached = length = len(self._alive[0].ids)
+        candidates = self._candidates(scores.logits())
+        at_limit = length >= self.longest
+        if self._is_mesh:
+            ended = [found for found in candidates if found.token in stops]
+            if at_limit and not ended and not self._finished:
+                ended = candidates
+        else:
+            ended = [found for found in candidates[:beams] if at_limit or found.token in stops]
+        for found in (self._grown(found) for found in ended if found.total > -math.inf):
+            self._finished.append(dataclasses.replace(found, score=found.score / self._length_penalty(length)))
+        self._finished = sorted(self._finished, key=lambda found: -found.score)[:beams]
+        going = [found for found in candidates if found.token not in stops][:beams]
+        self.is_done = at_limit or len(going) < beams or self._is_settled(going[0].total, length)
+        return () if self.is_done else self._continue_with(_seated(going))
+
+    def _candidates(self, logits: np.ndarray) -> list[_Candidate]:
+        """Enough of the best that a full set of beams goes on, even if every beam ends here."""
+        offsets = np.array([beam.score for beam in self._alive], np.float32)
+        if self.options.is_constrained or self.special.has_rules:
             logits -= controls.log_sum_exp(logits)[:, None]
-            for beam, row in zip(self.alive, logits, strict=True):
-                controls.constrain(row, beam.ids, self._options)
+            for beam, row in zip(self._alive, logits, strict=True):
+                controls.constrain(row, beam.ids, self.options, self.special, self.longest)
         else:
             offsets -= controls.log_sum_exp(logits)
         if self._is_mesh:  # Mesh-TF lets each beam offer only its two likeliest tokens.
-            logits = np.where(logits >= np.partition(logits, -2)[:, -2:-1], logits, np.float32(NO_SCORE))
-        # Twice as many as beams, so that enough go on even if every beam ends here.
-        choices = _best(logits, offsets, 2 * beams)
-        grown = [
-            (parent, Hypothesis([*self.alive[parent].ids, token], total)) for parent, token, total in choices
-        ]
-        at_limit = length >= self._limit
-        if self._is_mesh:
-            ended = [found for _, found in grown if found.ids[-1] == EOS_ID]
-            if at_limit and not ended and not self.finished:
-                ended = [found for _, found in grown]
-        else:
-            ended = [found for _, found in grown[:beams] if at_limit or found.ids[-1] == EOS_ID]
-        self.finished += [
-            Hypothesis(e.ids, e.score / self._length_penalty(length)) for e in ended if e.score > NO_SCORE / 2
-        ]
-        self.finished = sorted(self.finished, key=lambda found: -found.score)[:beams]
-        going = [pair for pair in grown if pair[1].ids[-1] != EOS_ID][:beams]
-        self.is_done = at_limit or self._is_settled(going[0][1].score, length)
-        parents, self.alive = map(list, zip(*_seated(going), strict=True))
-        return parents
+            logits = np.where(logits >= np.partition(logits, -2)[:, -2:-1], logits, np.float32(-np.inf))
+        return _best(logits, offsets, (1 + len(self.special.stops)) * self.slots)
+
+    def _grown(self, found: _Candidate) -> Hypothesis:
+        parent = self._alive[found.parent]
+        return Hypothesis([*parent.ids, found.token], found.total, [*parent.log_probs, found.total - parent.score])
+
+    def _continue_with(self, going: list[_Candidate]) -> list[Move]:
+        parents = [found.parent for found in going]
+        moves = [(row, old, int(self._shared[row, old])) for row, old in enumerate(parents) if row != old]
+        self._shared = self._shared[parents][:, parents]
+        np.fill_diagonal(self._shared, self.cached + 1)
+        self._alive = [self._grown(found) for found in going]
+        return moves
 
     def _length_penalty(self, length: int) -> float:
-        return ((5 + length) / 6 if self._is_mesh else length) ** self._options.length_penalty
+        return ((5 + length) / 6 if self._is_mesh else length) ** self.options.length_penalty
 
     def _is_settled(self, best_alive: float, length: int) -> bool:
-        options = self._options
-        if len(self.finished) < (options.n_best if self._is_mesh else options.beam_size):
+        options = self.options
+        if best_alive == -math.inf:
+            return True
+        if len(self._finished) < (options.n_best if self._is_mesh else options.beam_size):
             return False
-        worst = self.finished[-1].score
+        worst = self._finished[-1].score
         if self._is_mesh:
-            return worst > best_alive / self._length_penalty(self._limit)
+            return worst > best_alive / self._length_penalty(self.longest)
         may_grow = options.early_stopping == 2 and options.length_penalty > 0
-        return options.early_stopping == 1 or worst >= best_alive / self._length_penalty(
-            self._limit if may_grow else length
-        )
+        hope = best_alive / self._length_penalty(self.longest if may_grow else length)
+        return options.early_stopping == 1 or worst >= hope
 
 
-def _seated(going: list[tuple[int, Hypothesis]]) -> list[tuple[int, Hypothesis]]:
-    """Puts a beam's first child in its parent's row, so that its cache need not move."""
-    first_children = {pair[0]: pair for pair in reversed(going)}
-    others = (pair for pair in going if first_children[pair[0]] is not pair)
+def _seated(going: list[_Candidate]) -> list[_Candidate]:
+    """Puts a beam's first child in its parent's row. So no cache that is still needed is overwritten."""
+    first_children = {found.parent: found for found in reversed(going)}
+    others = (found for found in going if first_children[found.parent] is not found)
     return [first_children.get(row) or next(others) for row in range(len(going))]
 
 
-def _best(logits: np.ndarray, offsets: np.ndarray, count: int) -> list[tuple[int, int, float]]:
-    """The row, column and value of the largest of `logits + offsets[:, None]`, best first.
+def _best(logits: np.ndarray, offsets: np.ndarray, count: int) -> list[_Candidate]:
+    """The largest of `logits + offsets[:, None]`, best first.
 
     They lie in the `count` blocks with the largest peaks, which spares a partial sort of the whole.
     """
@@ -94,27 +119,7 @@ def _best(logits: np.ndarray, offsets: np.ndarray, count: int) -> list[tuple[int
     totals = logits[rows[:, None], np.minimum(columns, size - 1)] + offsets[rows, None]
     totals[columns >= size] = np.nan  # Sorts last, even after a banned token.
     flat = -totals.ravel()
-    best = np.argpartition(flat, count - 1)[:count]
+    best = np.argpartition(flat, min(count, flat.size) - 1)[: min(count, logits.size)]
     best = best[np.argsort(flat[best], kind="stable")]
-    return list(
-        zip(
-            rows[best // _BLOCK].tolist(), columns.ravel()[best].tolist(), (-flat[best]).tolist(), strict=True
-        )
-    )
-
-
-def run(engine: Engine, memory: dict[str, np.ndarray], searches: Sequence[Beams]) -> None:
-    """All searches have one beam_size."""
-    beams, active = len(searches[0].alive), list(searches)
-    decoder = Decoder(engine, memory, beams)
-    while active:
-        logits, scales = decoder.step(
-            np.array([[beam.ids[-1]] for search in active for beam in search.alive])
-        )
-        logits *= scales
-        by_input = logits.reshape(len(active), beams, -1)
-        decoder.follow(
-            np.array([n * beams + p for n, search in enumerate(active) for p in search.advance(by_input[n])])
-        )
-        if any(finished := [search.is_done for search in active]):
-            active = [active[index] for index in decoder.drop(np.array(finished))]
+    found = rows[best // _BLOCK].tolist(), columns.ravel()[best].tolist(), (-flat[best]).tolist()
+    return list(map(_Candidate, *found))

@@ -4,18 +4,21 @@ import numpy as np
 
 from .. import randomness
 from ..options import Options
-from ..tokenizer import EOS_ID
+from ..special_tokens import SpecialTokens
+from .tasks import NotANumber
 
 
 def log_sum_exp(logits: np.ndarray) -> np.ndarray:
     peak = logits.max(axis=-1, keepdims=True)
+    if not np.isfinite(peak).all():
+        raise NotANumber
     shifted = logits - peak
     # Far below this, exp gives denormal numbers, which are slow and add nothing.
     np.maximum(shifted, -80, out=shifted)
     return peak[..., 0] + np.log(np.exp(shifted, out=shifted).sum(axis=-1))
 
 
-def constrain(scores: np.ndarray, history: list[int], options: Options) -> None:
+def constrain(scores: np.ndarray, history: list[int], options: Options, special: SpecialTokens, limit: int) -> None:
     """Applies the penalty and the bans in place. `history` leads with the start token."""
     if options.repetition_penalty != 1:
         seen = scores[history]
@@ -27,15 +30,35 @@ def constrain(scores: np.ndarray, history: list[int], options: Options) -> None:
         starts = range(len(history) - size + 1)
         scores[[history[i + size - 1] for i in starts if history[i : i + size - 1] == latest]] = -np.inf
     if len(history) <= options.min_decode_length:
-        scores[EOS_ID] = -np.inf
+        scores[list(special.stops)] = -np.inf
+    if special.has_rules:
+        _apply_rules(scores, history, special, limit)
+
+
+def _apply_rules(scores: np.ndarray, history: list[int], special: SpecialTokens, limit: int) -> None:
+    length = len(history)
+    for *before, token in special.banned:
+        if len(before) < length and history[length - len(before) :] == before:
+            scores[token] = -np.inf
+    if length == (1 if special.forced_first is None else 2):
+        scores[list(special.banned_first)] = -np.inf
+    forced = [special.forced_first] if length == 1 and special.forced_first is not None else []
+    if length == limit and special.forced_last:
+        forced = list(special.forced_last)
+    if forced:
+        scores.fill(-np.inf)
+        scores[forced] = 0
 
 
 def choose(scores: np.ndarray, options: Options, key: int, step: int) -> int:
     """The best token, or a sample if there is a temperature."""
-    if not options.temperature:
-        return int(scores.argmax())
+    best = int(scores.argmax())
+    if not scores[best] < np.inf:  # NaN counts as the largest.
+        raise NotANumber
+    if not options.temperature or scores[best] == -np.inf:
+        return best
     with np.errstate(over="ignore"):
-        weights = np.exp((scores - scores.max()) / np.float32(max(options.temperature, 1e-30)))
+        weights = np.exp((scores - scores[best]) / np.float32(max(options.temperature, 1e-30)))
     if options.top_k or options.top_p < 1:
         ranked = np.sort(weights)[::-1][: options.top_k or None]
         running = np.cumsum(ranked, dtype=np.float64)

@@ -2,88 +2,118 @@
 
 import dataclasses
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from .. import randomness
 from ..options import MAX_SEED, Options
-from ..tokenizer import EOS_ID, PAD_ID
+from ..special_tokens import SpecialTokens
 from . import controls
-from .engine import Decoder, Engine
+from .tasks import Ids, Move, Scores, Task
 
-# Checking a few tokens costs little more than one, as both wait for the same weights to come from memory.
-_DRAFT_LENGTH = 7
 _DRAFT_CONTEXT = 2
+
+# Is told a token, its log-probability and whether it is the last. True ends the output there.
+OnToken = Callable[[int, float, bool], bool | None]
 
 
 @dataclasses.dataclass
 class Hypothesis:
-    ids: list[int]  # Leading with the start token.
+    ids: Ids  # Leading with the start token.
     score: float = 0.0
+    log_probs: list[float] = dataclasses.field(default_factory=list)  # Of each new token, where scored.
 
 
-class Sampler:
-    """One output in the making."""
+class Search(Task):
+    """A task that writes."""
 
-    def __init__(self, prompt: list[int], options: Options, key: int, is_scored: bool) -> None:
-        self.found = Hypothesis([PAD_ID])
-        self.is_done = False
-        self._prompt, self._options, self._key, self._is_scored = prompt, options, key, is_scored
-        self._needs_only_the_best = options.is_plain_greedy and not is_scored
+    def __init__(self, input_ids: Ids, options: Options, special: SpecialTokens) -> None:
+        super().__init__(input_ids)
+        self.options, self.special = options, special
+        self.longest = options.max_decode_length
+        self.was_stopped = False  # By its listener.
+
+    def results(self) -> list[Hypothesis]:
+        """Best first."""
+        raise NotImplementedError
+
+    def ended_by_itself(self, found: Hypothesis) -> bool:
+        length = len(found.ids) - 1
+        was_forced = bool(self.special.forced_last) and length >= self.longest
+        return self.was_stopped or (length > 0 and found.ids[-1] in self.special.stops and not was_forced)
+
+
+class Sampling(Search):
+    """Writes `n_best` outputs side by side, each on its own."""
+
+    def __init__(
+        self, input_ids: Ids, options: Options, special: SpecialTokens, is_scored: bool, on_token: OnToken | None = None
+    ) -> None:
+        super().__init__(input_ids, options, special)
+        self.slots = options.n_best
+        self._is_scored, self._on_token = is_scored or self.slots > 1, on_token
+        self.wants_only_the_best = options.is_plain_greedy and not (self._is_scored or special.has_rules)
+        seed = secrets.randbelow(MAX_SEED) if options.temperature and options.seed < 0 else options.seed
+        self._keys = [randomness.stream_key(seed, sample) for sample in range(self.slots)]
+        self._found = [Hypothesis([special.start]) for _ in self._keys]
+        self._draft: Ids = []
         self._places: dict[tuple[int, ...], int] | None = None
 
-    def take(self, unscaled_logits: np.ndarray, scale: np.ndarray) -> int:
-        ids = self.found.ids
-        if self._needs_only_the_best:
-            token = int(unscaled_logits.argmax())
-        else:
-            scores = unscaled_logits * scale
-            total = controls.log_sum_exp(scores) if self._is_scored else 0
-            controls.constrain(scores, ids, self._options)
-            token = controls.choose(scores, self._options, self._key, len(ids) - 1)
-            self.found.score += float(unscaled_logits[token] * scale[0] - total)
-        ids.append(token)
-        self.is_done = token == EOS_ID or len(ids) > self._options.max_decode_length
-        return token
+    def results(self) -> list[Hypothesis]:
+        return sorted(self._found, key=lambda found: -found.score)
 
-    def draft(self) -> list[int]:
-        """What would follow if the output went on copying the prompt."""
+    def feed(self, spare: int) -> list[Ids]:
+        if self.slots > 1:
+            return [found.ids[-1:] for found in self._found]
+        ids = self._found[0].ids
+        self._draft = self._guess(min(spare, self.longest - len(ids))) if spare else []
+        return [[ids[-1], *self._draft]]
+
+    def advance(self, scores: Scores) -> Sequence[Move]:
+        logits = None if self.wants_only_the_best else scores.logits()
+        if self.slots > 1:
+            assert logits is not None
+            for sample, found in enumerate(self._found):
+                if not self._has_ended(found):
+                    self._take(sample, logits[sample])
+            self.cached += 1
+            self.is_done = all(map(self._has_ended, self._found))
+            return ()
+        # Keeps as much of the guess as would have been written anyway.
+        found = self._found[0]
+        for index, guess in enumerate([*self._draft, None]):
+            if logits is None:
+                found.ids.append(scores.best(index))
+            else:
+                self._take(0, logits[index])
+            self.is_done = self._has_ended(found)
+            if self._on_token and self._on_token(found.ids[-1], found.log_probs[-1], self.is_done):
+                self.is_done = self.was_stopped = True
+            if self.is_done or found.ids[-1] != guess:
+                break
+        self.cached = len(found.ids) - 1
+        return ()
+
+    def _has_ended(self, found: Hypothesis) -> bool:
+        return len(found.ids) > self.longest or (len(found.ids) > 1 and found.ids[-1] in self.special.stops)
+
+    def _take(self, sample: int, logits: np.ndarray) -> None:
+        found, scores = self._found[sample], logits
+        if self.options.is_constrained or self.special.has_rules:
+            scores = logits.copy()
+            controls.constrain(scores, found.ids, self.options, self.special, self.longest)
+        token = controls.choose(scores, self.options, self._keys[sample], len(found.ids) - 1)
+        found.ids.append(token)
+        if self._is_scored:
+            found.log_probs.append(float(logits[token] - controls.log_sum_exp(logits)))
+            found.score += found.log_probs[-1]
+
+    def _guess(self, most: int) -> Ids:
+        """What would follow if the output went on copying the input."""
+        prompt = self.input_ids
         if self._places is None:
-            ends = range(len(self._prompt), _DRAFT_CONTEXT - 1, -1)
-            self._places = {tuple(self._prompt[end - _DRAFT_CONTEXT : end]): end for end in ends}
-        start = self._places.get(tuple(self.found.ids[-_DRAFT_CONTEXT:]))
-        return [] if start is None else self._prompt[start : start + _DRAFT_LENGTH]
-
-
-def samplers_for(prompt: list[int], options: Options, is_scored: bool) -> list[Sampler]:
-    seed = options.seed if options.seed >= 0 else secrets.randbelow(MAX_SEED)
-    is_scored = is_scored or options.n_best > 1
-    return [
-        Sampler(prompt, options, randomness.stream_key(seed, n), is_scored) for n in range(options.n_best)
-    ]
-
-
-def run(engine: Engine, memory: dict[str, np.ndarray], samplers: Sequence[Sampler]) -> Iterator[None]:
-    """Decodes until every sampler is done, and yields after each step. `memory` has a row for each."""
-    decoder, active = Decoder(engine, memory), list(samplers)
-    while len(active) > 1:
-        logits, scales = decoder.step(np.array([[sampler.found.ids[-1]] for sampler in active]))
-        for sampler, row, scale in zip(active, logits, scales, strict=True):
-            sampler.take(row, scale)
-        if any(finished := [sampler.is_done for sampler in active]):
-            active = [active[index] for index in decoder.drop(np.array(finished))]
-        yield
-    while active and not active[0].is_done:
-        _step_with_draft(decoder, active[0])
-        yield
-
-
-def _step_with_draft(decoder: Decoder, sampler: Sampler) -> None:
-    """Feeds a guess as well, and keeps as much of it as the sampler would have written anyway."""
-    draft = sampler.draft()
-    logits, scales = decoder.step(np.array([[sampler.found.ids[-1], *draft]]))
-    for row, scale, guess in zip(logits, scales, [*draft, None], strict=True):
-        if sampler.take(row, scale) != guess or sampler.is_done:
-            break
-    decoder.length = len(sampler.found.ids) - 1
+            ends = range(len(prompt), _DRAFT_CONTEXT - 1, -1)
+            self._places = {tuple(prompt[end - _DRAFT_CONTEXT : end]): end for end in ends}
+        start = self._places.get(tuple(self._found[0].ids[-_DRAFT_CONTEXT:]))
+        return [] if start is None else prompt[start : start + most]

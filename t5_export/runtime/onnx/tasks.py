@@ -1,0 +1,64 @@
+"""One input on its way through the model. A task chooses tokens, and knows no graph and no request."""
+
+import enum
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+# Past this many tokens in its caches, a task would slow down every step that it shared.
+_HEAVY_TOKENS = 2048
+
+Ids = list[int]
+# A row of a task, the row whose cache it takes over, and the first position at which they differ.
+Move = tuple[int, int, int]
+
+
+class NotANumber(ArithmeticError):
+    def __init__(self) -> None:
+        super().__init__("the model computed NaN or infinity: check its files with `t5-export verify`")
+
+
+class Kind(enum.Enum):
+    """Tasks of one kind share steps."""
+
+    LIGHT = enum.auto()
+    HEAVY = enum.auto()
+    FORCING = enum.auto()
+    EMBEDDING = enum.auto()
+
+
+class Scores(Protocol):
+    """What a step says of the next token, after each token that a task fed."""
+
+    def best(self, index: int) -> int: ...
+
+    def logits(self) -> np.ndarray:
+        """[fed tokens, vocabulary], which the task may overwrite."""
+
+
+class Task:
+    slots = 1  # The decoder's rows that it takes. They share the input's memory.
+    longest = 0  # The most tokens that any of those rows will cache.
+    wants_only_the_best = False  # It never asks `Scores` for logits.
+
+    def __init__(self, input_ids: Ids) -> None:
+        self.input_ids = input_ids
+        self.cached = 0  # Tokens in each row's cache. Lowering it takes the last ones back.
+        self.is_done = False
+        self.first_step_time: float | None = None
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.HEAVY if len(self.input_ids) + self.slots * self.longest > _HEAVY_TOKENS else Kind.LIGHT
+
+    def begin(self, states: np.ndarray) -> None:
+        """Is shown the encoder's final states, [tokens, d_model]."""
+
+    def feed(self, spare: int) -> list[Ids]:
+        """As many tokens for each of its rows. `spare` is how many guesses the step has room for."""
+        raise NotImplementedError
+
+    def advance(self, scores: Scores) -> Sequence[Move]:
+        """Takes the answer to the last `feed`, and sets `cached` and `is_done`."""
+        raise NotImplementedError
