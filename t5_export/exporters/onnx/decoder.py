@@ -5,7 +5,7 @@ from onnx import TensorProto
 
 from t5_export.exporters import wiring
 from t5_export.exporters.onnx import attention
-from t5_export.exporters.onnx.graph import Dimensions, Graph
+from t5_export.exporters.onnx.graph import Graph
 from t5_export.exporters.onnx.layers import Layers
 from t5_export.models.architecture import Architecture
 

@@ -1,6 +1,5 @@
 """Fills an ONNX export's directory."""
 
-from t5_export.exporters.onnx.step import Step
 import dataclasses
 import json
 import os
@@ -10,9 +9,17 @@ from t5_export.exporters.onnx import packaging, weights
 from t5_export.exporters.onnx.decoder import Decoder
 from t5_export.exporters.onnx.encoder import Encoder
 from t5_export.exporters.onnx.graph import Graph, WeightFile
+from t5_export.exporters.onnx.step import Step
 from t5_export.models.text import Seq2SeqModel
 from t5_export.quantization import balancing
-from t5_export.runtime.onnx.config import CONFIG_FILE, DECODER_FILE, ENCODER_FILE, STEP_FILE, WEIGHTS_FILE, Config
+from t5_export.runtime.onnx.config import (
+    CONFIG_FILE,
+    DECODER_FILE,
+    ENCODER_FILE,
+    STEP_FILE,
+    WEIGHTS_FILE,
+    Config,
+)
 
 
 def save(model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: Collection[str]) -> None:

@@ -13,7 +13,6 @@ from t5_export.exporters.onnx import attention
 from t5_export.exporters.onnx.graph import Graph
 from t5_export.exporters.onnx.layers import Layers
 from t5_export.models.architecture import Architecture
-from t5_export.models.fusion import MASKED
 
 _ONE = np.int32(1)
 

@@ -60,18 +60,25 @@ class Batch:
         slots = sum(other.slots for other in tasks)
         if slots > self._limits.slots or not self._stepper.can_join(task, self._arrivals, bool(self._seats)):
             return False
-        if len(arrivals) > 1 and len(arrivals) * max(len(other.input_ids) for other in arrivals) > _ENCODER_TOKENS:
+        if (
+            len(arrivals) > 1
+            and len(arrivals) * max(len(other.input_ids) for other in arrivals) > _ENCODER_TOKENS
+        ):
             return False
         outputs = slots * max(other.longest for other in tasks)
         if task.kind is Kind.FORCING and outputs > _FORCED_TOKENS:
             return False
-        return outputs + len(tasks) * max(len(other.input_ids) for other in tasks) <= self._limits.cached_tokens
+        return (
+            outputs + len(tasks) * max(len(other.input_ids) for other in tasks) <= self._limits.cached_tokens
+        )
 
     def _encode(self, is_alone: bool, left: dict[Task, Exception | None]) -> None:
         lengths = [len(task.input_ids) for task in self._arrivals]
         states, memory = self._engine.encode([task.input_ids for task in self._arrivals], is_alone)
         rows = {}
-        for row, (task, own) in enumerate(zip(self._arrivals, np.split(states, np.cumsum(lengths)[:-1]), strict=True)):
+        for row, (task, own) in enumerate(
+            zip(self._arrivals, np.split(states, np.cumsum(lengths)[:-1]), strict=True)
+        ):
             if _goes_on(task, left, task.begin, own):
                 rows[task] = row
         self._arrivals = []
@@ -118,7 +125,9 @@ class Batch:
             return
         room = cache.room if fits else max(needed, wanted)
         # Spare slots save the copying when more rows come.
-        spare = min(self._limits.slots, self._limits.cached_tokens // room) if kept and any(kept.values()) else 0
+        spare = (
+            min(self._limits.slots, self._limits.cached_tokens // room) if kept and any(kept.values()) else 0
+        )
         cache.resize(max(slots, spare), room, kept)
 
     def _close_gaps(self) -> None:
@@ -144,7 +153,9 @@ def _free(taken: set[int]) -> Iterator[int]:
     return (slot for slot in itertools.count() if slot not in taken)
 
 
-def _goes_on(task: Task, left: dict[Task, Exception | None], act: Callable[..., None], *arguments: object) -> bool:
+def _goes_on(
+    task: Task, left: dict[Task, Exception | None], act: Callable[..., None], *arguments: object
+) -> bool:
     """What goes wrong in one task, or in its listener, is kept from its neighbours."""
     try:
         act(*arguments)

@@ -52,7 +52,9 @@ class BeamSearch(Search):
         else:
             ended = [found for found in candidates[:beams] if at_limit or found.token in stops]
         for found in (self._grown(found) for found in ended if found.total > -math.inf):
-            self._finished.append(dataclasses.replace(found, score=found.score / self._length_penalty(length)))
+            self._finished.append(
+                dataclasses.replace(found, score=found.score / self._length_penalty(length))
+            )
         self._finished = sorted(self._finished, key=lambda found: -found.score)[:beams]
         going = [found for found in candidates if found.token not in stops][:beams]
         self.is_done = at_limit or len(going) < beams or self._is_settled(going[0].total, length)
@@ -73,7 +75,9 @@ class BeamSearch(Search):
 
     def _grown(self, found: _Candidate) -> Hypothesis:
         parent = self._alive[found.parent]
-        return Hypothesis([*parent.ids, found.token], found.total, [*parent.log_probs, found.total - parent.score])
+        return Hypothesis(
+            [*parent.ids, found.token], found.total, [*parent.log_probs, found.total - parent.score]
+        )
 
     def _continue_with(self, going: list[_Candidate]) -> list[Move]:
         parents = [found.parent for found in going]

@@ -50,7 +50,9 @@ class Config:
         count, ids = TensorSpec("int32", (None,)), TensorSpec("int32", (None, None))
         number, numbers = TensorSpec("float32", (None,)), TensorSpec("float32", (None, None))
         flag = TensorSpec("bool", (None,))
-        embed = Signature({"inputs": text}, {"embeddings": TensorSpec("float32", (None, self.embedding_size))})
+        embed = Signature(
+            {"inputs": text}, {"embeddings": TensorSpec("float32", (None, self.embedding_size))}
+        )
         if not self.decoder_layers:
             return {"serving_default": embed, "embed": embed}
         answered = {"inputs": text, "outputs": text}

@@ -18,7 +18,9 @@ def log_sum_exp(logits: np.ndarray) -> np.ndarray:
     return peak[..., 0] + np.log(np.exp(shifted, out=shifted).sum(axis=-1))
 
 
-def constrain(scores: np.ndarray, history: list[int], options: Options, special: SpecialTokens, limit: int) -> None:
+def constrain(
+    scores: np.ndarray, history: list[int], options: Options, special: SpecialTokens, limit: int
+) -> None:
     """Applies the penalty and the bans in place. `history` leads with the start token."""
     if options.repetition_penalty != 1:
         seen = scores[history]

@@ -42,7 +42,9 @@ class Engine:
         with self.weights.checked():
             self._together = self._open(cores)
         self._apart: _Sessions | None = None
-        self._may_copy = sessions.is_on_cpu(self._together.encoder) and self.weights.size <= _LARGEST_COPIED_BYTES
+        self._may_copy = (
+            sessions.is_on_cpu(self._together.encoder) and self.weights.size <= _LARGEST_COPIED_BYTES
+        )
         self._lock = threading.Lock()
 
     def lanes_for(self, slots: int) -> int:

@@ -35,7 +35,9 @@ class Forcing(Task):
         for index, logits in zip(self._left, np.split(scores.logits(), self.slots), strict=False):
             if wanted := self.targets[index][self.cached : self._end]:
                 real = logits[: len(wanted)]
-                self.log_probs[index] += (real[np.arange(len(wanted)), wanted] - controls.log_sum_exp(real)).tolist()
+                self.log_probs[index] += (
+                    real[np.arange(len(wanted)), wanted] - controls.log_sum_exp(real)
+                ).tolist()
                 self.top_ids[index] += real.argmax(axis=1).tolist()
         self.cached = self._end
         if self.cached == len(self.targets[self._left[0]]):

@@ -13,7 +13,7 @@ class OnnxT5(LoadedExport):
     def __init__(
         self, directory: str, threads: int | None = None, providers: Sequence[Any] | None = None
     ) -> None:
-        """All calls share the `threads`, by default every core. `providers` go to ONNX Runtime as they are."""
+        """All calls share the `threads`, by default every core. `providers` are ONNX Runtime's."""
         self._service = OnnxService(directory, threads, providers)
         self.policy, self.signatures = self._service.policy, self._service.signatures
 

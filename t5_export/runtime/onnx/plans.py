@@ -11,7 +11,6 @@ from ..options import MAX_PADDING, NO_SCORE, TOO_MUCH_PADDING, OptionError, Opti
 from ..service import Listener, Usage
 from ..tokenizer import Tokenizer, Vocabulary
 from .beam_search import BeamSearch
-from .config import Config
 from .embedding import Embedding
 from .engine import Engine, padded
 from .forcing import Forcing
@@ -59,7 +58,9 @@ class Planner:
             if not isinstance(task, Search) or not task.results():
                 return read
             best = task.results()[0]
-            return dataclasses.replace(read, output_tokens=len(best.ids) - 1, hit_limit=not task.ended_by_itself(best))
+            return dataclasses.replace(
+                read, output_tokens=len(best.ids) - 1, hit_limit=not task.ended_by_itself(best)
+            )
 
         return tuple(map(of, plan.tasks, plan.was_cut))
 
@@ -70,7 +71,11 @@ class Planner:
             def chosen() -> Arrays:
                 found = ranked.outputs()
                 probabilities = found["probabilities"].reshape(len(inputs), len(self._policy.choices))
-                return {"inputs": self._decoded(inputs), "outputs": found["outputs"], "probabilities": probabilities}
+                return {
+                    "inputs": self._decoded(inputs),
+                    "outputs": found["outputs"],
+                    "probabilities": probabilities,
+                }
 
             return dataclasses.replace(ranked, outputs=chosen)
         tasks = [self._search(ids, self._policy.defaults, is_scored=False) for ids in inputs]
@@ -81,7 +86,9 @@ class Planner:
 
         return Plan(tasks, was_cut, outputs)
 
-    def _generate(self, inputs: list[Ids], was_cut: list[bool], texts: list[Text], listener: Listener | None) -> Plan:
+    def _generate(
+        self, inputs: list[Ids], was_cut: list[bool], texts: list[Text], listener: Listener | None
+    ) -> Plan:
         parsed = {text: self._policy.options(_as_str(text)) for text in dict.fromkeys(texts)}
         tasks: list[Search] = []
         reported_at_the_end: dict[Search, TokenReporter] = {}
@@ -108,12 +115,16 @@ class Planner:
                 "input_tokens": _counts(inputs),
                 "output_tokens": _counts([found.ids[1:] if found else [] for _, found in best]),
                 "truncated": np.array(was_cut, bool),
-                "finished": np.array([bool(found and task.ended_by_itself(found)) for task, found in best], bool),
+                "finished": np.array(
+                    [bool(found and task.ended_by_itself(found)) for task, found in best], bool
+                ),
             }
 
         return Plan(tasks, was_cut, outputs)
 
-    def _search(self, ids: Ids, options: Options, is_scored: bool, reporter: TokenReporter | None = None) -> Search:
+    def _search(
+        self, ids: Ids, options: Options, is_scored: bool, reporter: TokenReporter | None = None
+    ) -> Search:
         if options.beam_size > 1:
             return BeamSearch(ids, options, self._special, self._policy)
         return Sampling(ids, options, self._special, is_scored, reporter)
@@ -147,7 +158,9 @@ class Planner:
         def outputs() -> Arrays:
             scores = [np.array([sum(log_probs) for log_probs in task.log_probs]) for task in tasks]
             weights = [np.exp(row - row.max()) for row in scores]
-            best = [own[row.argmax()].encode(errors="replace") for own, row in zip(choices, scores, strict=True)]
+            best = [
+                own[row.argmax()].encode(errors="replace") for own, row in zip(choices, scores, strict=True)
+            ]
             return {
                 "outputs": np.array(best, object),
                 "scores": padded([_real_scores(row) for row in scores], np.float32, NO_SCORE),
@@ -159,7 +172,11 @@ class Planner:
     def _embed(self, inputs: list[Ids], was_cut: list[bool]) -> Plan:
         tasks = [Embedding(ids, self._pool) for ids in inputs]
         shape = (len(tasks), self._config.embedding_size)
-        return Plan(tasks, was_cut, lambda: {"embeddings": np.array([x.vector for x in tasks], np.float32).reshape(shape)})
+        return Plan(
+            tasks,
+            was_cut,
+            lambda: {"embeddings": np.array([x.vector for x in tasks], np.float32).reshape(shape)},
+        )
 
     def _target(self, text: Text) -> Ids:
         return self._tokenizer.encode(text, self._policy.decode_length_limit, is_target=True)[0]

@@ -115,7 +115,9 @@ class Scheduler(Generic[Row]):
 
     def _open_lanes(self) -> None:
         """A lane lives only while it has work, so an idle model holds no threads and no caches."""
-        wanted = min(self._lanes_for(self._demand), len(self._lanes) + sum(len(r.waiting) for r in self._requests))
+        wanted = min(
+            self._lanes_for(self._demand), len(self._lanes) + sum(len(r.waiting) for r in self._requests)
+        )
         for _ in range(wanted - len(self._lanes)):
             lane: _Lane[Row] = _Lane()
             self._lanes[lane] = threading.Thread(target=self._work, args=(lane,), name="t5 lane")

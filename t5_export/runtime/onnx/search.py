@@ -48,7 +48,12 @@ class Sampling(Search):
     """Writes `n_best` outputs side by side, each on its own."""
 
     def __init__(
-        self, input_ids: Ids, options: Options, special: SpecialTokens, is_scored: bool, on_token: OnToken | None = None
+        self,
+        input_ids: Ids,
+        options: Options,
+        special: SpecialTokens,
+        is_scored: bool,
+        on_token: OnToken | None = None,
     ) -> None:
         super().__init__(input_ids, options, special)
         self.slots = options.n_best

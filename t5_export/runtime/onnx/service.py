@@ -72,7 +72,9 @@ class OnnxService(Service):
         future: concurrent.futures.Future[Reply] = concurrent.futures.Future()
         # Rows of like length share the encoder's steps, and the short ones fill the gaps at the end.
         tasks = sorted(plan.tasks, key=lambda task: (task.kind.value, -len(task.input_ids)))
-        self._scheduler.submit(tasks, future.cancelled, functools.partial(self._finish, future, plan), deadline)
+        self._scheduler.submit(
+            tasks, future.cancelled, functools.partial(self._finish, future, plan), deadline
+        )
         return future
 
     def activity(self) -> Activity:
@@ -88,11 +90,15 @@ class OnnxService(Service):
         engine, config = self._load_engine(), self._config
         share = machine.usable_memory() * _SHARE_OF_MEMORY / engine.cores
         token_bytes = 4 * 2 * max(config.decoder_layers, 1) * config.num_heads * config.head_size
-        limits = Limits(self._slots, int(min(max(_BATCH_BYTES, 4 * engine.weights.size), share)) // token_bytes)
+        limits = Limits(
+            self._slots, int(min(max(_BATCH_BYTES, 4 * engine.weights.size), share)) // token_bytes
+        )
         self._scheduler = Scheduler(functools.partial(Batch, engine, limits), engine.lanes_for)
         return engine
 
-    def _finish(self, future: "concurrent.futures.Future[Reply]", plan: Plan, error: Exception | None) -> None:
+    def _finish(
+        self, future: "concurrent.futures.Future[Reply]", plan: Plan, error: Exception | None
+    ) -> None:
         if self._is_closed:
             future.cancel()
         with contextlib.suppress(concurrent.futures.InvalidStateError):  # It was cancelled.

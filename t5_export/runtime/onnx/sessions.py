@@ -32,7 +32,9 @@ def open_session(
     options.log_severity_level = 3
     options.enable_mem_pattern = False  # It would keep a plan for every shape ever seen.
     if saturation.int8_products_saturate():
-        options.add_session_config_entry("session.x64quantprecision", "1")  # A kernel that is exact everywhere.
+        options.add_session_config_entry(
+            "session.x64quantprecision", "1"
+        )  # A kernel that is exact everywhere.
     # Idle threads that spin would take cores from the other session.
     options.add_session_config_entry("session.force_spinning_stop", "0" if runs_in_a_loop else "1")
     with weights.lent_to(options), denormals.making_a_session(options):
@@ -79,7 +81,9 @@ class Binding:
         names = [f"{layer}.{part}" for layer in range(len(buffers) // 2) for part in ("keys", "values")]
         self.inputs({f"{input_name}.{name}": x for name, x in zip(names, buffers[:, :slots], strict=True)})
         if output_name:
-            self.outputs({f"{output_name}.{name}": x for name, x in zip(names, buffers[:, :slots], strict=True)})
+            self.outputs(
+                {f"{output_name}.{name}": x for name, x in zip(names, buffers[:, :slots], strict=True)}
+            )
 
     def run(self) -> None:
         if not self._is_on_cpu:  # There an input is a copy, made when it was bound.

@@ -38,7 +38,12 @@ class Stepper(abc.ABC):
 
     @abc.abstractmethod
     def run(
-        self, fed: Mapping[Task, list[Ids]], seats: Mapping[Task, Seat], memory: Cache, past: Cache, is_alone: bool
+        self,
+        fed: Mapping[Task, list[Ids]],
+        seats: Mapping[Task, Seat],
+        memory: Cache,
+        past: Cache,
+        is_alone: bool,
     ) -> dict[Task, Scores]: ...
 
     def _bound(self, is_alone: bool) -> Binding:
@@ -57,7 +62,12 @@ class MixedStepper(Stepper):
         return max(task.slots, _USUAL_QUERIES)
 
     def run(
-        self, fed: Mapping[Task, list[Ids]], seats: Mapping[Task, Seat], memory: Cache, past: Cache, is_alone: bool
+        self,
+        fed: Mapping[Task, list[Ids]],
+        seats: Mapping[Task, Seat],
+        memory: Cache,
+        past: Cache,
+        is_alone: bool,
     ) -> dict[Task, Scores]:
         binding = self._bound(is_alone)
         key = (binding, [(task, seats[task], len(rows[0])) for task, rows in fed.items()])
@@ -74,7 +84,9 @@ class MixedStepper(Stepper):
         inputs["past_lengths"][:] = past_lengths
         needed = int(inputs["input_lengths"].max()) + inputs["input_tokens"].shape[1]
         if needed > memory.room:
-            memory.resize(memory.slots, needed, {seat.memory: len(task.input_ids) for task, seat in seats.items()})
+            memory.resize(
+                memory.slots, needed, {seat.memory: len(task.input_ids) for task, seat in seats.items()}
+            )
         binding.cache("memory", "kept_memory", memory.buffers, len(fed))
         binding.cache("past", "present", past.buffers, len(past_lengths))
         binding.run()
@@ -114,7 +126,7 @@ def _layout(fed: Mapping[Task, list[Ids]], seats: Mapping[Task, Seat]) -> dict[s
 
 
 class UniformStepper(Stepper):
-    """For `decoder.onnx`, whose rows are all alike. Tasks leave its batch at any step, but join only at first."""
+    """For `decoder.onnx`, whose rows are all alike. Tasks leave at any step, but join only at first."""
 
     def can_join(self, task: Task, arrivals: Sequence[Task], is_running: bool) -> bool:
         return not is_running and task.kind is not Kind.FORCING and task.slots == arrivals[0].slots
@@ -123,7 +135,12 @@ class UniformStepper(Stepper):
         return slots == 1
 
     def run(
-        self, fed: Mapping[Task, list[Ids]], seats: Mapping[Task, Seat], memory: Cache, past: Cache, is_alone: bool
+        self,
+        fed: Mapping[Task, list[Ids]],
+        seats: Mapping[Task, Seat],
+        memory: Cache,
+        past: Cache,
+        is_alone: bool,
     ) -> dict[Task, Scores]:
         binding = self._bound(is_alone)
         ids = np.array([row for rows in fed.values() for row in rows], np.int64)

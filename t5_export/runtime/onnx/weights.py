@@ -34,7 +34,7 @@ class Weights:
 
     @contextlib.contextmanager
     def checked(self) -> Iterator[None]:
-        """Compares the file with the manifest's hash while the body loads it, so that it costs little time."""
+        """Compares the file with the manifest's hash while the body loads it, which hides the cost."""
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             check = pool.submit(self._check)
             try:
@@ -56,7 +56,9 @@ class Weights:
                 raise DamagedWeights(f"{self._path} has changed since the model was loaded")
             if not hasattr(options, "add_external_initializers_from_files_in_memory"):
                 folder = os.path.dirname(self._path)
-                options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+                options.add_session_config_entry(
+                    "session.model_external_initializers_file_folder_path", folder
+                )
                 yield
                 return
             with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY) as content:

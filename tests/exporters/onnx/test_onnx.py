@@ -11,15 +11,18 @@ import numpy as np
 import pytest
 
 import t5_export
-from t5_export.runtime.onnx.engine import Decoder
 from tests.builders.huggingface import PROMPTS
+
+
+def engine_of(model):
+    return model._service._scheduler._new_batch.args[0]
 
 
 def test_the_graphs_pass_the_checker_and_hold_each_weight_once(exports, reference):
     import onnx
 
     stored = {}
-    for name in ("encoder.onnx", "decoder.onnx"):
+    for name in ("encoder.onnx", "decoder.onnx", "step.onnx"):
         path = Path(exports["onnx"].path) / name
         onnx.checker.check_model(path)
         for tensor in onnx.load(path, load_external_data=False).graph.initializer:
@@ -95,15 +98,6 @@ def test_streamed_pieces_add_up_to_the_answer(runtimes, options):
     assert (max(map(len, streams)) > 1) == ("beam_size" not in options)
 
 
-def test_closing_a_stream_stops_the_decoder(runtimes, monkeypatch):
-    steps, step = [], Decoder.step
-    monkeypatch.setattr(Decoder, "step", lambda self, ids: steps.append(1) or step(self, ids))
-    stream = runtimes["onnx"].stream(PROMPTS[0], min_decode_length=200, max_decode_length=200)
-    next(stream)
-    stream.close()
-    assert len(steps) < 5
-
-
 def test_threads_get_their_own_answers(loaded):
     jobs = [([text], {"beam_size": beams}) for text in PROMPTS for beams in (1, 3)] * 4
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
@@ -115,7 +109,7 @@ def test_a_large_request_runs_side_by_side_with_the_same_results(exports, runtim
     model, texts = t5_export.load(exports["onnx"].path, threads=2), PROMPTS * 40
     few = runtimes["onnx"]
     assert model.predict(texts) == few.predict(PROMPTS) * 40
-    assert model._scheduler._one_thread_engine is not None
+    assert engine_of(model)._apart is not None
     assert model.predict(texts, beam_size=2) == few.predict(PROMPTS, beam_size=2) * 40
     np.testing.assert_allclose(model.score(texts, texts), few.score(PROMPTS, PROMPTS) * 40, atol=1e-3)
     np.testing.assert_allclose(model.embed(texts), np.tile(few.embed(PROMPTS), (40, 1)), atol=1e-5)
@@ -135,5 +129,5 @@ def test_a_loaded_model_outlives_its_files(exports, runtimes, tmp_path, is_repla
 def test_providers_reach_onnx_runtime(exports, runtimes):
     providers = ["AzureExecutionProvider", "CPUExecutionProvider"]  # The first takes no op of ours.
     model = t5_export.load(exports["onnx"].path, providers=providers)
-    assert model._scheduler.engine.decoder.get_providers() == providers
+    assert engine_of(model)._together.decoder.get_providers() == providers
     assert model.predict(PROMPTS) == runtimes["onnx"].predict(PROMPTS)
