@@ -57,7 +57,7 @@ setup(
     # gin/ has no __init__.py, which would shadow gin-config, so it is mapped into the package.
     packages=[*find_packages(include=["t5_export*"]), "t5_export.gin_files"],
     package_dir={"t5_export": "t5_export", "t5_export.gin_files": "gin"},
-    package_data={"t5_export.gin_files": ["*.gin"], "": ["*.html", "*.txt", "py.typed"]},
+    package_data={"t5_export.gin_files": ["*.gin"], "": ["*.html", "*.txt", "py.typed", "*/Dockerfile"]},
     install_requires=[
         *EVERYWHERE,
         *(f"{pin}; python_version < '3.12'" for pin in WITH_TENSORFLOW_2_15),

@@ -3,19 +3,23 @@
 import contextlib
 import errno
 import os
+import re
 import shutil
 import tempfile
 import time
+import uuid
 from collections.abc import Iterator
 
 import filelock
 
 from t5_export.artifacts import layout
 from t5_export.errors import InputError
-from t5_export.system import files
+from t5_export.system import files, progress
 
 _STAGING_PREFIX = ".t5_export-staging-"
 _CLAIM_SECONDS = 3600
+_UPLOAD_SECONDS = 7 * 24 * 3600
+_SERVER_PATIENCE_SECONDS = 300  # TensorFlow Serving tries a version six times, a minute apart.
 
 
 def versions(directory: str) -> list[str]:
@@ -78,16 +82,46 @@ class Destination:
         return os.path.join(self.versions_dir, str(max([at_least, *(number + 1 for number in taken)])))
 
     def _upload(self, staged: str) -> str:
-        # An object store has no rename with which to claim a number, so the clock keeps exports apart.
-        version = self._next_version(at_least=int(time.time()))
+        """A bucket cannot rename a directory, and a server soon gives up for good on a partial version.
+
+        So the slow part, the upload, goes to a name that no server reads. Only moves within the bucket,
+        which send no data, happen under the version's number.
+        """
+        _clear_abandoned_uploads(self.versions_dir)
+        hidden = os.path.join(self.versions_dir, f"{_STAGING_PREFIX}{int(time.time())}-{uuid.uuid4().hex}")
+        names = sorted(files.walk(staged), key=lambda name: name in layout.MARKS_OF_COMPLETION)
         try:
-            for name in sorted(files.walk(staged), key=lambda name: name in layout.MARKS_OF_COMPLETION):
-                files.copy(os.path.join(staged, name), os.path.join(version, name))
-        except BaseException:
+            for name in progress.track(names, "Uploading"):
+                files.copy(os.path.join(staged, name), os.path.join(hidden, name))
+            # With no rename to claim a number by, the clock keeps exports apart.
+            version = self._next_version(at_least=int(time.time()))
+            _move_in(hidden, version, names)
+        finally:
             with contextlib.suppress(OSError):
-                files.remove_tree(version)
-            raise
+                files.remove_tree(hidden)
         return version
+
+
+def _move_in(hidden: str, version: str, names: list[str]) -> None:
+    start = time.monotonic()
+    try:
+        for name in names:
+            files.rename(os.path.join(hidden, name), os.path.join(version, name))
+    except BaseException:
+        with contextlib.suppress(OSError):
+            files.remove_tree(version)
+        raise
+    if time.monotonic() - start > _SERVER_PATIENCE_SECONDS:
+        progress.say(f"  {version} took minutes to fill: restart any TensorFlow Serving that was watching.")
+
+
+def _clear_abandoned_uploads(parent: str) -> None:
+    """A bucket has no locks, so only its age shows that an upload was killed."""
+    for name in files.list_dir(parent) if files.is_dir(parent) else ():
+        begun = re.fullmatch(rf"{re.escape(_STAGING_PREFIX)}([0-9]+)-[0-9a-f]{{32}}", name)
+        if begun and time.time() - int(begun[1]) > _UPLOAD_SECONDS:
+            with contextlib.suppress(OSError):
+                files.remove_tree(os.path.join(parent, name))
 
 
 def _clear_abandoned(parent: str) -> None:

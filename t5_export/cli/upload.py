@@ -1,4 +1,4 @@
-"""Checks a SavedModel against Vertex AI's rules, copies it to a bucket and uploads it with gcloud.
+"""Checks a SavedModel or an ONNX export, and uploads it to Vertex AI with gcloud.
 
 With --deploy or --endpoint it also deploys the model, and Google bills for the replicas from then on.
 """
@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from t5_export.cli.flags import Flag
-from t5_export.errors import InputError
+from t5_export.errors import CheckFailed
 
 FLAGS = (
     Flag("bucket", str, None, "Where the model is copied, such as gs://my-bucket/models."),
@@ -18,11 +18,12 @@ FLAGS = (
     Flag(
         "container",
         str,
-        "prebuilt",
-        "Vertex AI's prebuilt TensorFlow image, or stock TensorFlow Serving as a custom container.",
-        choices=("prebuilt", "tf_serving"),
+        None,
+        "Vertex AI's prebuilt TensorFlow image, stock TensorFlow Serving, or an ONNX export's own server. "
+        "Default: one that suits the export and will last.",
+        choices=("prebuilt", "tf_serving", "onnx"),
     ),
-    Flag("container_image", str, None, "Another image of that kind, such as your own copy of it."),
+    Flag("container_image", str, None, "Your own image of that kind. Then none is built."),
     Flag("deploy", bool, False, "Also create an endpoint and deploy the model to it."),
     Flag("endpoint", str, None, "Deploy to this existing endpoint, and give the model all its traffic."),
     Flag("machine_type", str, "n1-standard-4", "The machine of each replica."),
@@ -33,33 +34,42 @@ FLAGS = (
 
 
 def run(path: str, options: Mapping[str, Any]) -> int:
-    from t5_export.artifacts import layout, loading, manifest
-    from t5_export.deployment import vertex
-    from t5_export.errors import CheckFailed
+    from t5_export.artifacts import loading
+    from t5_export.deployment import gcloud, vertex
+    from t5_export.deployment.upload_settings import Upload
     from t5_export.system import progress
-    from t5_export.tf_files import platform_rules
 
-    upload = vertex.Upload(**{field.name: options[field.name] for field in dataclasses.fields(vertex.Upload)})
-    version = loading.find_version(path)
-    if not layout.is_saved_model(version):
-        raise InputError(
-            f"{version} is not a SavedModel, and both containers serve only those.\n"
-            "Export with --target=saved_model."
-        )
-    plan = vertex.plan(version, upload)
-    record = manifest.read(version)
-    if record and (damaged := manifest.damaged_files(version, record)):
-        raise CheckFailed(f"{version} is damaged: {'; '.join(damaged)}.\nCopy it again, or export again.")
-
-    from t5_export.tf_files import saved_model_files
-
-    for warning in platform_rules.require(saved_model_files.describe(version), "vertex", version):
-        progress.say(str(warning))
+    upload = Upload(**{field.name: options[field.name] for field in dataclasses.fields(Upload)})
+    version, moment = loading.find_version(path), vertex.now()
+    plan = vertex.plan(version, upload, moment)
+    _check(version)
+    progress.say(f"Container: {plan.container.name}. {plan.container.remark}")
     if options["dry_run"]:
         print(*plan.steps, sep="\n")
         return 0
-    vertex.execute(plan.steps)
-    print(f"files     {plan.artifact}\nmodel     {plan.model_id}")
-    if plan.endpoint_id:
-        print(f"endpoint  {plan.endpoint_id}")
+    if gcloud.DEFAULT_PROJECT in plan.container.image:
+        plan = vertex.plan(version, dataclasses.replace(upload, project=gcloud.default_project()), moment)
+    gcloud.execute(plan.steps)
+    results = {
+        "files": plan.container.files_url,
+        "model": plan.model_id,
+        "endpoint": plan.endpoint_id,
+        "container": plan.container.name,
+        "image": plan.container.image,
+    }
+    print(*(f"{name:<10}{value}" for name, value in results.items() if value), sep="\n")
     return 0
+
+
+def _check(version: str) -> None:
+    from t5_export.artifacts import layout, manifest
+    from t5_export.system import progress
+
+    record = manifest.read(version)
+    if record and (damaged := manifest.damaged_files(version, record)):
+        raise CheckFailed(f"{version} is damaged: {'; '.join(damaged)}.\nCopy it again, or export again.")
+    if layout.is_saved_model(version):
+        from t5_export.tf_files import platform_rules, saved_model_files
+
+        for warning in platform_rules.require(saved_model_files.describe(version), "vertex", version):
+            progress.say(str(warning))

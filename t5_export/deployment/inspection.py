@@ -79,11 +79,7 @@ def _find_export(path: str) -> str | None:
 
 
 def _checkpoint(request: SourceRequest) -> dict[str, Any]:
-    try:
-        model = sources.read(request)
-    except InputError as error:  # The readers' advice is written for `export`, which has that flag.
-        advice = str(error).replace("Give --model_dir ", "Give an export, a SavedModel, or ")
-        raise InputError(advice) from error
+    model = sources.read(request)
     source = model.source
     return {
         "kind": f"{source.kind} checkpoint",

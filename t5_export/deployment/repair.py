@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _STRICTEST = "ml_engine"
 _MENDABLE = ("tags", "devices")
+# Beyond mending, but no reason to refuse: over gRPC, or on a newer server, the repaired model works.
+_WAIVED = (platform_rules.REST_TYPES, platform_rules.TEXT_OPS)
 # These describe the old graph file.
 _NOT_COPIED = (*tf_names.GRAPHS, tf_names.FINGERPRINT)
 
@@ -82,7 +84,10 @@ def _rewrite_and_compare(original: str, staged: str, probes: Probes) -> tuple[li
         if kept.hides_fixed_batch:
             _lift_batch_size(staged)
             changes.append("Lifted the fixed batch size.")
-    platform_rules.require(saved_model_files.describe(staged), _STRICTEST, "the repaired model")
+    repaired = saved_model_files.describe(staged)
+    for warning in platform_rules.require(repaired, _STRICTEST, "the repaired model", _WAIVED):
+        if warning.rule in _WAIVED:
+            progress.say(str(warning))
     with progress.stage("Comparing its answers with the original's"):
         return changes, same_answers.compare(original, kept, staged, probes.texts, requests)
 
@@ -101,7 +106,9 @@ def _graph_to_keep(model: "SavedModel") -> "MetaGraph":
     alone = dataclasses.replace(kept, hides_fixed_batch=False, signatures=signatures)
     mendable = (*_MENDABLE, "signatures") if kept.hides_fixed_batch else _MENDABLE
     findings = platform_rules.check(dataclasses.replace(model, meta_graphs=(alone,)), _STRICTEST)
-    if beyond := [f for f in findings if f.status == platform_rules.FAIL and f.rule not in mendable]:
+    if beyond := [
+        f for f in findings if f.status == platform_rules.FAIL and f.rule not in mendable + _WAIVED
+    ]:
         raise CheckFailed("\n".join([f"{model.directory} cannot be repaired:", *map(str, beyond)]))
     return kept
 

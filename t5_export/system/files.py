@@ -120,6 +120,16 @@ def copy(source: str, destination: str) -> None:
         shutil.copyfileobj(reader, writer, 2**24)
 
 
+def rename(source: str, destination: str) -> None:
+    """Moves one file within its file system or bucket."""
+    make_dirs(os.path.dirname(destination))
+    if not is_remote(source):
+        os.rename(source, destination)
+        return
+    with _gfile(source) as gfile:
+        gfile.rename(source, destination)
+
+
 def read_bytes(path: str, limit: int = MAX_CONFIG_BYTES) -> bytes:
     """Reads a small file whole."""
     try:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from t5_export.errors import CheckFailed
@@ -15,8 +16,13 @@ if TYPE_CHECKING:
     from t5_export.tf_files.saved_model_files import MetaGraph, SavedModel
 
 PASS, WARN, FAIL = "pass", "warn", "fail"
+REST_TYPES, TEXT_OPS = "REST types", "text ops"
 _REPAIR = "Run `t5-export repair PATH --export_dir=DIR`."
 _EXPORT_AGAIN = "Export again from the checkpoint: `t5-export export --model_dir=CHECKPOINT`."
+# What TensorFlow Serving's util/json_tensor.cc reads and writes.
+_REST_TYPES = frozenset(
+    ("string", "bool", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint32", "uint64")
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +30,9 @@ class Platform:
     title: str
     # TensorFlow Serving picks its metagraph by the whole set of tags; the cloud counts every `serve`.
     allows_other_serve_graphs: bool
-    runs_batch_jobs: bool
+    # A managed service takes rows of JSON. A server of one's own also takes whole tensors, and gRPC.
+    takes_only_json_rows: bool
+    needs_instance_key: bool = False  # Vertex AI's batch jobs return each instance beside its prediction.
     size_limits: tuple[tuple[int, str], ...] = ()  # Largest first.
 
 
@@ -32,11 +40,12 @@ PLATFORMS = {
     "ml_engine": Platform(
         "ML Engine",
         allows_other_serve_graphs=False,
-        runs_batch_jobs=True,
+        takes_only_json_rows=True,
+        needs_instance_key=True,
         size_limits=((10 * 10**9, "N1 machines"), (500 * 10**6, "mls1 machines")),
     ),
-    "vertex": Platform("Vertex AI", allows_other_serve_graphs=False, runs_batch_jobs=True),
-    "tf_serving": Platform("TensorFlow Serving", allows_other_serve_graphs=True, runs_batch_jobs=False),
+    "vertex": Platform("Vertex AI", allows_other_serve_graphs=False, takes_only_json_rows=True),
+    "tf_serving": Platform("TensorFlow Serving", allows_other_serve_graphs=True, takes_only_json_rows=False),
 }
 
 
@@ -58,18 +67,27 @@ def check(model: SavedModel, platform_name: str) -> list[Finding]:
     findings = [
         _tags(model, platform),
         _signatures(graph),
-        _outer_dimension(graph),
+        _outer_dimension(graph, platform),
+        _rest_types(graph, platform),
         _ops(graph),
+        _text_ops(graph),
         _devices(graph),
         _files(graph),
         _size(model, platform),
     ]
-    return [*findings, _instance_key(graph)] if platform.runs_batch_jobs else findings
+    return [*findings, _instance_key(graph)] if platform.needs_instance_key else findings
 
 
-def require(model: SavedModel, platform_name: str, subject: str) -> list[Finding]:
-    """Returns the warnings. Raises CheckFailed with every rule that failed."""
-    findings = check(model, platform_name)
+def require(
+    model: SavedModel, platform_name: str, subject: str, waived: Collection[str] = ()
+) -> list[Finding]:
+    """Returns the warnings. Raises CheckFailed with every rule that failed, unless it is `waived`."""
+    findings = [
+        dataclasses.replace(finding, status=WARN)
+        if finding.rule in waived and finding.status == FAIL
+        else finding
+        for finding in check(model, platform_name)
+    ]
     if failed := [str(finding) for finding in findings if finding.status == FAIL]:
         title = PLATFORMS[platform_name].title
         raise CheckFailed("\n".join([f"{subject} breaks the rules of {title}:", *failed]))
@@ -117,20 +135,41 @@ def _signatures(graph: MetaGraph) -> Finding:
     return Finding("signatures", PASS, "serving_default is there")
 
 
-def _outer_dimension(graph: MetaGraph) -> Finding:
+def _outer_dimension(graph: MetaGraph, platform: Platform) -> Finding:
     if graph.hides_fixed_batch:
         detail = "the graph fails on more rows than the batch size that MtfModel.export fixed"
         return Finding("outer dimension", FAIL, detail, _REPAIR)
-    fixed = [
-        f"{signature_name}/{name} is {format_spec(spec)}"
-        for signature_name, signature in graph.signatures.items()
-        for name, spec in (*signature.inputs.items(), *signature.outputs.items())
-        if spec.shape is not None and spec.shape[:1] != (None,)
-    ]
-    if fixed:
+    fixed = _tensors_that(graph, lambda spec: spec.shape is not None and spec.shape[:1] != (None,))
+    if not fixed:
+        return Finding("outer dimension", PASS, "no input or output fixes the batch size")
+    detail = _listed(chain.from_iterable(fixed.values()))
+    if platform.takes_only_json_rows:
         fix = "Save the model again with None as the first dimension of every input and output."
-        return Finding("outer dimension", FAIL, _listed(fixed), fix)
-    return Finding("outer dimension", PASS, "no input or output fixes the batch size")
+        return Finding("outer dimension", FAIL, detail, fix)
+    fix = 'Leave --enable_batching off, and send REST requests as "inputs", not "instances".'
+    return Finding("outer dimension", WARN, detail, fix)
+
+
+def _rest_types(graph: MetaGraph, platform: Platform) -> Finding:
+    beyond = _tensors_that(graph, lambda spec: spec.dtype not in _REST_TYPES)
+    if not beyond:
+        return Finding(REST_TYPES, PASS, "every input and output can be written as JSON")
+    detail = f"REST cannot carry these: {_listed(chain.from_iterable(beyond.values()))}"
+    fix = "Save the model again with dense tensors, cast to float32 or int64"
+    if not platform.takes_only_json_rows:
+        return Finding(REST_TYPES, WARN, detail, f"{fix}, or call it over gRPC.")
+    is_unusable = "serving_default" in beyond or len(beyond) == len(graph.signatures)
+    return Finding(REST_TYPES, FAIL if is_unusable else WARN, detail, f"{fix}.")
+
+
+def _tensors_that(graph: MetaGraph, offends: Callable[[TensorSpec], bool]) -> dict[str, list[str]]:
+    """For each signature that has any, its offending inputs and outputs in words."""
+    found: dict[str, list[str]] = {}
+    for title, signature in graph.signatures.items():
+        for name, spec in (*signature.inputs.items(), *signature.outputs.items()):
+            if offends(spec):
+                found.setdefault(title, []).append(f"{title}/{name} is {format_spec(spec)}")
+    return found
 
 
 def _ops(graph: MetaGraph) -> Finding:
@@ -146,6 +185,14 @@ def _ops(graph: MetaGraph) -> Finding:
         fix = "Start TensorFlow Serving with --xla_cpu_compilation_enabled=true."
         return Finding("ops", WARN, "The graph needs XLA", fix)
     return Finding("ops", PASS, "every op is in TensorFlow or TF Text and runs without Python or a TPU")
+
+
+def _text_ops(graph: MetaGraph) -> Finding:
+    if graph.newer_text_ops:
+        detail = f"TensorFlow Serving 2.15 to 2.19 lacks {_listed(graph.newer_text_ops)}"
+        fix = "Save the model without these ops, or run TensorFlow Serving 2.20 or later yourself."
+        return Finding(TEXT_OPS, FAIL, detail, fix)
+    return Finding(TEXT_OPS, PASS, "the stock server links every TF Text op that the graph has")
 
 
 def _devices(graph: MetaGraph) -> Finding:

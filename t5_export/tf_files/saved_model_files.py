@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import tensorflow_text  # noqa: F401  TensorFlow Serving links these ops, so they count as known.
+import tensorflow_text  # noqa: F401  TensorFlow Serving links nearly all of these ops.
 from google.protobuf import message, text_format
 from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 from tensorflow.python.framework import op_def_registry
@@ -22,6 +22,10 @@ from t5_export.tf_files.signatures import signatures_of
 _MAX_PROTO_BYTES = 2**31
 _PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 _TPU_OP = re.compile(r".*TPU.*|(Infeed|Outfeed|Prelinearize).*|CrossReplicaSum|AllToAll|CollectivePermute")
+# TensorFlow Serving 2.15 to 2.19 links the `ops_lib` of TF Text 2.12.1. That of 2.20 adds only these.
+_NEWER_TEXT_OPS = frozenset(
+    {"TFText>RoundRobinGenerateMasks", "TFText>RoundRobinTrim", "TFText>Utf8Binarize"}
+)
 _VARIABLE_OPS = frozenset({"Variable", "VariableV2", "VarHandleOp"})
 # Every server has this device, and TensorFlow's own saver pins its ops to it.
 _LOCAL_CPU = re.compile(
@@ -38,6 +42,7 @@ class MetaGraph:
     tpu_ops: tuple[str, ...]
     python_ops: tuple[str, ...]
     unknown_ops: tuple[str, ...]  # In neither TensorFlow nor TF Text.
+    newer_text_ops: tuple[str, ...]  # In TF Text, but not in the stock server's copy of it.
     needs_xla: bool
     device_pins: Mapping[str, int]  # How many ops ask for each device that a server may lack.
     missing_files: tuple[str, ...]
@@ -97,6 +102,7 @@ def _describe_graph(meta_graph: Any, directory: str) -> MetaGraph:
         tpu_ops=tpu_ops,
         python_ops=tuple(op for op in ops if op in _PYTHON_OPS),
         unknown_ops=tuple(op for op in ops if op not in tpu_ops and op_def_registry.get(op) is None),
+        newer_text_ops=tuple(op for op in ops if op in _NEWER_TEXT_OPS),
         needs_xla=any(
             "_XlaMustCompile" in holder.attr and holder.attr["_XlaMustCompile"].b
             for holder in (*every_node, *functions)

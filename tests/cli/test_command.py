@@ -172,14 +172,3 @@ def test_a_newer_format_is_refused(command, exports, tmp_path, name):
     path.write_text(json.dumps({"format_version": manifest.FORMAT_VERSION + 1}))
     status, _, err = command(name, tmp_path)
     assert status == 2 and "Upgrade t5_export" in err
-
-
-def test_an_object_store_gets_saved_model_pb_last(monkeypatch, exports, runtimes):
-    from t5_export.artifacts import publishing
-    from t5_export.system import files
-
-    written, copy = [], files.copy
-    monkeypatch.setattr(files, "copy", lambda source, to: written.append(to) or copy(source, to))
-    version = publishing.Destination("ram://bucket/t5").publish(exports["saved_model"].path)
-    assert written[-1] == f"{version}/saved_model.pb" and len(written) > 3
-    assert t5_export.load("ram://bucket/t5").predict(PROMPTS) == runtimes["saved_model"].predict(PROMPTS)

@@ -1,12 +1,16 @@
-"""A stand-in for Cloud Storage and Vertex AI on 127.0.0.1, and an environment that confines gcloud to it."""
+"""A stand-in for four services of Google Cloud on 127.0.0.1, and an environment that confines gcloud to it."""
 
 import base64
 import email
 import hashlib
 import http.server
+import io
 import json
 import re
+import tarfile
 import urllib.parse
+
+BUCKET = "my-bucket"  # The only one that exists.
 
 
 class GoogleCloud(http.server.ThreadingHTTPServer):
@@ -15,6 +19,8 @@ class GoogleCloud(http.server.ThreadingHTTPServer):
         self.objects = {}  # In the order of their arrival.
         self.calls = []  # Vertex AI's, as (path, body).
         self.operations = {}
+        self.repositories = {}  # Artifact Registry's.
+        self.builds = []
         self.strays = []  # Requests for anything else.
         self.refusal = None  # What Vertex AI says instead of obeying.
 
@@ -25,6 +31,8 @@ class GoogleCloud(http.server.ThreadingHTTPServer):
             "CLOUDSDK_CONFIG": str(config_dir),
             "HOME": str(config_dir),
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_AIPLATFORM": f"http://{address}/",
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_ARTIFACTREGISTRY": f"http://{address}/registry/",
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_CLOUDBUILD": f"http://{address}/build/",
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE": f"http://{address}/storage/v1/",
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE_GRPC": f"http://{address}/",
             "CLOUDSDK_STORAGE_USE_GRPC_IF_AVAILABLE": "false",
@@ -55,11 +63,20 @@ class GoogleCloud(http.server.ThreadingHTTPServer):
             return self._storage(method, found[1], found[2], query, headers, body)
         if found := re.fullmatch(r"/v1(?:beta1)?/(projects/[^/]+/locations/[^/]+)/(.*)", path):
             return self._vertex(method, found[1], found[2], query, body)
+        if found := re.fullmatch(r"/registry/v1/(projects/[^/]+/locations/[^/]+)/(.*)", path):
+            return self._registry(method, found[1], found[2], query, body)
+        if found := re.fullmatch(r"/build/v1/projects/([^/]+)/locations/[^/]+/builds.*", path):
+            return self._build(method, found[1], body)
         if not path.startswith("/computeMetadata"):
             self.strays.append(f"{method} {url.geturl()}")
         return _error(404, "not here")
 
     def _storage(self, method, bucket, rest, query, headers, body):
+        if bucket != BUCKET:
+            return _error(404, "The specified bucket does not exist.")
+        if query.get("uploadType") == "media":
+            self.objects[f"gs://{bucket}/{query['name']}"] = body
+            return 200, self._object(bucket, query["name"])
         if method == "POST":
             upload = email.message_from_bytes(f"Content-Type: {headers['Content-Type']}\n\n".encode() + body)
             boundary = upload.get_boundary().strip("'").encode()
@@ -86,6 +103,35 @@ class GoogleCloud(http.server.ThreadingHTTPServer):
             "md5Hash": digest,
             "generation": "1",
         }
+
+    def _registry(self, method, parent, rest, query, body):
+        if method == "POST":
+            name = f"{parent}/repositories/{query['repositoryId']}"
+            if name in self.repositories:
+                return _error(409, "the repository already exists")
+            self.repositories[name] = json.loads(body) | {"name": name}
+        if method == "POST" or rest.startswith("operations/"):
+            created = list(self.repositories.values())[-1]
+            return 200, {"name": f"{parent}/operations/1", "done": True, "response": created}
+        found = self.repositories.get(f"{parent}/{rest}")
+        return (200, found) if found else _error(404, "no such repository")
+
+    def _build(self, method, project, body):
+        if method == "GET":
+            return 200, self.builds[-1]
+        build = json.loads(body)
+        host, owner, repository, _ = build["images"][0].split("/")
+        name = f"projects/{owner}/locations/{host.removesuffix('-docker.pkg.dev')}/repositories/{repository}"
+        can_push = self.repositories.get(name, {}).get("format") == "DOCKER"
+        build |= {"id": "1", "projectId": project, "options": {"logging": "NONE"}}
+        self.builds.append(build | {"status": "SUCCESS" if can_push else "FAILURE"})
+        return 200, {"name": "operations/1", "metadata": {"build": self.builds[-1]}}
+
+    def source_of(self, build):
+        """Takes the build's archive out of the bucket."""
+        where = build["source"]["storageSource"]
+        content = self.objects.pop(f"gs://{where['bucket']}/{where['object']}")
+        return tarfile.open(fileobj=io.BytesIO(content))
 
     def _vertex(self, method, parent, rest, query, body):
         if method == "GET":

@@ -1,11 +1,14 @@
 import dataclasses
 import json
 import os
+import re
 import shutil
 
 import pytest
 import tensorflow as tf
+import tensorflow_text
 
+from t5_export.deployment import repair
 from t5_export.errors import CheckFailed, InputError
 from t5_export.system import files
 from t5_export.tf_files import platform_rules, saved_model_files
@@ -40,10 +43,10 @@ def test_a_sound_model_is_described_and_passes(command, sound_model):
     assert command("inspect", f"{sound_model}/saved_model.pb") == (0, table)
 
 
-def test_a_missing_key_warns_only_where_there_are_batch_jobs(rules, sound_model):
-    assert rules(sound_model, "tf_serving") == {}
-    assert rules(sound_model, "vertex")["instance key"].startswith("warn")
-    assert platform_rules.check_export(sound_model) == []
+def test_a_missing_key_warns_only_where_batch_jobs_need_one(rules, sound_model):
+    assert rules(sound_model, "tf_serving") == rules(sound_model, "vertex") == {}
+    assert rules(sound_model, "ml_engine")["instance key"].startswith("warn")
+    assert platform_rules.check_export(saved_model_files.describe(sound_model)) == []
 
 
 def test_two_serve_graphs_fail_in_the_cloud_but_load_in_tf_serving(command, rules, two_metagraphs):
@@ -52,14 +55,46 @@ def test_two_serve_graphs_fail_in_the_cloud_but_load_in_tf_serving(command, rule
     assert rules(two_metagraphs, "tf_serving") == {}
     assert "TPUPartitionedCall" in command("inspect", two_metagraphs)[1]
     with pytest.raises(CheckFailed, match="repair"):
-        platform_rules.check_export(two_metagraphs)
+        platform_rules.check_export(saved_model_files.describe(two_metagraphs))
 
 
-def test_a_fixed_outer_dimension_fails(rules, tmp_path):
+def test_a_fixed_outer_dimension_fails_in_the_cloud_and_only_rules_out_batching_elsewhere(rules, tmp_path):
     fixed = saved_models.word_scorer(tmp_path / "fixed", batch=8)
-    assert rules(fixed)["outer dimension"].startswith("fail: serving_default/words is string [8]")
+    assert rules(fixed)["outer dimension"].startswith("warn")
+    assert rules(fixed, "vertex")["outer dimension"].startswith("fail: serving_default/words is string [8]")
     scalar = saved_models.word_scorer(tmp_path / "scalar", through=tf.reduce_sum)
-    assert rules(scalar) == {"outer dimension": "fail: serving_default/values is float32 []"}
+    assert rules(scalar) == {"outer dimension": "warn: serving_default/values is float32 []"}
+    assert rules(scalar, "vertex") == {"outer dimension": "fail: serving_default/values is float32 []"}
+    with pytest.raises(CheckFailed, match="outer dimension"):
+        platform_rules.check_export(saved_model_files.describe(scalar))
+
+
+def test_float16_cannot_travel_as_json_but_is_no_reason_to_refuse_a_repair(rules, tmp_path, in_process):
+    half = saved_models.word_scorer(tmp_path / "half", through=lambda values: tf.cast(values, tf.float16))
+    detail = "REST cannot carry these: serving_default/values is float16 [None]"
+    assert rules(half) == {"REST types": f"warn: {detail}"}
+    assert rules(half, "vertex") == {"REST types": f"fail: {detail}"}
+    with pytest.raises(CheckFailed, match="float16"):
+        platform_rules.check_export(saved_model_files.describe(half))
+    saved_models.edit_ops(half, "ResourceGather", device="/device:GPU:0")
+    assert list(rules(repair.repair(half, str(tmp_path / "repaired")).path)) == ["REST types"]
+
+
+def test_only_the_text_ops_that_the_stock_server_links_pass(rules, tmp_path):
+    def linked(values):
+        words = tensorflow_text.normalize_utf8(tf.as_string(values))
+        return tensorflow_text.regex_split(tensorflow_text.case_fold_utf8(words), "5").row_lengths()
+
+    def newer(values):
+        bits = tensorflow_text.utf8_binarize(tf.as_string(values))
+        trimmer, rows = tensorflow_text.RoundRobinTrimmer(2), [tf.RaggedTensor.from_tensor(bits)]
+        return trimmer.trim(rows)[0].row_lengths() + trimmer.generate_mask(rows)[0].row_lengths()
+
+    assert rules(saved_models.word_scorer(tmp_path / "linked", through=linked)) == {}
+    lacking = "TFText>RoundRobinGenerateMasks, TFText>RoundRobinTrim, TFText>Utf8Binarize"
+    assert rules(saved_models.word_scorer(tmp_path / "newer", through=newer)) == {
+        "text ops": f"fail: TensorFlow Serving 2.15 to 2.19 lacks {lacking}"
+    }
 
 
 def test_python_ops_fail_and_are_not_run(rules, tmp_path):
@@ -146,5 +181,5 @@ def test_a_checkpoint_is_described_and_is_no_saved_model(command, tiny_checkpoin
 
 def test_a_path_with_nothing_to_inspect_is_explained(command, tmp_path):
     for path in (tmp_path, tmp_path / "absent"):
-        with pytest.raises(InputError, match="Give an export, a SavedModel, or a"):
+        with pytest.raises(InputError, match=re.escape(str(path))):
             command("inspect", path)

@@ -1,13 +1,18 @@
+import datetime
 import os
 import pathlib
+import re
 import shlex
 import shutil
 import subprocess
+import tarfile
 import threading
 from unittest import mock
 
 import pytest
 
+from t5_export.cli import upload as upload_command
+from t5_export.deployment import vertex
 from t5_export.errors import CheckFailed, ExportError, InputError
 from t5_export.system import files
 from tests.deployment.google_cloud import GoogleCloud
@@ -16,6 +21,7 @@ from tests.deployment.google_cloud import GoogleCloud
 GCLOUD_DIR = pathlib.Path(__file__).resolve().parents[2] / ".tools" / "gcloud" / "bin"
 WHERE = {"bucket": "gs://my-bucket/my models/", "project": "my-project", "region": "europe-west4"}
 PARENT = "projects/my-project/locations/europe-west4"
+REGISTRY = "europe-west4-docker.pkg.dev/my-project/t5-export"
 AWKWARD_NAME = '-Ann\'s "QA" $(model), v2'
 
 
@@ -37,13 +43,19 @@ def cloud(tmp_path, no_gcloud_on_path, sound_model):
     assert server.strays == []
 
 
+@pytest.fixture
+def on_day(monkeypatch):
+    return lambda day: monkeypatch.setattr(vertex, "now", lambda: datetime.datetime.fromisoformat(day))
+
+
 def assert_copied(cloud, version, url):
     expected = {f"{url}/{name}": pathlib.Path(version, name).read_bytes() for name in files.walk(version)}
     assert cloud.objects == expected
     assert list(cloud.objects)[-1] == f"{url}/saved_model.pb"
 
 
-def test_real_gcloud_uploads_for_the_prebuilt_image_and_deploys(command, cloud, sound_model):
+def test_real_gcloud_uploads_for_the_prebuilt_image_and_deploys(command, cloud, sound_model, on_day):
+    on_day("2026-06-01")
     status, output = command(
         "upload", sound_model, **WHERE, display_name=AWKWARD_NAME, deploy=True, min_replicas=2, max_replicas=5
     )
@@ -51,6 +63,7 @@ def test_real_gcloud_uploads_for_the_prebuilt_image_and_deploys(command, cloud, 
     printed = dict(line.split(maxsplit=1) for line in output.splitlines())
     assert status == 0
     assert_copied(cloud, sound_model, printed["files"])
+    assert (printed["container"], cloud.builds) == ("prebuilt", [])
     paths, (upload, endpoint, deployment) = zip(*cloud.calls, strict=True)
     assert paths == (
         f"{PARENT}/models:upload",
@@ -70,23 +83,31 @@ def test_real_gcloud_uploads_for_the_prebuilt_image_and_deploys(command, cloud, 
     assert deployment["trafficSplit"] == {"0": 100}
 
 
-def test_a_dry_runs_commands_work_in_a_shell_for_stock_tf_serving(command, cloud, sound_model):
+def test_a_dry_runs_commands_work_in_a_shell_once_the_prebuilt_image_is_gone(
+    command, cloud, sound_model, on_day
+):
+    on_day("2027-01-15")
+    os.environ["CLOUDSDK_CORE_PROJECT"] = "my-project"
     status, script = command(
-        "upload", sound_model, **WHERE, display_name=AWKWARD_NAME, container="tf_serving", dry_run=True
+        "upload", sound_model, **WHERE | {"project": None}, display_name=AWKWARD_NAME, dry_run=True
     )
     assert (status, cloud.objects, cloud.calls) == (0, {}, [])
 
     subprocess.run(["bash", "-e", "-c", script], check=True, stdin=subprocess.DEVNULL)
 
-    [(_, upload)] = cloud.calls
+    [(_, upload)], [build] = cloud.calls, cloud.builds
+    with cloud.source_of(build) as source:
+        assert b"\nFROM docker.io/tensorflow/serving:" in source.extractfile("Dockerfile").read()
     assert upload["model"]["displayName"] == AWKWARD_NAME
     assert_copied(cloud, sound_model, upload["model"]["artifactUri"] + "/1")
     container = upload["model"]["containerSpec"]
+    assert [container["imageUri"]] == build["images"] == [f"{REGISTRY}/tensorflow-serving"]
     assert container["command"] == ["/usr/bin/tensorflow_model_server"]
-    assert container["args"][:3] == [
+    assert container["args"][:4] == [
         "--model_name=t5",
         "--model_base_path=$(AIP_STORAGE_URI)",
         "--rest_api_port=8080",
+        "--rest_api_timeout_in_ms=60000",
     ]
     assert container["ports"] == [{"containerPort": 8080}]
     assert (container["predictRoute"], container["healthRoute"]) == ("/v1/models/t5:predict", "/v1/models/t5")
@@ -97,10 +118,47 @@ def test_gclouds_failure_is_passed_on_with_what_is_left_to_do(command, cloud, so
     with pytest.raises(
         ExportError, match="(?s)Uploading the model failed.*Billing is not enabled"
     ) as failure:
-        command("upload", sound_model, **WHERE, deploy=True)
+        command("upload", sound_model, **WHERE, container="prebuilt", deploy=True)
     assert failure.value.exit_status == 1
     left = [shlex.split(line)[2:4] for line in str(failure.value).splitlines() if line.startswith("gcloud ")]
     assert left == [["models", "upload"], ["endpoints", "create"], ["endpoints", "deploy-model"]]
+
+
+@pytest.mark.parametrize(
+    ("day", "options", "said", "builds"),
+    [
+        ("2026-06-01", {}, "prebuilt. .* ends on 2027-01-14", False),
+        ("2027-01-10", {}, "tf_serving. .* ends on 2027-01-14", True),
+        ("2027-01-14", {}, "tf_serving. .* ended on 2027-01-14", True),
+        ("2026-06-01", {"container": "tf_serving"}, "tf_serving", True),
+        ("2027-01-10", {"container": "prebuilt"}, "prebuilt. .* ends on 2027-01-14", False),
+        ("2027-02-01", {"container": "prebuilt"}, "prebuilt. Warning: .* ended on 2027-01-14", False),
+        ("2027-02-01", {"container_image": f"{REGISTRY}/mine"}, "prebuilt. Your own image", False),
+        ("2027-02-01", {"container": "tf_serving", "container_image": "a/b"}, "tf_serving. Warning", False),
+    ],
+)
+def test_the_container_suits_the_day_and_is_named(sound_model, on_day, capsys, day, options, said, builds):
+    on_day(day)
+    defaults = {flag.name: flag.default for flag in upload_command.FLAGS}
+    upload_command.run(sound_model, defaults | WHERE | options | {"dry_run": True})
+    script, messages = capsys.readouterr()
+    assert re.fullmatch(f"Container: {said}.*\n", messages)  # And no word of an instance key.
+    assert ("builds submit" in script) == builds
+
+
+def test_a_misspelt_bucket_is_not_created(command, cloud, sound_model):
+    with pytest.raises(ExportError, match="Checking the bucket failed"):
+        command("upload", sound_model, **WHERE | {"bucket": "gs://my-bukcet"}, container="tf_serving")
+    assert (cloud.repositories, cloud.builds) == ({}, [])
+
+
+def test_an_onnx_export_without_a_dockerfile_is_told_what_to_do(command, tmp_path):
+    with tarfile.open(pathlib.Path(__file__).parents[1] / "data" / "format_1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    with pytest.raises(InputError, match="(?s)has no Dockerfile.*again with --target=onnx"):
+        command("upload", tmp_path / "onnx", **WHERE, dry_run=True)
+    with pytest.raises(InputError, match="Leave out --container"):
+        command("upload", tmp_path / "onnx", **WHERE, container="tf_serving", dry_run=True)
 
 
 def test_an_existing_endpoint_is_not_created_again(command, sound_model):
@@ -130,6 +188,8 @@ def test_a_path_that_gcloud_would_expand_is_refused(command, sound_model, tmp_pa
         ({"bucket": None}, "--bucket"),
         ({"bucket": "my-bucket"}, "--bucket"),
         ({"region": "us-central1-a"}, "not a region"),
+        ({"project": "My Project"}, "project's id"),
+        ({"container": "onnx"}, "not an ONNX export"),
         ({"display_name": "two\nlines"}, "--display_name"),
         ({"endpoint": "--help"}, "endpoint's id"),
         ({"deploy": True, "min_replicas": 3, "max_replicas": 2}, "--max_replicas"),

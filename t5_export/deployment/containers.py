@@ -1,0 +1,184 @@
+"""The containers that can serve an export on Vertex AI, which of them to use, and what each needs first."""
+
+import dataclasses
+import datetime
+import os
+import re
+
+from t5_export.artifacts import layout
+from t5_export.deployment import gcloud
+from t5_export.deployment.gcloud import Step
+from t5_export.deployment.upload_settings import Upload
+from t5_export.errors import InputError
+from t5_export.system import files
+from t5_export.tf_files import names as tf_names
+
+PREBUILT_ENDS = datetime.date(2027, 1, 14)
+# A model is deployed again, and scaled, long after its upload: a route about to close is no default.
+_PREBUILT_MARGIN = datetime.timedelta(days=90)
+_PREBUILT_IMAGE = "{}-docker.pkg.dev/vertex-ai/prediction/tf2-cpu.2-15:latest"
+_NEAREST_REGISTRY = {
+    "europe": "europe",
+    "me": "europe",
+    "africa": "europe",
+    "asia": "asia",
+    "australia": "asia",
+}
+_TF_SERVING_SOURCE = os.path.join(os.path.dirname(__file__), "tf_serving_image")
+_REPOSITORY = "t5-export"
+_SERVED_NAME = "t5"
+_PORT = 8080
+_REQUEST_MILLISECONDS = 60_000  # What a shared endpoint allows. TensorFlow Serving's own default is half.
+_WILDCARDS = "*?[]"  # gcloud storage expands these in any path.
+
+
+@dataclasses.dataclass(frozen=True)
+class Container:
+    name: str  # As --container has it.
+    image: str
+    flags: tuple[str, ...]  # Of `gcloud ai models upload`.
+    preparation: tuple[Step, ...]
+    remark: str  # What it is and how long it lasts, for the user.
+    files_url: str | None = None  # None where the image holds the model.
+
+
+def choose(version: str, upload: Upload, model_id: str, today: datetime.date) -> Container:
+    if not layout.is_saved_model(version):
+        if upload.container not in (None, "onnx"):
+            raise InputError(
+                f"{version} is not a SavedModel, and the {upload.container} container serves only those.\n"
+                "Leave out --container, or export with --target=saved_model."
+            )
+        return _onnx(version, upload, model_id)
+    if upload.container == "onnx":
+        raise InputError(f"{version} is a SavedModel, not an ONNX export.\nLeave out --container.")
+    # --container_image alone names another image of the prebuilt kind.
+    suits_prebuilt = upload.container_image or today < PREBUILT_ENDS - _PREBUILT_MARGIN
+    # A directory of its own: no server is watching it yet, and it holds no other version to prefer.
+    parent = f"{upload.bucket.rstrip('/')}/{model_id}"
+    if upload.container == "prebuilt" or (upload.container is None and suits_prebuilt):
+        return _prebuilt(version, upload, parent, today)
+    return _tf_serving(version, upload, parent, today)
+
+
+def _prebuilt(version: str, upload: Upload, parent: str, today: datetime.date) -> Container:
+    registry = _NEAREST_REGISTRY.get(upload.region.split("-")[0], "us")
+    image = upload.container_image or _PREBUILT_IMAGE.format(registry)
+    if "/vertex-ai/prediction/tf2-" not in image:
+        remark = _own_image(image)
+    elif today < PREBUILT_ENDS:
+        remark = f"Google's TensorFlow image. {_prebuilt_end(today)}; --container=tf_serving lasts."
+    else:
+        remark = f"Warning: {_prebuilt_end(today)}, so expect a refusal. Use --container=tf_serving."
+    url = f"{parent}/1"
+    return Container("prebuilt", image, (f"--artifact-uri={url}",), _copy(version, url, upload), remark, url)
+
+
+def _tf_serving(version: str, upload: Upload, parent: str, today: datetime.date) -> Container:
+    url = f"{parent}/1"
+    steps = _copy(version, url, upload)
+    if image := upload.container_image:
+        remark = _own_image(image)
+    else:
+        image = _image_name(upload, "tensorflow-serving")
+        steps = (*_build(_TF_SERVING_SOURCE, image, upload), *steps)
+        remark = f"Stock TensorFlow Serving, copied to your Artifact Registry. {_prebuilt_end(today)}."
+    arguments = (
+        f"--model_name={_SERVED_NAME}",
+        "--model_base_path=$(AIP_STORAGE_URI)",  # Vertex AI, not the shell, fills this in.
+        f"--rest_api_port={_PORT}",
+        f"--rest_api_timeout_in_ms={_REQUEST_MILLISECONDS}",
+        "--file_system_poll_wait_seconds=0",
+    )
+    flags = (
+        f"--artifact-uri={parent}",
+        "--container-command=/usr/bin/tensorflow_model_server",
+        f"--container-args={','.join(arguments)}",
+        *_routes(f"/v1/models/{_SERVED_NAME}:predict", f"/v1/models/{_SERVED_NAME}"),
+    )
+    return Container("tf_serving", image, flags, steps, remark, url)
+
+
+def _onnx(version: str, upload: Upload, model_id: str) -> Container:
+    flags = _routes("/predict", "/health")
+    if upload.container_image:
+        remark = f"{_own_image(upload.container_image)} It must hold the model: nothing is copied."
+        return Container("onnx", upload.container_image, flags, (), remark)
+    source = version.removeprefix("file://")
+    if files.is_remote(source):
+        raise InputError(f"Cloud Build cannot take {version} as its source.\nCopy it to a local directory.")
+    if not os.path.exists(os.path.join(source, layout.DOCKERFILE)):
+        raise InputError(
+            f"{version} has no {layout.DOCKERFILE}: an earlier t5_export wrote it, without a server inside.\n"
+            "Export the checkpoint again with --target=onnx, and upload that version."
+        )
+    image = _image_name(upload, model_id)
+    remark = "The export's own server, built from its Dockerfile into your Artifact Registry."
+    return Container("onnx", image, flags, _build(os.path.abspath(source), image, upload), remark)
+
+
+def _prebuilt_end(today: datetime.date) -> str:
+    return (
+        f"The prebuilt image's availability {'ends' if today < PREBUILT_ENDS else 'ended'} on {PREBUILT_ENDS}"
+    )
+
+
+def _own_image(image: str) -> str:
+    if re.match(r"([\w-]+-docker\.pkg\.dev|(\w+\.)?gcr\.io)/", image):
+        return "Your own image."
+    return f"Warning: Vertex AI asks for an image in Artifact Registry, and {image} is elsewhere."
+
+
+def _routes(predict: str, health: str) -> tuple[str, ...]:
+    return (
+        f"--container-ports={_PORT}",
+        f"--container-predict-route={predict}",
+        f"--container-health-route={health}",
+    )
+
+
+def _image_name(upload: Upload, name: str) -> str:
+    project = gcloud.project_in_image(upload.project) if upload.project else gcloud.DEFAULT_PROJECT
+    return f"{upload.region}-docker.pkg.dev/{project}/{_REPOSITORY}/{name}"
+
+
+def _build(source: str, image: str, upload: Upload) -> tuple[Step, ...]:
+    project = upload.project_flag
+    bucket = "/".join(upload.bucket.split("/")[:3])
+    repository = (_REPOSITORY, f"--location={upload.region}", *project)
+    build = [source, f"--tag={image}", f"--gcs-source-staging-dir={upload.bucket.rstrip('/')}/builds"]
+    if os.path.exists(os.path.join(source, ".dockerignore")):
+        build.append("--ignore-file=.dockerignore")  # Or a virtual environment in there is uploaded too.
+    return (
+        # `builds submit` would create a bucket under a misspelt name.
+        Step("Checking the bucket", ("storage", "buckets", "describe", bucket, "--format=none", *project)),
+        Step(
+            "Creating the image repository",
+            ("artifacts", "repositories", "create", *repository, "--repository-format=docker"),
+            unless=("artifacts", "repositories", "describe", *repository),
+        ),
+        Step("Building the image", ("builds", "submit", *build, *project)),
+    )
+
+
+def _copy(version: str, url: str, upload: Upload) -> tuple[Step, ...]:
+    source, project = _source_url(version), upload.project_flag
+    graph = tf_names.graph_in(version) or tf_names.GRAPH
+    all_but_graph = ("--recursive", "--no-ignore-symlinks", f"--exclude=^{re.escape(graph)}$")
+    return (
+        Step("Copying the weights", ("storage", "rsync", source, url, *all_but_graph, *project)),
+        # Last, so that a copy that broke off is never taken for a SavedModel.
+        Step("Copying the graph", ("storage", "cp", f"{source}/{graph}", f"{url}/{graph}", *project)),
+    )
+
+
+def _source_url(version: str) -> str:
+    source = version.removeprefix("file://")
+    if files.is_remote(source) and not source.startswith("gs://"):
+        raise InputError(f"gcloud cannot read {version}.\nCopy it to a local directory first.")
+    source = source.rstrip("/") if files.is_remote(source) else os.path.abspath(source)
+    if any(character in source for character in _WILDCARDS):
+        raise InputError(
+            f"gcloud would expand the wildcard in {source}.\nMove the export to a path without {_WILDCARDS}."
+        )
+    return source
