@@ -147,8 +147,9 @@ def _build(source: str, image: str, upload: Upload) -> tuple[Step, ...]:
     bucket = "/".join(upload.bucket.split("/")[:3])
     repository = (_REPOSITORY, f"--location={upload.region}", *project)
     build = [source, f"--tag={image}", f"--gcs-source-staging-dir={upload.bucket.rstrip('/')}/builds"]
-    if os.path.exists(os.path.join(source, ".dockerignore")):
-        build.append("--ignore-file=.dockerignore")  # Or a virtual environment in there is uploaded too.
+    if os.path.exists(os.path.join(source, layout.DOCKERIGNORE)):
+        # Or a virtual environment would be uploaded, and weights that a .gitignore names would not.
+        build.append(f"--ignore-file={layout.DOCKERIGNORE}")
     return (
         # `builds submit` would create a bucket under a misspelt name.
         Step("Checking the bucket", ("storage", "buckets", "describe", bucket, "--format=none", *project)),

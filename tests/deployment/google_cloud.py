@@ -1,4 +1,4 @@
-"""A stand-in for four services of Google Cloud on 127.0.0.1, and an environment that confines gcloud to it."""
+"""A stand-in for parts of Google Cloud on 127.0.0.1, and an environment that confines gcloud to it."""
 
 import base64
 import email
@@ -82,7 +82,7 @@ class GoogleCloud(http.server.ThreadingHTTPServer):
             boundary = upload.get_boundary().strip("'").encode()
             # Split by hand, as the email package would rewrite the line ends inside a binary part.
             metadata, content = (part.split(b"\n\n", 1)[1][:-1] for part in body.split(b"--" + boundary)[1:3])
-            name = json.loads(metadata)["name"]
+            name = json.loads(metadata).get("name") or query["name"]
             self.objects[f"gs://{bucket}/{name}"] = content
             return 200, self._object(bucket, name)
         names = [url.split("/", 3)[3] for url in self.objects]

@@ -199,3 +199,34 @@ def test_a_path_that_gcloud_would_expand_is_refused(command, sound_model, tmp_pa
 def test_bad_flags_are_named(command, sound_model, options, cause):
     with pytest.raises(InputError, match=cause):
         command("upload", sound_model, **(WHERE | options), dry_run=True)
+
+
+def test_real_gcloud_builds_an_onnx_exports_image_and_deploys_it(command, triton_repository, cloud, tmp_path):
+    version = shutil.copytree(f"{triton_repository}/t5/1", tmp_path / "it's [v]1")
+    whole = sorted(name for name in files.walk(str(version)) if "__pycache__" not in name)
+    (version / ".venv").mkdir()
+    (version / ".venv" / "python").touch()
+    (version / ".gitignore").write_text("*.bin\n")
+    os.environ["CLOUDSDK_CORE_PROJECT"] = "my-project"
+    cloud.repositories[f"{PARENT}/repositories/t5-export"] = {
+        "name": f"{PARENT}/repositories/t5-export",
+        "format": "DOCKER",
+    }
+
+    status, output = command("upload", version, **WHERE | {"project": None}, endpoint="123")
+
+    printed = dict(line.split(maxsplit=1) for line in output.splitlines())
+    [build], [(_, upload), (_, deployment)] = cloud.builds, cloud.calls
+    with cloud.source_of(build) as source:
+        assert sorted(file.name for file in source if file.isfile()) == sorted([*whole, ".gitignore"])
+        assert source.extractfile("weights.bin").read() == (version / "weights.bin").read_bytes()
+    assert (status, printed["container"], cloud.objects) == (0, "onnx", {})
+    assert build["images"] == [printed["image"]] == [f"{REGISTRY}/{printed['model']}"]
+    assert "artifactUri" not in upload["model"]
+    assert upload["model"]["containerSpec"] == {
+        "imageUri": printed["image"],
+        "ports": [{"containerPort": 8080}],
+        "predictRoute": "/predict",
+        "healthRoute": "/health",
+    }
+    assert deployment["deployedModel"]["model"] == f"{PARENT}/models/{printed['model']}"
