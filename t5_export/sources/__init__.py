@@ -4,6 +4,8 @@ from typing import Any
 
 from t5_export.errors import InputError
 from t5_export.models.base import Model
+from t5_export.sources import foreign
+from t5_export.sources.formats import hub
 from t5_export.sources.elmo import reader as elmo_reader
 from t5_export.sources.huggingface import reader as huggingface_reader
 from t5_export.sources.mesh import live
@@ -21,13 +23,15 @@ def read(request: SourceRequest, live_model: Any = None) -> Model:
     for reader in _READERS:
         if reader.recognizes(request):
             return reader.read(request)
-    if not files.exists(request.model_dir):
+    location = request.model_dir
+    if not files.exists(location):
         raise InputError(
-            f"{request.model_dir} does not exist.\n"
-            "Give --model_dir a model directory, or a hub name such as google-t5/t5-small."
+            f"{location} does not exist.\nName a model's directory, or a hub name such as google-t5/t5-small."
         )
+    foreign.refuse_if_known(location)
+    on_the_hub = f" For the hub's model of that name, write {location}@main." if hub.is_name(location) else ""
     raise InputError(
-        f"{request.model_dir} holds no model that can be exported.\n"
-        "Give --model_dir a directory with model.ckpt-* files (Mesh-TF), config.json (Hugging Face) "
-        "or options.json (ELMo). A PyTorch file goes in --weights, over its base model."
+        f"{location} holds no model that can be exported.\n"
+        "Name a directory with model.ckpt-* files (Mesh-TF), config.json (Hugging Face) or options.json "
+        f"(ELMo). A PyTorch file goes in --weights, over its base model.{on_the_hub}"
     )

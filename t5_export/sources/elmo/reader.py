@@ -26,6 +26,7 @@ _OPTIONS = "options.json"
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")
 _T5_CONFIGS = {"config.json", "operative_config.gin"}
+_ANOTHER_MODEL = re.compile(r"checkpoint[-_]\d+|adapter_config\.json|.+\.safetensors|pytorch_model.*")
 # The optimizer's slots, the counters, and the softmax, which only training uses.
 _NOT_WEIGHTS = re.compile(r"/Adagrad(_\d+)?$|^(lm/)?softmax/|^(global_step|train_perplexity)$")
 _CELL_VARIABLE = re.compile(r"(RNN_\d)/rnn/(?:multi_rnn_cell/cell_(\d+)/)?lstm_cell/(.+)")
@@ -41,7 +42,19 @@ def recognizes(request: SourceRequest) -> bool:
         return False
     if named and files.exists(request.model_dir) and named.endswith((_OPTIONS, ".hdf5")):
         return True
-    return not _T5_CONFIGS & {*names} and any(name.endswith((_OPTIONS, ".hdf5")) for name in names)
+    # Other programs write files such as run_options.json and cache.hdf5, so only the content is proof.
+    options = [name for name in names if name.endswith(_OPTIONS)]
+    if any(_describes_elmo(os.path.join(directory, name)) for name in options):
+        return not _T5_CONFIGS & {*names}
+    is_another_model = _T5_CONFIGS & {*names} or any(_ANOTHER_MODEL.fullmatch(name) for name in names)
+    return not is_another_model and any(name == _OPTIONS or name.endswith(".hdf5") for name in names)
+
+
+def _describes_elmo(path: str) -> bool:
+    try:
+        return bool(files.read_json(path).keys() & {"lstm", "char_cnn"})
+    except InputError:
+        return False
 
 
 def _split(location: str) -> tuple[str, str]:
@@ -85,11 +98,12 @@ def read(request: SourceRequest) -> ElmoModel:
 def _options_file(directory: str, named: str) -> str:
     names = [name for name in files.list_dir(directory) if name.endswith(_OPTIONS) and name[0] != "."]
     sibling = re.sub(r"weights\.\w+$", _OPTIONS, named)
+    names = [name for name in names if _describes_elmo(os.path.join(directory, name))] or names
     names = [name for name in (sibling, _OPTIONS) if name in names][:1] or names
     if len(names) != 1:
         raise InputError(
             f"{directory} has {'several: ' + ', '.join(names) if names else 'no'} {_OPTIONS}.\n"
-            "Put the one that bilm-tf wrote beside the weights, or name it with --model_dir."
+            "Put the one that bilm-tf wrote beside the weights, or give its path in place of the directory's."
         )
     return os.path.join(directory, names[0])
 

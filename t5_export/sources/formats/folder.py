@@ -60,5 +60,5 @@ def refuse_lfs_pointer(path: str) -> None:
     if first_bytes(path, 64).startswith(b"version https://git-lfs."):
         raise InputError(
             f"{path} is a Git LFS pointer, not the file that it points to.\n"
-            "Run `git lfs pull` in that repository, or give --model_dir the model's hub name."
+            "Run `git lfs pull` in that repository, or use the model's hub name."
         )

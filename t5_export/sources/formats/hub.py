@@ -54,13 +54,25 @@ class Repository:
                 path = huggingface_hub.hf_hub_download(self._repo, filename, revision=self._revision)
             except errors.LocalEntryNotFoundError as error:
                 # A mirror's 404 lacks the header that says what was not found, and ends up here.
-                if getattr(getattr(error.__cause__, "response", None), "status_code", None) != 404:
+                status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+                if status != 404 and not self._cache_lacks(filename):
                     raise
                 return None
             except errors.EntryNotFoundError:
                 return None
         self._revision, self._reached = os.path.basename(path[: -len(filename) - 1]), True
         return path
+
+    def _cache_lacks(self, filename: str) -> bool:
+        """Whether the cache has this repository, and says that it has no such file. Offline, it is all there is."""
+        import huggingface_hub
+        from huggingface_hub import constants
+
+        if huggingface_hub.try_to_load_from_cache(self._repo, filename, revision=self._revision) is not None:
+            return True
+        cache = os.path.join(constants.HF_HUB_CACHE, "--".join(["models", *self._repo.split("/")]))
+        places = (os.path.join(cache, kind, self._revision) for kind in ("refs", "snapshots"))
+        return constants.HF_HUB_OFFLINE and any(map(os.path.exists, places))
 
     @contextlib.contextmanager
     def _explained(self, filename: str) -> Iterator[None]:

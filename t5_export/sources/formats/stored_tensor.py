@@ -50,6 +50,9 @@ class StoredTensor:
                 f"{self.path} became shorter while it was being read.\n"
                 "If training rewrites its checkpoints, export from a copy."
             )
+        return self.values_in(content)
+
+    def values_in(self, content: bytes) -> np.ndarray:
         values: np.ndarray = np.frombuffer(content, FLOAT_TYPES[self.dtype])
         if self.strides:
             strides = [stride * values.itemsize for stride in self.strides]

@@ -1,96 +1,125 @@
-"""Lists the tensors of a PyTorch file. Only torch's weights-only unpickler ever reads it."""
+"""Lists the tensors of a PyTorch file: a zip archive, or from before torch 1.6 a row of pickles and values."""
 
-import collections
 import dataclasses
-import functools
-import re
-import warnings
+import io
+import math
+import struct
 import zipfile
+import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from t5_export.errors import InputError
 from t5_export.models.base import LazyTensor
+from t5_export.sources.formats import inert_pickle
 from t5_export.sources.formats.folder import first_bytes
+from t5_export.sources.formats.inert_pickle import Tensor
 from t5_export.sources.formats.stored_tensor import FLOAT_TYPES, StoredTensor, refuse_type
 from t5_export.system import files
 
 # Where training loops put the weights, beside the optimizer and the epoch.
 _WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "module", "model_state", "net", "weights")
-# Settings and metrics that such files hold too. Each is replaced by a stand-in: none is imported or called.
-_BYSTANDERS = re.compile(
-    r"(argparse\.Namespace|types\.SimpleNamespace|pathlib\.(_local\.)?\w*Path|datetime\.\w+"
-    r"|numpy\.(dtype|ndarray|_?core\.multiarray\.(scalar|_reconstruct))"
-    r"|(pytorch_lightning|lightning|lightning_fabric|transformers|accelerate)(\.\w+)*\.[A-Z]\w*)"
-)
-
-
-class _StandIn:
-    def __new__(cls, *arguments: Any) -> "_StandIn":
-        return super().__new__(cls)
-
-    def __setstate__(self, state: Any) -> None:
-        pass
-
-
-def read(path: str) -> dict[str, LazyTensor]:
-    is_archive = first_bytes(path, 2) == b"PK"
-    streams = is_archive and _is_plain_archive(path)
-    weights = _weights(path, "meta") if streams else _whole(path, files.modified_ns(path))
-    tensors, size = {}, files.size(path)
-    for name, tensor in weights.items():
-        dtype, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
-        if dtype not in FLOAT_TYPES:
-            raise refuse_type(path, name, dtype)
-        load: StoredTensor | _FromWholeFile = _FromWholeFile(path, name)
-        if (start := getattr(tensor.untyped_storage(), "_checkpoint_offset", None)) is not None:
-            offset = start + tensor.storage_offset() * tensor.element_size()
-            load = StoredTensor(
-                path, offset, dtype, shape, None if tensor.is_contiguous() else tensor.stride()
-            )
-            if offset + load.byte_count > size:
-                raise _damaged(path, f"{name} lies beyond its end")
-        tensors[name] = LazyTensor(f"{name} in {path}", shape, load)
-    return tensors
-
-
-def _is_plain_archive(path: str) -> bool:
-    """Whether the values lie in the file as they do in memory."""
-    try:
-        with files.open_binary(path) as stream, zipfile.ZipFile(stream) as archive:
-            return all(
-                member.compress_type == zipfile.ZIP_STORED
-                and (not member.filename.endswith("/byteorder") or archive.read(member) == b"little")
-                for member in archive.infolist()
-            )
-    except zipfile.BadZipFile as error:
-        raise _damaged(path, "its index, which comes last, is missing") from error
+_OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
+_ZIP_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name and the extra field that follow.
+_COUNT_BYTES = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class _FromWholeFile:
-    """For the format before torch 1.6, which has no index to find a tensor by."""
+class _Place:
+    start: int
+    size: int
+    member: str | None = None  # Where the values are compressed. `start` then counts within this member.
 
-    path: str
-    name: str
+
+@dataclasses.dataclass(frozen=True)
+class _Compressed:
+    stored: StoredTensor
+    member: str
 
     def __call__(self) -> np.ndarray:
-        return _whole(self.path, files.modified_ns(self.path))[self.name].detach().float().numpy().copy()
+        path = self.stored.path
+        try:
+            with files.open_binary(path) as stream, zipfile.ZipFile(stream) as archive:
+                content = archive.read(self.member)
+        except (OSError, zipfile.BadZipFile, zlib.error) as error:
+            raise _damaged(path, str(error)) from error
+        return self.stored.values_in(content[self.stored.offset :][: self.stored.byte_count])
 
 
-@functools.lru_cache(maxsize=1)
-def _whole(path: str, modified: int) -> Mapping[str, Any]:
-    return _weights(path, "cpu")
+def read(path: str) -> dict[str, LazyTensor]:
+    is_archive, size = first_bytes(path, 2) == b"PK", files.size(path)
+    try:
+        with files.open_binary(path) as stream:
+            content, places = _read_archive(stream) if is_archive else _read_old_format(stream)
+    # A damaged pickle can fail in almost any way.
+    except Exception as error:
+        raise _damaged(path, str(error).partition("\n")[0][:120] or "it ends early") from error
+    tensors = {}
+    for name, tensor in _weights(content, path).items():
+        storage = tensor.storage
+        if storage.dtype not in FLOAT_TYPES:
+            raise refuse_type(path, name, storage.dtype)
+        place, skipped = places.get(storage.key, _Place(0, 0)), tensor.offset * storage.item_bytes
+        strides = None if _is_in_row_order(tensor) else tensor.strides
+        stored = StoredTensor(path, place.start + skipped, storage.dtype, tensor.shape, strides)
+        if skipped + stored.byte_count > place.size or (not place.member and place.start + place.size > size):
+            raise _damaged(path, f"{name} lies beyond its end")
+        load = _Compressed(stored, place.member) if place.member else stored
+        tensors[name] = LazyTensor(f"{name} in {path}", tensor.shape, load)
+    return tensors
 
 
-def _weights(path: str, device: str) -> Mapping[str, Any]:
-    torch = _import_torch(path)
-    content = _unpickle(torch, path, device)
+def _is_in_row_order(tensor: Tensor) -> bool:
+    return all(stride == math.prod(tensor.shape[axis + 1 :]) for axis, stride in enumerate(tensor.strides))
 
+
+def _read_archive(stream: IO[bytes]) -> tuple[Any, dict[str, _Place]]:
+    with zipfile.ZipFile(stream) as archive:
+        members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+        if "data.pkl" not in members:
+            raise ValueError("it has no data.pkl")
+        if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
+            raise ValueError("a big-endian machine wrote it")
+        content = inert_pickle.Unpickler(io.BytesIO(archive.read(members["data.pkl"]))).load()
+    places = {
+        name.removeprefix("data/"): _place_of(member, stream)
+        for name, member in members.items()
+        if name.startswith("data/")
+    }
+    return content, places
+
+
+def _place_of(member: zipfile.ZipInfo, stream: IO[bytes]) -> _Place:
+    if member.compress_type != zipfile.ZIP_STORED:
+        return _Place(0, member.file_size, member.filename)
+    stream.seek(member.header_offset)
+    lengths = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))
+    return _Place(member.header_offset + _ZIP_HEADER.size + sum(lengths), member.file_size)
+
+
+def _read_old_format(stream: IO[bytes]) -> tuple[Any, dict[str, _Place]]:
+    def next_object() -> Any:
+        return inert_pickle.Unpickler(stream).load()
+
+    if next_object() != _OLD_FORMAT_MAGIC:
+        raise ValueError("it does not begin as one")
+    _version, _machine = next_object(), next_object()
+    unpickler = inert_pickle.Unpickler(stream)
+    content, places = unpickler.load(), {}
+    for key in next_object():
+        if len(count := stream.read(_COUNT_BYTES)) < _COUNT_BYTES:
+            raise EOFError
+        size = int.from_bytes(count, "little") * unpickler.storages[key].item_bytes
+        places[key] = _Place(stream.tell(), size)
+        stream.seek(size, io.SEEK_CUR)
+    return content, places
+
+
+def _weights(content: Any, path: str) -> dict[str, Tensor]:
     def holds_tensors(value: Any) -> bool:
-        return isinstance(value, Mapping) and sum(map(torch.is_tensor, value.values())) > len(value) / 2
+        return isinstance(value, Mapping) and sum(isinstance(x, Tensor) for x in value.values()) > len(value) / 2
 
     if isinstance(content, Mapping):
         nested = [key for key, value in content.items() if holds_tensors(value)]
@@ -102,44 +131,8 @@ def _weights(path: str, device: str) -> Mapping[str, Any]:
             )
         if chosen or holds_tensors(content):
             weights = content[chosen[0]] if chosen else content
-            return {str(name): value for name, value in weights.items() if torch.is_tensor(value)}
+            return {str(name): value for name, value in weights.items() if isinstance(value, Tensor)}
     raise InputError(f"{path} holds no model weights.\nGive a file that holds a model's state_dict().")
-
-
-def _unpickle(torch: Any, path: str, device: str) -> Any:
-    stand_ins: dict[str, type] = {}
-    while True:
-        try:
-            with (
-                warnings.catch_warnings(action="ignore"),
-                torch.serialization.safe_globals([(kind, name) for name, kind in stand_ins.items()]),
-                files.open_binary(path) as stream,
-            ):
-                return torch.load(stream, map_location=device, weights_only=True)
-        # A damaged pickle can fail in almost any way.
-        except Exception as error:
-            named = re.search(r"GLOBAL (\S+)", str(error))
-            if not named:
-                cause = str(error).partition("WeightsUnpickler error:")[2].strip() or str(error)
-                raise _damaged(path, cause.partition("\n")[0][:120] or "it ends early") from error
-            if named[1] in stand_ins or not _BYSTANDERS.fullmatch(named[1]) or ".modeling_" in named[1]:
-                raise InputError(
-                    f"{path} is a pickle that names {named[1]}, and loading it could run code.\n"
-                    "If you trust the file, load it yourself and save only the weights: "
-                    "torch.save(model.state_dict(), path)."
-                ) from error
-            stand_ins[named[1]] = collections.OrderedDict if named[1].endswith("Dict") else _StandIn
-
-
-def _import_torch(path: str) -> Any:
-    fix = "Install it with `pip install 't5-export[torch]'`, or convert the file to safetensors."
-    try:
-        import torch
-    except ImportError as error:
-        raise InputError(f"{path} is a PyTorch file, and reading it takes torch.\n{fix}") from error
-    if torch.__version__ < "2.6":  # A TorchVersion, which compares as a version.
-        raise InputError(f"{path} is a PyTorch file, and torch before 2.6 cannot read one safely.\n{fix}")
-    return torch
 
 
 def _damaged(path: str, cause: str) -> InputError:

@@ -12,24 +12,37 @@ from t5_export.models.base import LazyTensor
 from t5_export.sources.formats.folder import Folder
 from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.huggingface import weights as hf_weights
-from t5_export.sources.huggingface.families.family import EMBEDDING, HEAD, Tensors
+from t5_export.sources.huggingface.families.family import EMBEDDING, HEAD, HEAD_BIAS, Tensors
 
 CONFIG_NAME = "adapter_config.json"
 FILE_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 _PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
+_WRAPPER = re.compile(r"\.(base_layer|modules_to_save(\.default)?)\.")
+_INNER_MODEL = "model."  # Where BART and its relatives keep their stacks.
 # Variants whose update is not the scaled product of two matrices.
 _OTHER_VARIANTS = (
     "alora_invocation_tokens",
     "arrow_config",
+    "kasa_config",
     "layer_replication",
     "lora_bias",
+    "monteclora_config",
     "target_parameters",
     "trainable_token_indices",
     "use_bdlora",
     "use_qalora",
+    "velora_config",
 )
 # These change the base model's weights before training, and the adapter only fits the changed ones.
-_ALTERS_BASE = re.compile("pissa|olora|corda|loftq|lora_ga")
+_ALTERS_BASE = re.compile("pissa|olora|corda|astra|loftq|lora_ga")
+# Keys that cannot change the merged weights, by the reason. Each is a regular expression.
+_HARMLESS = {
+    "only training reads it": r"lora_dropout|inference_mode|(loftq|eva|corda|astra|lora_ga)_config",
+    "the saved tensors show it": r"(target|exclude)_modules|modules_to_save|layers_(to_transform|pattern)|bias"
+    r"|ensure_weight_tying",
+    "it says what the adapter is for": r"task_type|auto_mapping|peft_version|base_model_name_or_path|revision",
+    "it concerns layers that these models lack": r"fan_in_fan_out|megatron_\w+|qalora_group_size|runtime_config",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +63,23 @@ class _Merged:
         return np.ascontiguousarray(merged.T) if self.is_table else merged
 
 
+@dataclasses.dataclass(frozen=True)
+class _Resized:
+    """As in resize_token_embeddings(), a new token's logit has a bias of zero."""
+
+    bias: LazyTensor
+    size: int
+
+    def __call__(self) -> np.ndarray:
+        kept = self.bias.read()[:, : self.size]
+        return np.pad(kept, ((0, 0), (0, self.size - kept.shape[1])))
+
+
 def settings_of(folder: Folder) -> Settings:
     settings = Settings(folder.find(CONFIG_NAME) or CONFIG_NAME)
     kind = settings.text("peft_type", "LORA")
-    variants = [key for key in _OTHER_VARIANTS if settings.values.get(key)]
-    if _ALTERS_BASE.match(start := str(settings.values.get("init_lora_weights")).lower()):
+    variants = [key for key in _OTHER_VARIANTS if settings.take(key)]
+    if _ALTERS_BASE.match(start := str(settings.take("init_lora_weights")).lower()):
         variants.append(f"init_lora_weights={start}")
     if kind != "LORA" or variants:
         raise InputError(
@@ -65,7 +90,7 @@ def settings_of(folder: Folder) -> Settings:
     return settings
 
 
-def merge(base: Tensors, folder: Folder, tied: bool) -> Tensors:
+def merge(base: Tensors, folder: Folder, tied: bool, notes: list[str]) -> Tensors:
     settings = settings_of(folder)
     path = next(filter(None, map(folder.find, FILE_NAMES)), None)
     if path is None:
@@ -76,8 +101,8 @@ def merge(base: Tensors, folder: Folder, tied: bool) -> Tensors:
         name = name.removeprefix("base_model.model.")
         if part := _PART.fullmatch(name):
             modules.setdefault(part[1], {})[part[2]] = tensor
-        else:
-            saved[name.replace(".base_layer.", ".")] = tensor
+        elif ".original_module." not in name:  # The frozen twin of a module that was trained whole.
+            saved[_WRAPPER.sub(".", name).removeprefix(_INNER_MODEL)] = tensor
     if not modules:
         raise InputError(f"{path} holds no LoRA matrices.\nSave the adapter again with save_pretrained().")
 
@@ -85,20 +110,22 @@ def merge(base: Tensors, folder: Folder, tied: bool) -> Tensors:
     if tied and HEAD not in base and EMBEDDING in base and (HEAD in saved or "lm_head" in modules):
         base = base | {HEAD: saved.get(EMBEDDING, base[EMBEDDING])}
     tensors = base | saved
+    if HEAD_BIAS in base and EMBEDDING in saved and HEAD_BIAS not in saved:
+        shape = (1, *saved[EMBEDDING].shape[:1])
+        tensors[HEAD_BIAS] = LazyTensor(base[HEAD_BIAS].label, shape, _Resized(base[HEAD_BIAS], shape[-1]))
     expected: dict[str, Any] = {}
     found: dict[str, Any] = {}
     for module, parts in modules.items():
         found |= {f"{module}.lora_{part}": tensor.shape for part, tensor in parts.items()}
-        if any(part.startswith("embedding") for part in parts) and module.endswith(
-            ("shared", "embed_tokens")
-        ):
+        is_table = any(part.startswith("embedding") for part in parts)
+        if is_table and module.endswith(("shared", "embed_tokens")):
             raise InputError(
-                f"{path} adapts {module}, which gives T5's one embedding table different values in "
+                f"{path} adapts {module}, which gives the one embedding table different values in "
                 "different places.\nMerge it with PEFT's merge_and_unload(), save the model, and export that."
             )
-        if (target := tensors.get(f"{module}.weight")) is None or len(target.shape) != 2:
+        name = f"{module.removeprefix(_INNER_MODEL)}.weight"
+        if (target := tensors.get(name)) is None or len(target.shape) != 2:
             continue
-        is_table = module.endswith("relative_attention_bias")
         down, up = ("embedding_A", "embedding_B") if is_table else ("A", "B")
         outputs, inputs = target.shape[::-1] if is_table else target.shape
         rank = _for_module(settings, "rank_pattern", module, settings.whole("r", 8))
@@ -109,16 +136,18 @@ def merge(base: Tensors, folder: Folder, tied: bool) -> Tensors:
             alpha = _for_module(settings, "alpha_pattern", module, settings.number("lora_alpha", 8))
             scale = alpha / (rank**0.5 if settings.flag("use_rslora") else rank)
             load = _Merged(target, parts[down], parts[up], scale, is_table, parts.get("magnitude_vector"))
-            tensors[f"{module}.weight"] = LazyTensor(target.label, target.shape, load)
-    fix = "Give --model_dir the model that this adapter was trained over."
+            tensors[name] = LazyTensor(target.label, target.shape, load)
+    fix = "Merge it into the model that it was trained over."
     tensor_checks.check_tensors(path, expected, found, fix)
+    # PEFT writes every setting, and most of them are off.
+    settings.report_unknown([*_HARMLESS.values(), *(re.escape(key) for key, x in settings.values.items() if not x)], notes)
     return tensors
 
 
 def _for_module(settings: Settings, key: str, module: str, default: float) -> Any:
     """PEFT matches each pattern against the end of a module's name."""
     try:
-        for pattern, value in settings.values.get(key, {}).items():
+        for pattern, value in settings.take(key, {}).items():
             if re.fullmatch(rf"(.*\.)?({pattern})", module) and value > 0:
                 return value
     except (AttributeError, TypeError, re.error) as error:

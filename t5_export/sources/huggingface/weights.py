@@ -11,6 +11,7 @@ from t5_export.errors import InputError
 from t5_export.models import tensor_checks
 from t5_export.models.architecture import Architecture, Role
 from t5_export.models.base import LazyTensor, Shape
+from t5_export.sources import foreign
 from t5_export.sources.formats import safetensors_file, torch_file
 from t5_export.sources.formats.folder import Folder, first_bytes, refuse_lfs_pointer
 from t5_export.sources.huggingface.families.family import EMBEDDING, HEAD, Family, Stored, Tensors
@@ -34,19 +35,19 @@ def read_file(path: str) -> Tensors:
     return safetensors_file.read(path) if is_safetensors else torch_file.read(path)
 
 
-def read_folder(folder: Folder) -> Tensors:
-    name = next((name for name in FILE_NAMES if folder.find(name)), None)
+def read_folder(folder: Folder, subdirectory: str = "") -> Tensors:
+    name = next(filter(folder.find, (os.path.join(subdirectory, name) for name in FILE_NAMES)), None)
     if name is None:
+        if other := next(filter(folder.find, foreign.OTHER_WEIGHTS), None):
+            raise foreign.other_framework(folder.name, other)
+        if not folder.is_on_hub:
+            foreign.refuse_if_known(folder.name)
         raise InputError(
-            f"{folder.name} has no weights: neither model.safetensors nor pytorch_model.bin.\n"
-            "Copy them there, or name their file with --weights. Flax and Keras weights must first be "
-            "loaded and saved again by transformers."
+            f"{os.path.join(folder.name, subdirectory).rstrip('/')} has no weights: neither model.safetensors "
+            "nor pytorch_model.bin.\nCopy them there, or name their file with --weights."
         )
-    shards = [name]
-    if name.endswith(".json"):
-        shards = _shards(folder, name)
     tensors: Tensors = {}
-    for shard in shards:
+    for shard in _shards(folder, name) if name.endswith(".json") else [name]:
         tensors |= read_file(folder.find(shard) or shard)
     return tensors
 
@@ -135,6 +136,11 @@ class _Converted:
         if stored.scale != 1:
             values = np.asarray(values, np.float32) * np.float32(stored.scale)
         return np.ascontiguousarray(values.T if stored.transposed else values).reshape(self.shape)
+
+
+def transposed(tensor: LazyTensor) -> LazyTensor:
+    shape = tensor.shape[::-1]
+    return LazyTensor(tensor.label, shape, _Converted(tensor, Stored("", tensor.shape, transposed=True), shape))
 
 
 def to_neutral(

@@ -8,7 +8,7 @@ from t5_export.errors import InputError
 from t5_export.models.architecture import Architecture, Role, TensorSpec
 from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.huggingface.families import family
-from t5_export.sources.huggingface.families.family import EMBEDDING, HEAD, Family, Stored, Tensors
+from t5_export.sources.huggingface.families.family import EMBEDDING, HEAD, HEAD_BIAS, Family, Stored, Tensors
 
 _FIRST_QUERY = "encoder.layers.0.self_attn.q_proj.weight"
 _POSITION_OFFSET = 2
@@ -64,7 +64,7 @@ def stored(spec: TensorSpec, architecture: Architecture) -> Stored:
     if spec.role is Role.TOKEN_TABLE:
         return Stored(EMBEDDING if spec.part == "embedding" else HEAD, spec.shape)
     if spec.part == "logits":
-        return Stored("final_logits_bias", (1, *spec.shape), if_absent=np.zeros)
+        return Stored(HEAD_BIAS, (1, *spec.shape), if_absent=np.zeros)
     if spec.role is Role.POSITION_TABLE:
         shape = (spec.shape[0] + _POSITION_OFFSET, spec.shape[1])
         return Stored(f"{spec.stack}.embed_positions.weight", shape, unused_rows=_POSITION_OFFSET)

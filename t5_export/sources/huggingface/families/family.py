@@ -13,7 +13,7 @@ from t5_export.sources.formats.json_settings import Settings
 
 Tensors = dict[str, LazyTensor]
 
-EMBEDDING, HEAD = "shared.weight", "lm_head.weight"
+EMBEDDING, HEAD, HEAD_BIAS = "shared.weight", "lm_head.weight", "final_logits_bias"
 _ACTIVATIONS = {
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_accurate"), "gelu_tanh"),
     **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
@@ -67,7 +67,7 @@ def layer_count(tensors: Tensors, start: str) -> int:
 def is_tied(config: Settings, tensors: Tensors, notes: list[str]) -> bool:
     """A head that only copies the embedding has been dropped by now, so one that is left is its own."""
     says_tied = config.flag("tie_word_embeddings")
-    if says_tied and HEAD in tensors and not is_from_version_5(config):
+    if says_tied and HEAD in tensors and not is_from_version_5(config) and "scale_decoder_outputs" not in config.values:
         notes.append(
             "The config ties the output projection to the embedding, but the weights hold an "
             "lm_head that differs from it. That lm_head is exported, as an untied model's is."
