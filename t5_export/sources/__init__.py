@@ -5,8 +5,8 @@ from typing import Any
 from t5_export.errors import InputError
 from t5_export.models.base import Model
 from t5_export.sources import foreign
-from t5_export.sources.formats import hub
 from t5_export.sources.elmo import reader as elmo_reader
+from t5_export.sources.formats import hub
 from t5_export.sources.huggingface import reader as huggingface_reader
 from t5_export.sources.mesh import live
 from t5_export.sources.mesh import reader as mesh_reader

@@ -236,6 +236,34 @@ def lora_with_patterns_and_a_trained_head(directory):
 
 
 @form
+def lora_with_a_resized_head(directory):
+    made = saved(directory / "base", **GATED_UNTIED)
+    made.tokenizer.add_tokens(["<new>"])
+    made.network.resize_token_embeddings(len(made.tokenizer), mean_resizing=False)
+    made.network.config.name_or_path = made.network.name_or_path = str(made.source)
+    settings = {"target_modules": ["q", "v"], "modules_to_save": ["lm_head"], "init_lora_weights": False}
+    adapted = peft.get_peft_model(made.network, peft.LoraConfig(task_type="SEQ_2_SEQ_LM", **settings)).eval()
+    adapted.get_base_model().lm_head.modules_to_save["default"].weight.data *= 0.5
+    for part in (adapted, made.tokenizer):
+        part.save_pretrained(directory / "adapter")
+    return Form(made.source, adapted.get_base_model(), made.tokenizer, {"weights": directory / "adapter"})
+
+
+@form
+def mt5_saved_by_transformers_5(directory):
+    """Version 5 saves every mT5 as tied, and never scales its logits."""
+    made = saved(directory, family="MT5", tie_word_embeddings=True)
+    edit_json(directory / "config.json", tie_word_embeddings=True, transformers_version="5.27.1")
+    made.network.config.tie_word_embeddings = False  # In version 4, this is what turns the scaling off.
+    return made
+
+
+@form
+def a_huge_max_distance(directory):
+    return saved(directory, relative_attention_max_distance=10**9)
+
+
+@form
 def dora_that_names_its_base(directory):
     made = _adapted(directory, GATED_UNTIED, use_dora=True, target_modules=["q", "wi_1", "lm_head"])
     edit_json(directory / "adapter" / "adapter_config.json", base_model_name_or_path=str(made.source))

@@ -119,7 +119,9 @@ def _read_old_format(stream: IO[bytes]) -> tuple[Any, dict[str, _Place]]:
 
 def _weights(content: Any, path: str) -> dict[str, Tensor]:
     def holds_tensors(value: Any) -> bool:
-        return isinstance(value, Mapping) and sum(isinstance(x, Tensor) for x in value.values()) > len(value) / 2
+        return (
+            isinstance(value, Mapping) and sum(isinstance(x, Tensor) for x in value.values()) > len(value) / 2
+        )
 
     if isinstance(content, Mapping):
         nested = [key for key, value in content.items() if holds_tensors(value)]

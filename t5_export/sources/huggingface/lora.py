@@ -140,7 +140,9 @@ def merge(base: Tensors, folder: Folder, tied: bool, notes: list[str]) -> Tensor
     fix = "Merge it into the model that it was trained over."
     tensor_checks.check_tensors(path, expected, found, fix)
     # PEFT writes every setting, and most of them are off.
-    settings.report_unknown([*_HARMLESS.values(), *(re.escape(key) for key, x in settings.values.items() if not x)], notes)
+    settings.report_unknown(
+        [*_HARMLESS.values(), *(re.escape(key) for key, x in settings.values.items() if not x)], notes
+    )
     return tensors
 
 

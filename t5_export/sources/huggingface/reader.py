@@ -2,26 +2,23 @@
 
 import dataclasses
 import os
-import re
 
 from t5_export.errors import InputError
+from t5_export.models import decoding as decoding_rules
 from t5_export.models import tensor_checks
 from t5_export.models.base import Source
 from t5_export.models.text import Seq2SeqModel
 from t5_export.runtime.tokenizer import Vocabulary
 from t5_export.sources.formats import hub
 from t5_export.sources.formats.folder import Folder
-from t5_export.sources.huggingface import generation, lora
+from t5_export.sources.huggingface import generation, locations, lora, sentence_modules
 from t5_export.sources.huggingface import weights as hf_weights
 from t5_export.sources.huggingface.config import Config
 from t5_export.sources.huggingface.families.family import EMBEDDING, HEAD, Tensors
+from t5_export.sources.huggingface.locations import CONFIG_NAME, TRAINER_STEP, WEIGHT_FILES, is_file
 from t5_export.sources.huggingface.tokenizers import reader as hf_vocabulary
 from t5_export.sources.request import SourceRequest
 from t5_export.system import files
-
-_CONFIG_NAME = "config.json"
-_TRAINER_STEP = re.compile(r"checkpoint-(\d+)")
-_WEIGHT_FILES = (*hf_weights.FILE_NAMES, *lora.FILE_NAMES)
 
 
 def recognizes(request: SourceRequest) -> bool:
@@ -29,47 +26,47 @@ def recognizes(request: SourceRequest) -> bool:
     if not files.exists(location):
         return hub.is_name(location)
     if not files.is_dir(location):
-        return os.path.basename(location) in (_CONFIG_NAME, *_WEIGHT_FILES)
+        return os.path.basename(location) in (CONFIG_NAME, *WEIGHT_FILES)
     names = files.list_dir(location)
-    if any(name in _WEIGHT_FILES or _TRAINER_STEP.fullmatch(name) for name in names):
+    if any(name in WEIGHT_FILES or TRAINER_STEP.fullmatch(name) for name in names):
         return True
     # People keep a config.json beside a Mesh-TF checkpoint in order to convert it.
-    return bool({_CONFIG_NAME, lora.CONFIG_NAME} & {*names}) and not any(n.endswith(".index") for n in names)
+    return bool({CONFIG_NAME, lora.CONFIG_NAME} & {*names}) and not any(n.endswith(".index") for n in names)
 
 
 def read(request: SourceRequest) -> Seq2SeqModel:
     notes: list[str] = []
-    location, step = _choose_checkpoint(request, notes)
-    base, overlay = Folder(location), request.weights
-    if not base.find(_CONFIG_NAME) and base.find(lora.CONFIG_NAME) and not overlay:
-        base, overlay = _base_of(base, notes), location
-    if (config_path := base.find(_CONFIG_NAME)) is None:
+    location, step = locations.choose_checkpoint(request, notes)
+    base, overlay = locations.base_and_overlay(location, request.weights, notes)
+    if (config_path := base.find(CONFIG_NAME)) is None:
         if base.is_on_hub:
             raise hub.not_found(base.name)
         raise InputError(
             f"{base.name} has no config.json.\n"
-            "Copy it there, or give --model_dir the base model and --weights your own weights."
+            "Copy it there, or export the base model with your own weights as --weights."
         )
     config = Config(config_path)
-    overlay_folder = _overlay_folder(overlay) if overlay else None
-    tensors = _tensors(base, config, overlay, overlay_folder)
+    overlay_folder = locations.overlay_folder(overlay) if overlay else None
+    tensors = _tensors(base, config, overlay, overlay_folder, notes)
     architecture = config.architecture(tensors, notes)
     if not architecture.decoder_layers:
         tensors.pop(HEAD, None)
-        if base.find("modules.json"):
-            notes.append(
-                "Only the T5 encoder is exported: the other modules in modules.json are not applied."
-            )
     neutral = hf_weights.to_neutral(tensors, config.family, architecture, overlay or base.name)
 
     folders = [folder for folder in (overlay_folder, base) if folder]
     vocabulary, vocabulary_location = _vocabulary(request, folders, config, notes)
     tensor_checks.check_vocabulary_fits(vocabulary, architecture.vocab_size, vocabulary_location)
     inherited = generation.read(base, config, architecture, vocabulary.special, notes)
-    vocabulary = dataclasses.replace(vocabulary, special=inherited.special)
+    vocabulary, decoding = dataclasses.replace(vocabulary, special=inherited.special), inherited.decoding
+    if base.find(sentence_modules.LIST_NAME):
+        modules = sentence_modules.read(base, architecture, notes)
+        architecture = dataclasses.replace(architecture, pooling=modules.pooling)
+        neutral, decoding = neutral | modules.tensors, decoding_rules.overlay(modules.decoding, decoding)
     config.report_the_rest(notes)
+    if overlay_folder and overlay_folder.directory != base.directory:
+        _report_what_an_overlay_cannot_set(overlay_folder, base, notes)
     used = [path for folder in folders for path in folder.found]
-    used += [path for path in (overlay, request.vocabulary) if path and _is_file(path)]
+    used += [path for path in (overlay, request.vocabulary) if path and is_file(path)]
     source = Source(
         kind="huggingface",
         location=request.model_dir,
@@ -84,71 +81,27 @@ def read(request: SourceRequest) -> Seq2SeqModel:
         source,
         neutral,
         vocabulary,
-        inherited.decoding,
+        decoding,
         mesh=None,
         architecture=architecture,
         declined_settings=inherited.declined,
     )
 
 
-def _is_file(path: str) -> bool:
-    return files.exists(path) and not files.is_dir(path)
-
-
-def _choose_checkpoint(request: SourceRequest, notes: list[str]) -> tuple[str, int | None]:
-    """A Trainer's output directory holds checkpoint-N directories, and at the end the final model."""
-    location, wanted = request.model_dir, request.checkpoint_step
-    if _is_file(location):
-        location = os.path.dirname(location) or "."
-    names = files.list_dir(location) if files.is_dir(location) else []
-    own = _TRAINER_STEP.fullmatch(os.path.basename(location.rstrip("/")))
-    own_step = int(own[1]) if own else None
-    matches = [match for match in map(_TRAINER_STEP.fullmatch, names) if match]
-    steps = {int(match[1]): os.path.join(location, match[0]) for match in matches}
-    saved = sorted(step for step, path in steps.items() if _has_weights(path))
-    if wanted in (-1, own_step) and (_has_weights(location) or not saved):
-        return location, own_step
-    if wanted != -1 and wanted not in saved:
-        there = f"Its steps are {', '.join(map(str, saved))}." if saved else "Leave --checkpoint_step out."
-        raise InputError(f"{location} has no checkpoint-{wanted} with weights.\n{there}")
-    if wanted == -1 and max(steps) > saved[-1]:
-        notes.append(f"checkpoint-{max(steps)} has no weights yet, so checkpoint-{saved[-1]} is exported.")
-    step = saved[-1] if wanted == -1 else wanted
-    return steps[step], step
-
-
-def _has_weights(directory: str) -> bool:
-    return any(files.exists(os.path.join(directory, name)) for name in _WEIGHT_FILES)
-
-
-def _base_of(adapter: Folder, notes: list[str]) -> Folder:
-    name = lora.settings_of(adapter).text("base_model_name_or_path", "")
-    if not (files.is_dir(name) or hub.is_name(name)):
-        raise InputError(
-            f"{adapter.name} is a LoRA adapter, and its base model {name!r} is not here.\n"
-            "Give --model_dir the base model and --weights the adapter."
+def _report_what_an_overlay_cannot_set(overlay: Folder, base: Folder, notes: list[str]) -> None:
+    name = "generation_config.json"
+    if overlay.find(name) and overlay.json(name) != base.json(name):
+        notes.append(f"{overlay.find(name)} is not applied: the decoding defaults are those of {base.name}.")
+    revision = overlay.json(lora.CONFIG_NAME).get("revision")
+    if revision and not base.name.endswith(f"@{revision}"):
+        notes.append(
+            f"The adapter was trained over the revision {revision}. Check that {base.name} is that one."
         )
-    notes.append(f"{adapter.name} is a LoRA adapter. It is merged into {name}, the base model that it names.")
-    return Folder(name)
 
 
-def _overlay_folder(weights: str) -> Folder | None:
-    """None where --weights is one file of a whole model."""
-    if _is_file(weights):
-        is_part = os.path.basename(weights) in (
-            lora.CONFIG_NAME,
-            *lora.FILE_NAMES,
-            *hf_weights.INDEX_NAMES,
-        )
-        return Folder(os.path.dirname(weights) or ".") if is_part else None
-    if files.is_dir(weights) or (hub.is_name(weights) and not re.search(r"\.[a-z]+$", weights)):
-        return Folder(weights)
-    raise InputError(
-        f"{weights} does not exist.\nGive --weights a PyTorch file or a LoRA adapter's directory."
-    )
-
-
-def _tensors(base: Folder, config: Config, overlay: str | None, folder: Folder | None) -> Tensors:
+def _tensors(
+    base: Folder, config: Config, overlay: str | None, folder: Folder | None, notes: list[str]
+) -> Tensors:
     """By transformers' names. Weights that replace the base model's must be whole, so it needs none."""
     adapter = folder if folder and folder.find(lora.CONFIG_NAME) else None
     if overlay and not folder:
@@ -163,7 +116,7 @@ def _tensors(base: Folder, config: Config, overlay: str | None, folder: Folder |
         scaled = config.flag("scale_decoder_outputs", config.says_tied and HEAD not in tensors)
         # A head that was trained apart from a tied model's embedding still gets that model's scaled input.
         config.values["scale_decoder_outputs"] = scaled
-        tensors = lora.merge(tensors, adapter, config.says_tied)
+        tensors = lora.merge(tensors, adapter, config.says_tied, notes)
     if overlay and EMBEDDING in tensors:
         config.values.pop("vocab_size", None)  # Training may have resized the embedding.
     return tensors
@@ -174,7 +127,7 @@ def _vocabulary(
 ) -> tuple[Vocabulary, str]:
     """The vocabulary and where it is. A folder that it is newly found in joins `folders`."""
     given, base = request.vocabulary, folders[-1]
-    if given and _is_file(given):
+    if given and is_file(given):
         beside = Folder(os.path.dirname(given) or ".")
         folder = beside if given.endswith(".json") or beside.find("tokenizer_config.json") else base
         folders.append(folder)
@@ -182,7 +135,7 @@ def _vocabulary(
     if given and not files.is_dir(given) and (not hub.is_name(given) or given.endswith((".model", ".json"))):
         raise InputError(f"{given} does not exist.\nGive --vocabulary a SentencePiece file or a tokenizer.")
     candidates = [Folder(given)] if given else list(folders)
-    if not given and not base.is_on_hub and _TRAINER_STEP.fullmatch(os.path.basename(base.name.rstrip("/"))):
+    if not given and not base.is_on_hub and TRAINER_STEP.fullmatch(os.path.basename(base.name.rstrip("/"))):
         candidates.append(Folder(os.path.dirname(base.name.rstrip("/")) or "."))
     for folder in candidates:
         if hf_vocabulary.has_tokenizer(folder, config.values if folder is base else {}):

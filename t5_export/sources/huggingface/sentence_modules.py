@@ -10,7 +10,7 @@ import numpy as np
 
 from t5_export.errors import InputError
 from t5_export.models import tensor_checks
-from t5_export.models.architecture import bias_of
+from t5_export.models.architecture import Architecture, bias_of
 from t5_export.models.base import LazyTensor
 from t5_export.models.decoding import Decoding
 from t5_export.runtime.options import MAX_LENGTH
@@ -43,7 +43,12 @@ class SentenceModules:
     decoding: Decoding  # The input's length, and the default prompt.
 
 
-def read(folder: Folder, d_model: int, notes: list[str]) -> SentenceModules:
+def read(folder: Folder, architecture: Architecture, notes: list[str]) -> SentenceModules:
+    if architecture.max_positions:
+        raise InputError(
+            f"{folder.name} has sentence-transformers' modules, which are applied only to a T5.\n"
+            f"To export it for generating text, leave out {LIST_NAME}."
+        )
     modules = _listed(folder)
     prompt = _default_prompt(folder, notes)
     pooling = _settings(folder, os.path.join(modules[1][1], "config.json"))
@@ -56,9 +61,9 @@ def read(folder: Folder, d_model: int, notes: list[str]) -> SentenceModules:
     pooling.report_unknown(["(word_)?embedding_dimension"], notes)
     tensors: Tensors = {}
     for path in (path for kind, path in modules if kind == "Dense"):
-        layer, matrix, bias = _dense(folder, path, found.sizes(d_model)[-1], notes)
+        layer, matrix, bias = _dense(folder, path, found.sizes(architecture.d_model)[-1], notes)
         found = dataclasses.replace(found, dense=(*found.dense, layer))
-        *_, name = found.matrix_shapes(d_model)
+        *_, name = found.matrix_shapes(architecture.d_model)
         tensors |= {name: matrix, bias_of(name): bias}
     return SentenceModules(found, tensors, Decoding(max_input_length=_length(folder, notes), prefix=prompt))
 
@@ -84,7 +89,9 @@ def _listed(folder: Folder) -> list[tuple[str, str]]:
 
 def _settings(folder: Folder, name: str) -> Settings:
     if (path := folder.find(name)) is None:
-        raise InputError(f"{folder.name} has no {name}, which {LIST_NAME} calls for.\nCopy the whole directory.")
+        raise InputError(
+            f"{folder.name} has no {name}, which {LIST_NAME} calls for.\nCopy the whole directory."
+        )
     return Settings(path)
 
 
@@ -98,7 +105,9 @@ def _modes(pooling: Settings) -> tuple[str, ...]:
     return tuple(ours[name] for name in names)
 
 
-def _dense(folder: Folder, directory: str, width: int, notes: list[str]) -> tuple[Dense, LazyTensor, LazyTensor]:
+def _dense(
+    folder: Folder, directory: str, width: int, notes: list[str]
+) -> tuple[Dense, LazyTensor, LazyTensor]:
     settings = _settings(folder, os.path.join(directory, "config.json"))
     settings.require("out_features")
     size, activation = settings.whole("out_features"), settings.text("activation_function", "Tanh")
@@ -108,9 +117,13 @@ def _dense(folder: Folder, directory: str, width: int, notes: list[str]) -> tupl
         if settings.text(key, _VECTOR) != _VECTOR:
             raise settings.refuse(key, _VECTOR)
     stored = hf_weights.read_folder(folder, directory)
-    expected = {"linear.weight": (size, width)} | ({"linear.bias": (size,)} if settings.flag("bias", True) else {})
+    expected = {"linear.weight": (size, width)} | (
+        {"linear.bias": (size,)} if settings.flag("bias", True) else {}
+    )
     shapes = {name: tensor.shape for name, tensor in stored.items()}
-    tensor_checks.check_tensors(os.path.dirname(settings.path), expected, shapes, "Copy the whole directory again.")
+    tensor_checks.check_tensors(
+        os.path.dirname(settings.path), expected, shapes, "Copy the whole directory again."
+    )
     settings.report_unknown(["in_features"], notes)
     zeros = LazyTensor("no bias", (size,), functools.partial(np.zeros, size))
     matrix = hf_weights.transposed(stored["linear.weight"])
@@ -145,6 +158,8 @@ def _default_prompt(folder: Folder, notes: list[str]) -> str | None:
     if others := [f"{name} ({text!r})" for name, text in prompts.values.items() if text and name != default]:
         notes.append(f"{settings.path} has the prompts {', '.join(others)}. To use one, pass it as --prefix.")
     if size := settings.whole("truncate_dim"):
-        notes.append(f"{settings.path} sets truncate_dim, which is not applied: keep each vector's first {size} values.")
+        notes.append(
+            f"{settings.path} sets truncate_dim, which is not applied: keep each vector's first {size} values."
+        )
     settings.report_unknown(["__version__", "model_type", "similarity_fn_name", "prompts"], notes)
     return prompts.text(default) if default else None

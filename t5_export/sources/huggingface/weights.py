@@ -140,7 +140,9 @@ class _Converted:
 
 def transposed(tensor: LazyTensor) -> LazyTensor:
     shape = tensor.shape[::-1]
-    return LazyTensor(tensor.label, shape, _Converted(tensor, Stored("", tensor.shape, transposed=True), shape))
+    return LazyTensor(
+        tensor.label, shape, _Converted(tensor, Stored("", tensor.shape, transposed=True), shape)
+    )
 
 
 def to_neutral(

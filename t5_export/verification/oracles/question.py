@@ -24,15 +24,17 @@ class Answer:
     """For one prompt. Ids end with the end token, where there is one, and have no padding."""
 
     input_ids: list[int]
-    embedding: np.ndarray | None = None  # The mean of the encoder's final states.
+    embedding: np.ndarray | None = None  # The encoder's final states, pooled.
     target_ids: list[int] = dataclasses.field(default_factory=list)
     target_log_probs: list[float] = dataclasses.field(default_factory=list)
     target_top_ids: list[int] = dataclasses.field(default_factory=list)  # The likeliest id at each of those.
     greedy_ids: list[int] = dataclasses.field(default_factory=list)
     greedy_text: str = ""
     greedy_log_probs: list[float] = dataclasses.field(default_factory=list)
-    greedy_margins: list[float] = dataclasses.field(default_factory=list)  # Best logit less second best.
-    searched_text: str | None = None  # Under `Question.options`, if this oracle can apply them.
+    greedy_margins: list[float] = dataclasses.field(default_factory=list)  # Best allowed less second best.
+    # What serving_default must say, if this oracle searched: under `Question.options`, or unasked where the
+    # source's own settings call for more than the greedy ids above show.
+    searched_text: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,8 +12,8 @@ from tests.builders.huggingface_forms import FORMS
 LENGTH = 12
 # A form only matters to the reader, so each goes through the target that is quicker to write.
 QUICK = {(name, "onnx") for name in FORMS} | {("umt5", "saved_model"), ("byt5", "saved_model")}
-# transformers loads neither the files of these nor, with its defaults, their configs.
-BEYOND_TRANSFORMERS = {"pytorch_bin_of_2020", "training_loop_file"}
+# transformers cannot tell what model this config is of.
+BEYOND_TRANSFORMERS = {"pytorch_bin_of_2020"}
 
 
 @pytest.mark.parametrize(

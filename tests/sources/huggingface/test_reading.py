@@ -1,11 +1,15 @@
 """What the Hugging Face reader infers, says and refuses."""
 
+import collections
+import enum
+import functools
 import json
 import os
 import pickle
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -62,12 +66,19 @@ def test_reading_imports_nothing_heavy_and_holds_no_weights(original):
 
 
 def test_a_torch_files_tensors_are_read_one_at_a_time_without_torch(directory, monkeypatch):
-    torch.save(state := state_of(directory), directory / "last.pt")
-    model = read(directory, weights=directory / "last.pt")
+    torch.save(state := state_of(directory), directory / "new.pt")
+    torch.save(state, directory / "old.pt", _use_new_zipfile_serialization=False)
+    with (
+        zipfile.ZipFile(directory / "new.pt") as plain,
+        zipfile.ZipFile(directory / "small.pt", "w") as small,
+    ):
+        for name in plain.namelist():
+            small.writestr(name, plain.read(name), zipfile.ZIP_DEFLATED)
     monkeypatch.setitem(sys.modules, "torch", None)
-    np.testing.assert_array_equal(model.tensors["lm_head"].read(), state["lm_head.weight"].numpy())
-    with refused(r"t5-export\[torch\]"):
-        read(directory, weights=directory / "last.pt")
+    for name in ("new.pt", "old.pt", "small.pt"):
+        model = read(directory, weights=directory / name)
+        np.testing.assert_array_equal(model.tensors["lm_head"].read(), state["lm_head.weight"].numpy())
+        assert len(pickle.dumps(model.tensors)) < (directory / name).stat().st_size / 8
 
 
 @pytest.mark.parametrize("name", ["sharded_safetensors", "sharded_pytorch_bin"])
@@ -101,17 +112,42 @@ def test_a_file_that_training_deletes_meanwhile_is_named(directory):
         model.tensors["embedding"].read()
 
 
-@pytest.mark.parametrize("is_zip", [True, False])
-@pytest.mark.parametrize("function", [os.mkdir, os.makedirs])
-def test_a_pickle_that_names_a_function_is_refused_and_not_run(directory, is_zip, function):
-    class Payload:
-        def __reduce__(self):
-            return function, (str(directory / "ran"),)
+class Mode(enum.Enum):
+    FAST = 1
 
-    content = {"state_dict": state_of(directory), "hook": Payload()}
-    torch.save(content, directory / "last.pt", _use_new_zipfile_serialization=is_zip)
-    with refused(f"names .*{function.__name__}, and loading it could run code"):
-        read(directory, weights=directory / "last.pt")
+
+class History(list):
+    pass
+
+
+@pytest.mark.parametrize(("is_zip", "protocol"), [(True, 2), (True, 5), (False, 2)])
+def test_whatever_lies_beside_the_weights_stays_inert(directory, is_zip, protocol):
+    class Job:
+        def __reduce__(self):
+            return os.mkdir, (str(directory / "ran"),)
+
+    state = state_of(directory)
+    parameters = collections.OrderedDict((name, torch.nn.Parameter(x)) for name, x in state.items())
+    bystanders = {
+        "job": Job(),
+        "by_mode": {Mode.FAST: History([1, 2]), frozenset({Mode.FAST}): {Mode.FAST}},
+        "counts": collections.defaultdict(list, a=[collections.deque([1]), collections.Counter("ab")]),
+        "random": (np.random.default_rng(0), np.random.get_state(), torch.get_rng_state(), range(3), b"\xff"),
+        "optimizer": torch.optim.Adam([torch.ones(2)]),
+        "loss": torch.nn.CrossEntropyLoss(torch.ones(2)),
+        "types": (
+            torch.float16,
+            torch.device("cpu"),
+            torch.Size([1]),
+            directory,
+            functools.partial(print, 1),
+        ),
+        "best": {"bleu": torch.tensor(1.0)},
+    }
+    saving = {"_use_new_zipfile_serialization": is_zip, "pickle_protocol": protocol}
+    torch.save({"model": parameters, **bystanders}, directory / "last.pt", **saving)
+    model = read(directory, weights=directory / "last.pt")
+    np.testing.assert_array_equal(model.tensors["lm_head"].read(), state["lm_head.weight"].numpy())
     assert not (directory / "ran").exists()
 
 
