@@ -64,7 +64,7 @@ class Repository:
         return path
 
     def _cache_lacks(self, filename: str) -> bool:
-        """Whether the cache has this repository, and says that it has no such file. Offline, it is all there is."""
+        """Whether the cache knows that there is no such file. Offline, a cached repository counts as whole."""
         import huggingface_hub
         from huggingface_hub import constants
 

@@ -46,7 +46,7 @@ class Tensor:
 
 
 class Inert(dict):
-    """Stands for every other class, function and object. It keeps its items, so that any mapping can be read."""
+    """Stands for every other class, function and object. It keeps items, so any mapping can be read."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__()

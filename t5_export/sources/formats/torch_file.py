@@ -1,4 +1,4 @@
-"""Lists the tensors of a PyTorch file: a zip archive, or from before torch 1.6 a row of pickles and values."""
+"""Lists the tensors of a PyTorch file: a zip archive, or from before torch 1.6 pickles and then values."""
 
 import dataclasses
 import io

@@ -1,4 +1,4 @@
-"""Works out which directories and files the user means: a Trainer's step, an adapter's base, other weights."""
+"""Works out which files the user means: a Trainer's step, an adapter's base, other weights."""
 
 import os
 import re
@@ -59,8 +59,8 @@ def base_and_overlay(location: str, weights: str | None, notes: list[str]) -> tu
     if not (files.is_dir(name) or hub.is_name(name)):
         if has_config and any(map(folder.find, hf_weights.FILE_NAMES)):
             notes.append(
-                f"{location} holds a whole model, which is exported, and an adapter whose base {name!r} is not "
-                "here. To merge that adapter into this model, name the directory as --weights too."
+                f"{location} holds a whole model, which is exported, and an adapter whose base {name!r} is "
+                "not here. To merge that adapter into this model, name the directory as --weights too."
             )
             return folder, None
         raise InputError(

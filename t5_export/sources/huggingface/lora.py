@@ -38,10 +38,10 @@ _ALTERS_BASE = re.compile("pissa|olora|corda|astra|loftq|lora_ga")
 # Keys that cannot change the merged weights, by the reason. Each is a regular expression.
 _HARMLESS = {
     "only training reads it": r"lora_dropout|inference_mode|(loftq|eva|corda|astra|lora_ga)_config",
-    "the saved tensors show it": r"(target|exclude)_modules|modules_to_save|layers_(to_transform|pattern)|bias"
-    r"|ensure_weight_tying",
-    "it says what the adapter is for": r"task_type|auto_mapping|peft_version|base_model_name_or_path|revision",
-    "it concerns layers that these models lack": r"fan_in_fan_out|megatron_\w+|qalora_group_size|runtime_config",
+    "the saved tensors show it": r"(target|exclude)_modules|modules_to_save|layers_\w+"
+    r"|bias|ensure_weight_tying",
+    "it says where it came from": r"task_type|auto_mapping|peft_version|base_model_name_or_path|revision",
+    "it concerns other kinds of layer": r"fan_in_fan_out|megatron_\w+|qalora_group_size|runtime_config",
 }
 
 

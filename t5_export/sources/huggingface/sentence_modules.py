@@ -23,7 +23,7 @@ from t5_export.system import files
 
 LIST_NAME = "modules.json"
 _ORDER = re.compile("Transformer Pooling( Dense)*( Normalize)?")
-# sentence-transformers' name for each mode, its flag in older files, and ours. Flags are joined in this order.
+# sentence-transformers' name for each mode, its flag in older files, and ours. Flags join in this order.
 _MODES = (
     ("cls", "cls_token", "first"),
     ("max", "max_tokens", "max"),
@@ -159,7 +159,7 @@ def _default_prompt(folder: Folder, notes: list[str]) -> str | None:
         notes.append(f"{settings.path} has the prompts {', '.join(others)}. To use one, pass it as --prefix.")
     if size := settings.whole("truncate_dim"):
         notes.append(
-            f"{settings.path} sets truncate_dim, which is not applied: keep each vector's first {size} values."
+            f"{settings.path} sets truncate_dim, which is not applied: keep the first {size} values."
         )
     settings.report_unknown(["__version__", "model_type", "similarity_fn_name", "prompts"], notes)
     return prompts.text(default) if default else None

@@ -43,8 +43,8 @@ def read_folder(folder: Folder, subdirectory: str = "") -> Tensors:
         if not folder.is_on_hub:
             foreign.refuse_if_known(folder.name)
         raise InputError(
-            f"{os.path.join(folder.name, subdirectory).rstrip('/')} has no weights: neither model.safetensors "
-            "nor pytorch_model.bin.\nCopy them there, or name their file with --weights."
+            f"{os.path.join(folder.name, subdirectory).rstrip('/')} has no weights: neither "
+            "model.safetensors nor pytorch_model.bin.\nCopy them there, or name their file with --weights."
         )
     tensors: Tensors = {}
     for shard in _shards(folder, name) if name.endswith(".json") else [name]:
