@@ -64,7 +64,13 @@ setup(
         *(f"{pin}; python_version >= '3.12'" for pin in WITH_CURRENT_TENSORFLOW),
     ],
     extras_require={
-        "torch": ["torch>=2.6"],  # Earlier releases can run code even in weights-only mode.
+        # What verification needs to hold an export to the checkpoint's own libraries.
+        "torch": [
+            "peft",
+            "sentence-transformers>=5",
+            "torch>=2.6",  # Earlier releases can run code even in weights-only mode.
+            "transformers>=4.56",
+        ],
         "test": [
             "build",
             "hypothesis",
@@ -81,7 +87,7 @@ setup(
             "sacrebleu",
             "tensorflow-hub",
             "tensorflow-serving-api",
-            "transformers==4.57.6",  # One 2026 release mis-scales the logits of untied models.
+            "transformers==4.57.6",  # The tests build their models with it. Version 5 has tests of its own.
         ],
         "benchmark": [
             "ctranslate2",

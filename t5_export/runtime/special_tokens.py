@@ -17,6 +17,7 @@ class SpecialTokens:
     # Sequences that no output may hold.
     banned: tuple[tuple[int, ...], ...] = ()
     banned_first: tuple[int, ...] = ()  # At the first step that is not forced.
+    renormalizes: bool = False  # Whether a beam search shares out the probability of what is banned.
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "SpecialTokens":

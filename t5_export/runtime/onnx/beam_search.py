@@ -67,6 +67,8 @@ class BeamSearch(Search):
             logits -= controls.log_sum_exp(logits)[:, None]
             for beam, row in zip(self._alive, logits, strict=True):
                 controls.constrain(row, beam.ids, self.options, self.special, self.longest)
+                if self.special.renormalizes and row.max() > -np.inf:
+                    row -= controls.log_sum_exp(row)
         else:
             offsets -= controls.log_sum_exp(logits)
         if self._is_mesh:  # Mesh-TF lets each beam offer only its two likeliest tokens.

@@ -64,7 +64,7 @@ class Repository:
         return path
 
     def _cache_lacks(self, filename: str) -> bool:
-        """Whether the cache knows that there is no such file. Offline, a cached repository counts as whole."""
+        """Whether the cache knows that there is no such file. Offline, what it has counts as all."""
         import huggingface_hub
         from huggingface_hub import constants
 

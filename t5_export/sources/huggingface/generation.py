@@ -185,6 +185,7 @@ def _special_tokens(settings: Settings, config: Config, special: SpecialTokens, 
         forced_last=forced_last,
         banned=tuple(dict.fromkeys([*banned, *((token,) for token in suppressed)])),
         banned_first=_known_ids(settings, "begin_suppress_tokens", size),
+        renormalizes=settings.flag("renormalize_logits", False),
     )
 
 

@@ -49,6 +49,8 @@ def beam_search(
         # One NaN among the logits spreads to all of them.
         met_nan = tf.reduce_any(tf.reshape(tf.math.is_nan(log_probs[:, 0]), [active, beams]), axis=1)
         log_probs = controls.constrain(log_probs, history, for_each_copy(options, active, beams), special)
+        if special.renormalizes:
+            log_probs = tf.where(log_probs > _NONE, tf.nn.log_softmax(log_probs), _NONE)
         if is_mesh:  # Mesh-TF lets each beam offer only its two likeliest tokens.
             log_probs = tf.where(log_probs >= tf.math.top_k(log_probs, 2).values[:, 1:], log_probs, _NONE)
         totals = tf.reshape(log_probs + tf.reshape(state.alive_scores, [-1, 1]), [active, -1])
