@@ -1,7 +1,6 @@
 """The models that have a vocabulary: T5 and its relatives, and those that only Mesh-TF can run."""
 
 import dataclasses
-import hashlib
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -55,16 +54,17 @@ class TextModel(Model):
             self, decoding=combined, chosen=decoding_rules.overlay(decoding, self.chosen)
         )
         _require_room_for_input(model.policy, self.vocabulary)
-        return model
+        # It travels with the vocabulary, so that every target's tokenizer has it.
+        vocabulary = dataclasses.replace(self.vocabulary, cleans_up_spaces=model.policy.clean_up_spaces)
+        return dataclasses.replace(model, vocabulary=vocabulary)
 
     def describe(self) -> dict[str, Any]:
-        pieces = self.vocabulary.sentencepiece_model or b""
         return {
             "architecture": None,
             "vocabulary": {
                 "convention": self.vocabulary.convention,
                 "size": self.vocabulary.size,
-                "sha256": hashlib.sha256(pieces + repr(self.vocabulary).encode()).hexdigest(),
+                "sha256": self.vocabulary.digest(),
             },
             "decoding": dataclasses.asdict(self.policy),
             "mesh_gin_config": self.mesh and self.mesh.gin_config,

@@ -131,7 +131,7 @@ def _vocabulary(
         beside = Folder(os.path.dirname(given) or ".")
         folder = beside if given.endswith(".json") or beside.find("tokenizer_config.json") else base
         folders.append(folder)
-        return hf_vocabulary.read(folder, config.values, given), given
+        return hf_vocabulary.read(folder, config.values, given, notes), given
     if given and not files.is_dir(given) and (not hub.is_name(given) or given.endswith((".model", ".json"))):
         raise InputError(f"{given} does not exist.\nGive --vocabulary a SentencePiece file or a tokenizer.")
     candidates = [Folder(given)] if given else list(folders)
@@ -142,7 +142,7 @@ def _vocabulary(
             if folder is not base and not given:
                 notes.append(f"The tokenizer is the one in {folder.name}.")
             folders.append(folder)
-            return hf_vocabulary.read(folder, config.values), folder.directory
+            return hf_vocabulary.read(folder, config.values, notes=notes), folder.directory
     origin = config.values.get("_name_or_path")
     example = origin if isinstance(origin, str) and hub.is_name(origin) else "google-t5/t5-small"
     raise InputError(

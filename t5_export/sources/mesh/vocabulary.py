@@ -9,7 +9,8 @@ from typing import Any
 from t5_export.errors import InputError
 from t5_export.mesh_tf import tasks
 from t5_export.mesh_tf.tasks import VocabularySpec
-from t5_export.runtime.tokenizer import EOS_ID, FIRST_BYTE_ID, Vocabulary
+from t5_export.runtime.special_tokens import SpecialTokens
+from t5_export.runtime.vocabulary import BYTE_IDS, Vocabulary
 from t5_export.sources.formats.gin_syntax import Binding
 from t5_export.sources.mesh.operative_config import last_value, references_in
 from t5_export.sources.request import SourceRequest
@@ -17,7 +18,7 @@ from t5_export.system import files, isolation
 
 _SENTINELS = 100
 _WORD_START = "\u2581"
-_BYTE_IDS = FIRST_BYTE_ID + 256
+_END_ID = SpecialTokens().end  # Mesh-TF knows no other.
 _TASK_TAKERS = ("get_vocabulary", "get_sentencepiece_model_path", "mesh_train_dataset_fn")
 
 
@@ -45,12 +46,15 @@ class Found:
     def vocabulary(self) -> Vocabulary:
         """With the sentinels that seqio adds: pieces of their own, numbered downward from the last id."""
         if self.sentencepiece_model is None:
-            return Vocabulary("mesh", None, _BYTE_IDS + self.extra_ids)
+            return Vocabulary("mesh", None, BYTE_IDS + self.extra_ids)
         model = _parse(self.sentencepiece_model, self.path)
         for index in reversed(range(self.extra_ids)):
             kind = model.SentencePiece.USER_DEFINED
             model.pieces.add(piece=f"{_WORD_START}<extra_id_{index}>", score=0.0, type=kind)
-        return Vocabulary("mesh", model.SerializeToString(), len(model.pieces))
+        unknown = next(index for index, piece in enumerate(model.pieces) if piece.type == piece.UNKNOWN)
+        return Vocabulary(
+            "mesh", model.SerializeToString(), len(model.pieces), SpecialTokens(unknown=unknown)
+        )
 
 
 def task_name(bindings: Sequence[Binding]) -> str | None:
@@ -196,9 +200,9 @@ def _parse(content: bytes, path: str | None) -> Any:
             f"{path} is not a SentencePiece model, or is cut short.\n"
             "Pass the .model file, not the .vocab one or a Git LFS pointer, as --vocabulary."
         )
-    if end_id != EOS_ID:
+    if end_id != _END_ID:
         raise InputError(
-            f"{path or 'the vocabulary'} ends a text with id {end_id}, but Mesh-TF stops at id {EOS_ID}.\n"
+            f"{path or 'the vocabulary'} ends a text with id {end_id}, but Mesh-TF stops at id {_END_ID}.\n"
             "Pass the vocabulary that the model was trained with, made with --pad_id=0 --eos_id=1 --unk_id=2."
         )
     return sentencepiece_model_pb2.ModelProto.FromString(content)

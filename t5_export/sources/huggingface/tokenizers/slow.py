@@ -1,0 +1,199 @@
+"""transformers' slow tokenizers: they cut out added tokens, and give the rest to SentencePiece as it is."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from t5_export.runtime.special_tokens import SpecialTokens
+from t5_export.runtime.vocabulary import (
+    BREAK,
+    BYTE_IDS,
+    FIRST_BYTE_ID,
+    NO_ID,
+    TOKEN,
+    BadBytes,
+    Rule,
+    Stage,
+    Vocabulary,
+    byte_surface,
+)
+from t5_export.sources.huggingface.tokenizers import added_tokens, conversion, patterns, piece_models
+from t5_export.sources.huggingface.tokenizers.added_tokens import OPENING, AddedToken
+from t5_export.sources.huggingface.tokenizers.patterns import (
+    DISARM_MARKERS,
+    PYTHON_SPACE,
+    TEXT_START,
+    WORD_START,
+    Unsupported,
+)
+from t5_export.sources.huggingface.tokenizers.piece_models import BYTE_PIECES, Piece
+from t5_export.sources.huggingface.tokenizers.settings import TokenizerSettings
+
+Tokens = Mapping[int, AddedToken]
+
+_LANGUAGE_CODE = "(?s)^(>>.*?<<)"
+# An added token's surface lies between BREAK and TOKEN. The texts between them are stripped, and all
+# are joined by spaces.
+_JOIN_RULES = (
+    (f"(^|{TOKEN}){PYTHON_SPACE}+", r"\1"),
+    (f"{PYTHON_SPACE}+{BREAK}", BREAK),
+    (rf"^{BREAK}|{PYTHON_SPACE}+\z", ""),
+    (rf"{TOKEN}+\z", ""),
+    (f"{TOKEN}{BREAK}?|{BREAK}", " "),
+)
+
+
+def t5(model: Any, settings: TokenizerSettings) -> Vocabulary:
+    ids = {piece.piece: index for index, piece in enumerate(model.pieces)}
+    listed = [token.content for token in settings.listed_special]
+    # Where the list of special tokens lacks the sentinels, they are numbered upward, like any new token.
+    sentinels = settings.sentinels if not listed or any("<extra_id_" in name for name in listed) else []
+    built_in = {
+        len(ids) + index: AddedToken(name, special=True, lstrip=True, rstrip=True)
+        for index, name in enumerate(reversed(sentinels))
+    }
+    tokens = _tokens(built_in | settings.declared, settings, ids)
+    if settings.values.get("legacy") is not False:
+        return dataclasses.replace(_vocabulary(model, ids, tokens, settings), doubles_end=False)
+
+    # Only the text's start gets a space. A piece without an id keeps SentencePiece from stripping any other.
+    model.normalizer_spec.add_dummy_prefix = False
+    model.pieces.add(piece=TEXT_START, type=Piece.USER_DEFINED)
+    vocabulary = _vocabulary(model, ids, tokens, settings)
+    before = [DISARM_MARKERS, (WORD_START, " ")]
+    if settings.values.get("add_prefix_space", True):
+        before.append(("(?s)^(.)", rf"{WORD_START}\1"))
+    special = patterns.any_of(token.content for token in tokens.values() if token.special)
+    after = [
+        (f"^[{WORD_START} ]({OPENING}(?:{special}){BREAK})", r"\1"),
+        (f"(^|{BREAK})([{WORD_START} ])", rf"\1{TEXT_START}\2"),
+    ]
+    return dataclasses.replace(
+        vocabulary,
+        stages=(Stage((*before, *_token_rules(tokens, settings), *after)),),
+        piece_ids=(*vocabulary.piece_ids[:-1], NO_ID),
+        doubles_end=False,
+    )
+
+
+def pegasus(model: Any, settings: TokenizerSettings) -> Vocabulary:
+    ids = {piece.piece: index + settings.values["offset"] for index, piece in enumerate(model.pieces)}
+    first = [*conversion.pegasus_first_tokens(settings), *settings.reserved]
+    built_in = {index: AddedToken(content, special=True) for index, content in enumerate(first)}
+    ids |= {content: index for index, content in enumerate(first)}
+    return _vocabulary(model, ids, _tokens(settings.declared | built_in, settings, ids), settings)
+
+
+def marian(source: Any, target: Any, ids: Mapping[str, int], settings: TokenizerSettings) -> Vocabulary:
+    tokens = _tokens(settings.declared, settings, ids)
+    codes = tuple((text, index) for text, index in ids.items() if re.fullmatch(_LANGUAGE_CODE, text))
+
+    def side(model: Any) -> Vocabulary:
+        found = _vocabulary(model, ids, tokens, settings)
+        cut_code = Stage(((_LANGUAGE_CODE, rf"{TOKEN}\1{BREAK}"),))
+        return dataclasses.replace(found, stages=(*found.stages, cut_code), token_ids=codes + found.token_ids)
+
+    written = side(target)
+    return dataclasses.replace(
+        side(source),
+        target=dataclasses.replace(written, surfaces=()),
+        surfaces=written.surfaces,
+        bad_bytes=written.bad_bytes,
+    )
+
+
+def byt5(settings: TokenizerSettings) -> Vocabulary:
+    entries = (settings.values[role] for role in ("pad_token", "eos_token", "unk_token"))
+    built_in = {
+        index: AddedToken(entry, lstrip=True, rstrip=True)
+        if isinstance(entry, str)
+        else AddedToken.from_json(entry)
+        for index, entry in enumerate(entries)
+    }
+    ids = {piece: FIRST_BYTE_ID + byte for piece, byte in BYTE_PIECES.items()}
+    tokens = _tokens(built_in | settings.declared, settings, ids)
+    special = _special(tokens, settings)
+    texts = {i: byte_surface(i - FIRST_BYTE_ID) for i in range(FIRST_BYTE_ID, BYTE_IDS)}
+    surfaces = _table(texts | {index: token.content for index, token in tokens.items()}, special)
+    return Vocabulary(
+        "transformers",
+        piece_models.serialized(piece_models.of_bytes()),
+        len(surfaces),
+        special=special,
+        surfaces=surfaces,
+        doubles_end=False,
+        **_common_fields(tokens, settings),
+    )
+
+
+def _tokens(numbered: Tokens, settings: TokenizerSettings, ids: Mapping[str, int]) -> Tokens:
+    known = {**ids, **{token.content: index for index, token in numbered.items()}}
+    return added_tokens.number(numbered.values(), settings.special_tokens(), known, max(known.values()) + 1)
+
+
+def _special(tokens: Tokens, settings: TokenizerSettings) -> SpecialTokens:
+    ids: dict[str | None, int] = {token.content: index for index, token in tokens.items()}
+    pad, end, unknown = (ids[settings.content(role)] for role in ("pad_token", "eos_token", "unk_token"))
+    return SpecialTokens(pad=pad, unknown=unknown, end=end, start=pad, stops=(end,))
+
+
+def _token_rules(tokens: Tokens, settings: TokenizerSettings) -> Sequence[Rule]:
+    if settings.values.get("split_special_tokens"):  # In a slow tokenizer, that goes for every added token.
+        return ()
+    return added_tokens.slow_rules({token.content: token for token in tokens.values()})
+
+
+def _common_fields(tokens: Tokens, settings: TokenizerSettings) -> dict[str, Any]:
+    ids = tuple((token.content, index) for index, token in tokens.items())
+    return {
+        "added_tokens": ids,
+        "token_ids": ids,
+        "stages": (Stage((DISARM_MARKERS, *_token_rules(tokens, settings))),),
+        "cuts_start": settings.cuts_start(),
+        "follows_slow_tokenizer": True,
+    }
+
+
+def _table(texts: Mapping[int, str], special: SpecialTokens) -> tuple[str, ...]:
+    silent = (special.pad, special.end, special.unknown)
+    return tuple("" if index in silent else texts.get(index, "") for index in range(max(texts) + 1))
+
+
+def _vocabulary(
+    model: Any, ids: Mapping[str, int], tokens: Tokens, settings: TokenizerSettings
+) -> Vocabulary:
+    if model.denormalizer_spec.precompiled_charsmap:
+        raise Unsupported("its SentencePiece model rewrites the output with denormalization rules")
+    special = _special(tokens, settings)
+    every_id = {**ids, **{token.content: index for index, token in tokens.items()}}
+    kinds = {piece.piece: piece.type for piece in model.pieces}
+    texts = {index: _surface(text, kinds.get(text)) for text, index in ids.items()}
+    surfaces = _table(texts | {i: f"{BREAK}{token.content}{TOKEN}" for i, token in tokens.items()}, special)
+    return Vocabulary(
+        "transformers",
+        piece_models.serialized(model),
+        len(surfaces),
+        special=special,
+        piece_ids=tuple(every_id.get(piece.piece, special.unknown) for piece in model.pieces),
+        unknown_piece_ids=_unknown_pieces(model, kinds, every_id),
+        surfaces=surfaces,
+        bad_bytes=BadBytes.MARK_EACH if model.trainer_spec.byte_fallback else BadBytes.DROP,
+        output_rules=_JOIN_RULES,
+        **_common_fields(tokens, settings),
+    )
+
+
+def _surface(text: str, kind: int | None) -> str:
+    if kind == Piece.BYTE:
+        return byte_surface(BYTE_PIECES[text])
+    return "" if kind == Piece.CONTROL else text.replace(WORD_START, " ")
+
+
+def _unknown_pieces(
+    model: Any, kinds: Mapping[str, int], ids: Mapping[str, int]
+) -> tuple[tuple[str, int], ...]:
+    """transformers looks up the text of an unknown piece too. Marian's other language often has it."""
+    if model.trainer_spec.byte_fallback:
+        return ()
+    return tuple((text, i) for text, i in ids.items() if text not in kinds and kinds.keys().isdisjoint(text))

@@ -1,0 +1,57 @@
+"""What the transformers oracle asks of a tokenizer beyond ids."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+def decoder(tokenizer: Any, cleans_up_spaces: bool = False) -> Callable[[Sequence[int]], str]:
+    """transformers' text for some ids, less padding, unknown tokens and the tokens around every text."""
+    silent = {tokenizer.pad_token_id, tokenizer.unk_token_id, *tokenizer("")["input_ids"]}
+    size, added = len(tokenizer), tokenizer.added_tokens_decoder
+
+    def decode(ids: Sequence[int]) -> str:
+        kept = [i for i in ids if i not in silent and i < size]
+        if tokenizer.is_fast:
+            text = tokenizer.decode(kept, clean_up_tokenization_spaces=False)
+        elif type(tokenizer).__name__ == "ByT5Tokenizer":  # Its decode() puts spaces among the bytes.
+            text = tokenizer.convert_tokens_to_string(tokenizer.convert_ids_to_tokens(kept))
+        else:
+            text = " ".join(filter(None, _slow_parts(tokenizer, kept, added)))
+        return tokenizer.clean_up_tokenization(text) if cleans_up_spaces else text
+
+    return decode
+
+
+def _slow_parts(tokenizer: Any, ids: list[int], added: dict[int, Any]) -> list[str]:
+    """decode() sets most added tokens apart with spaces. The export does so for the special ones too."""
+    parts = []
+    for is_added, run in itertools.groupby(ids, added.__contains__):
+        if is_added:
+            parts += [added[i].content for i in run]
+        else:
+            parts.append(tokenizer.decode(list(run), clean_up_tokenization_spaces=False))
+    return parts
+
+
+def disagreement(tokenizer: Any, load_other: Callable[[], Any], texts: Sequence[str]) -> str:
+    """A sentence if the slow and the fast tokenizer give other ids for any of `texts`, or else nothing."""
+    try:
+        other = load_other()
+    # Its files are missing, or it cannot read them, so nobody has used it. transformers says so in many ways.
+    except Exception:
+        return ""
+    if not other or other.is_fast == tokenizer.is_fast:
+        return ""
+    differing = [
+        text
+        for text in texts
+        if tokenizer(text, verbose=False)["input_ids"] != other(text, verbose=False)["input_ids"]
+    ]
+    if not differing:
+        return ""
+    followed = "fast" if tokenizer.is_fast else "slow"
+    return (
+        f"transformers' slow and fast tokenizers disagree on {len(differing)} of the {len(texts)} texts, "
+        f"such as {min(differing, key=len)[:60]!r}. The export follows the {followed} one."
+    )

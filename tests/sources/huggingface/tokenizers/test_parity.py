@@ -1,0 +1,82 @@
+import random
+
+import pytest
+import transformers
+
+from t5_export.runtime.tokenizer import Tokenizer, Vocabulary
+from tests.builders import tokenizers
+from tests.builders.huggingface import sentencepiece_model
+from tests.sources.huggingface.tokenizers.twins import InGraph, assert_follows_transformers, odd_texts, read
+
+
+def sentences(ntrex):
+    return [line for lines in ntrex.values() for line in lines]
+
+
+@pytest.mark.parametrize("kind", tokenizers.KINDS)
+def test_odd_text_gets_transformers_ids(kind, tmp_path):
+    tokenizers.KINDS[kind](tmp_path)
+    assert_follows_transformers(tmp_path, odd_texts(), use_fast=kind in tokenizers.FAST)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", tokenizers.KINDS)
+def test_ntrex_gets_transformers_ids(kind, tmp_path, ntrex):
+    tokenizers.KINDS[kind](tmp_path)
+    assert_follows_transformers(tmp_path, sentences(ntrex), use_fast=kind in tokenizers.FAST)
+
+
+@pytest.mark.real_weights
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn"])
+class TestRealVocabularies:
+    def test_ntrex(self, name, ntrex):
+        assert_follows_transformers(name, sentences(ntrex))
+
+    def test_odd_text_with_added_tokens(self, name, tmp_path):
+        tokenizers.with_added_tokens(transformers.AutoTokenizer.from_pretrained(name)).save_pretrained(
+            tmp_path
+        )
+        # These can be split in ways that tie. In longer runs, and in hyphens, transformers' rounding decides.
+        repeats = [
+            start + mark * count for start in ("", "12", "a") for mark in "0.!w" for count in range(12)
+        ]
+        assert_follows_transformers(tmp_path, repeats + odd_texts())
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        *("mesh", "mesh bytes", "not_legacy", "byt5", "marian", "bart_with_a_prefix_space"),
+        *("bpe_with_byte_fallback_not_legacy", "fast_byte_fallback"),
+    ],
+)
+def vocabulary(request, tmp_path_factory):
+    if request.param == "mesh bytes":
+        return Vocabulary("mesh", None, 259)
+    if request.param == "mesh":
+        return Vocabulary("mesh", sentencepiece_model(), 150)
+    tokenizers.KINDS[request.param](directory := tmp_path_factory.mktemp("tokenizer"))
+    return read(directory)
+
+
+def test_the_twins_agree_on_hostile_text_and_any_id(vocabulary):
+    chance, end = random.Random(0), vocabulary.special.end
+    texts = [chance.randbytes(chance.randint(0, 9)) for _ in range(300)]
+    texts += [
+        text.encode() for text in (*odd_texts(100), "\ufdd0\ufdd1</s>\ufdd2", "日" * 400_000, "a " * 600_000)
+    ]
+    python, graph = Tokenizer(vocabulary), InGraph(vocabulary)
+    for length in (1, 12):
+        encoded = graph.encode(texts, length)
+        assert encoded == [python.encode(text, length) for text in texts]
+        assert all(ids[-1] == end and len(ids) <= length for ids, _ in encoded)
+    assert (len(encoded[-1][0]), encoded[-1][1], encoded[-2][1]) == (12, True, True)
+    assert graph.encode([], 12) == []
+    assert graph.encode([""], 12) == [([*vocabulary.opening, end], False)]
+    rows = [chance.choices(range(-1, vocabulary.size + 30), k=5) for _ in range(900)] + [[0, 1, 5], []]
+    assert graph.decode(rows) == [python.decode(ids) for ids in rows]
+
+
+def test_a_vocabulary_survives_saving(vocabulary, tmp_path):
+    vocabulary.save(tmp_path)
+    assert Vocabulary.load(tmp_path) == vocabulary

@@ -1,0 +1,98 @@
+"""Holds both tokenizers, in Python and in the graph, to what transformers loads from the same files."""
+
+import random
+
+import tensorflow as tf
+import transformers
+
+from t5_export.exporters.saved_model.native.tokenizer import GraphTokenizer
+from t5_export.runtime.tokenizer import Tokenizer
+from t5_export.sources.formats.folder import Folder
+from t5_export.sources.huggingface.tokenizers import reader
+from t5_export.verification.oracles import transformers_text
+
+FRAGMENTS = (
+    *("The", "house", "is", "schön", "a", "1000000", "......", "www", "x_y", "don't", "e\u0301", "'ll", "'"),
+    *("<extra_id_0>", "<extra_id_1>", "<extra_id_10>", "<extra_id_99>", "<extra_id_100>", "<extra_id_"),
+    *(
+        "</s>",
+        "<s>",
+        "<pad>",
+        "<unk>",
+        "<mask>",
+        "<mask_1>",
+        "<unk_7>",
+        "<sep>",
+        "<hl>",
+        ">>deu<<",
+        ">>",
+        "<<",
+    ),
+    *("{", "}", "[X]", "new york", "new", "ﬁn", "ＡＢ", "｛", "\\1", "$", "É", "w", "\xad"),
+    *("🙂", "👩\u200d👩\u200d👧", "日本語", "한국어", "Привет", "…", "½", "\u2581", "\x00", "\x01", "\ufeff"),
+    *(" ", " ", " ", " ", "  ", "\t", "\n", "\r\n", "\u00a0", "\u3000", "\u200b", "\u2028", "\x85", "\x1c"),
+)
+
+
+def odd_texts(count=1500):
+    chance = random.Random(0)
+    mixed = ("".join(chance.choices(FRAGMENTS, k=chance.randint(2, 7))) for _ in range(count))
+    return ["", *FRAGMENTS, *mixed]
+
+
+def read(location, notes=None):
+    folder = Folder(str(location))
+    return reader.read(folder, folder.json("config.json"), notes=notes)
+
+
+class InGraph:
+    def __init__(self, vocabulary):
+        self._pad = vocabulary.special.pad
+        with tf.Graph().as_default():
+            self._tokenizer = GraphTokenizer(vocabulary)
+            self._texts = tf.compat.v1.placeholder(tf.string, [None])
+            self._ids = tf.compat.v1.placeholder(tf.int32, [None, None])
+            self._session = tf.compat.v1.Session()
+
+    def encode(self, texts, max_length, is_target=False):
+        with self._session.graph.as_default():
+            encoded = self._tokenizer.encode(self._texts, max_length, is_target)
+        ids, lengths, cut = self._session.run(encoded, {self._texts: texts})
+        assert not any(row[length:].any() for row, length in zip(ids, lengths, strict=True))
+        return [(row[:n].tolist(), flag) for row, n, flag in zip(ids, lengths, cut, strict=True)]
+
+    def decode(self, rows):
+        width = max(map(len, rows))
+        with self._session.graph.as_default():
+            decoded = self._tokenizer.decode(self._ids)
+        padded = [row + [self._pad] * (width - len(row)) for row in rows]
+        return [text.decode() for text in self._session.run(decoded, {self._ids: padded})]
+
+
+def assert_same(questions, found, expected):
+    wrong = [row for row in zip(questions, found, expected, strict=True) if row[1] != row[2]]
+    assert not wrong, (
+        f"{len(wrong)} of {len(questions)} differ: {sorted(wrong, key=lambda row: len(row[0]))[:4]}"
+    )
+
+
+def assert_follows_transformers(location, texts, use_fast=True):
+    vocabulary = read(location)
+    reference = transformers.AutoTokenizer.from_pretrained(location, use_fast=use_fast)
+    assert (vocabulary.size, vocabulary.follows_slow_tokenizer) == (len(reference), not reference.is_fast)
+    python, graph = Tokenizer(vocabulary), InGraph(vocabulary)
+    expected = reference(texts, truncation=False)["input_ids"]
+    asked = [(texts, 4096, False, expected)]
+    asked.append(
+        (texts[-200:], 6, False, reference(texts[-200:], truncation=True, max_length=6)["input_ids"])
+    )
+    if vocabulary.target:
+        asked.append((texts, 4096, True, reference(text_target=texts)["input_ids"]))
+    for some, length, is_target, right in asked:
+        assert_same(some, [python.encode(text, length, is_target)[0] for text in some], right)
+        assert_same(some, [ids for ids, _ in graph.encode(some, length, is_target)], right)
+    chance = random.Random(0)
+    rows = expected[-500:] + [chance.choices(range(vocabulary.size + 30), k=6) for _ in range(300)]
+    expected_texts = list(map(transformers_text.decoder(reference), rows))
+    assert_same(rows, [python.decode(ids) for ids in rows], expected_texts)
+    assert_same(rows, graph.decode(rows), expected_texts)
