@@ -85,7 +85,7 @@ class Engine:
         return _Sessions(encoder, decoders[0] if decoders else None)
 
 
-def padded(sequences: Sequence[Sequence[Any]], dtype: type, filler: float = 0) -> np.ndarray:
+def padded(sequences: Sequence[Sequence[Any] | np.ndarray], dtype: type, filler: float = 0) -> np.ndarray:
     table: np.ndarray = np.full((len(sequences), max(map(len, sequences), default=0)), filler, dtype)
     for row, sequence in zip(table, sequences, strict=True):
         row[: len(sequence)] = sequence

@@ -159,7 +159,7 @@ class Planner:
             scores = [np.array([sum(log_probs) for log_probs in task.log_probs]) for task in tasks]
             weights = [np.exp(row - row.max()) for row in scores]
             best = [
-                own[row.argmax()].encode(errors="replace") for own, row in zip(choices, scores, strict=True)
+                own[int(row.argmax())].encode(errors="replace") for own, row in zip(choices, scores, strict=True)
             ]
             return {
                 "outputs": np.array(best, object),
