@@ -54,7 +54,7 @@ class Planner:
 
     def usage(self, plan: Plan) -> tuple[Usage, ...]:
         def of(task: Task, was_cut: bool) -> Usage:
-            read = Usage(len(task.input_ids), 0, was_cut, self._special.unknown in task.input_ids)
+            read = Usage(len(task.input_ids), 0, was_cut, self._tokenizer.has_unknown(task.input_ids))
             if not isinstance(task, Search) or not task.results():
                 return read
             best = task.results()[0]
@@ -159,7 +159,8 @@ class Planner:
             scores = [np.array([sum(log_probs) for log_probs in task.log_probs]) for task in tasks]
             weights = [np.exp(row - row.max()) for row in scores]
             best = [
-                own[int(row.argmax())].encode(errors="replace") for own, row in zip(choices, scores, strict=True)
+                own[int(row.argmax())].encode(errors="replace")
+                for own, row in zip(choices, scores, strict=True)
             ]
             return {
                 "outputs": np.array(best, object),

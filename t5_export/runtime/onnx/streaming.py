@@ -15,9 +15,7 @@ class TokenReporter:
 
     def __call__(self, token: int, log_prob: float, is_last: bool) -> bool | None:
         self._ids.append(token)
-        so_far = self._tokenizer.decode(self._ids)
-        if not is_last:
-            so_far = so_far.rstrip("\ufffd")  # The rest of a character's bytes may follow.
+        so_far = self._tokenizer.decode(self._ids) if is_last else self._tokenizer.decode_so_far(self._ids)
         text, self._sent = so_far[self._sent :], max(self._sent, len(so_far))
         return self._listener(self._row, Token(token, text, log_prob, token in self._special_ids, is_last))
 

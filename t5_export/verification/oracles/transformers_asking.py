@@ -14,7 +14,7 @@ import transformers
 from t5_export.models.text import Seq2SeqModel
 from t5_export.reference.transformer import NumpyTransformer
 from t5_export.runtime.tokenizer import bytes_read
-from t5_export.verification.oracles import transformers_loading, transformers_tokenizer
+from t5_export.verification.oracles import transformers_loading, transformers_text, transformers_tokenizer
 from t5_export.verification.oracles.question import Answer, Answers, Question
 
 _BATCH_ROWS = 16
@@ -37,15 +37,11 @@ class Asker:
         self._model, self._policy = model, model.policy
         self._generates = model.architecture.decoder_layers > 0
         self._network = transformers_loading.load(model.source, self._generates)
-        self._tokenizer = tokenizer = transformers_tokenizer.load(model.source)
+        self._tokenizer = tokenizer = transformers_tokenizer.load(
+            model.source, model.vocabulary.follows_slow_tokenizer
+        )
         tokenizer.padding_side = "right"  # Each prompt is to be answered as if it were alone.
-        self._size = len(tokenizer)  # It copies the vocabulary on every call.
-        self._silent = {
-            tokenizer.pad_token_id,
-            tokenizer.eos_token_id,
-            tokenizer.unk_token_id,
-            tokenizer.bos_token_id,
-        }
+        self._text = transformers_text.decoder(tokenizer, bool(model.chosen.clean_up_spaces))
         self._pooling = NumpyTransformer(model.architecture, lambda name: model.tensors[name].read())
         if self._generates:
             # Its first call is where version 4 settles which file its settings come from.
@@ -68,7 +64,12 @@ class Asker:
             count = _SEARCHES_OF_A_LARGE_MODEL if self._model.parameter_count > _LARGE_MODEL else len(rows)
             for index, text in enumerate(self._search(question.prompts[:count])):
                 rows[index] = dataclasses.replace(rows[index], searched_text=text)
-        return Answers(f"transformers {transformers.__version__}", rows)
+        texts = [*question.prompts, *question.targets]
+        caveat = transformers_text.disagreement(self._tokenizer, self._other_tokenizer, texts)
+        return Answers(f"transformers {transformers.__version__}", rows, caveat)
+
+    def _other_tokenizer(self) -> Any:
+        return transformers_tokenizer.load(self._model.source, is_slow=self._tokenizer.is_fast)
 
     def _rows(self, prompts: Sequence[str], targets: Sequence[str], greedy_length: int) -> list[Answer]:
         inputs = self._encode(prompts, self._policy.max_input_length)
@@ -85,7 +86,9 @@ class Asker:
         return [Answer(**row) for row in fields]
 
     def _encode(self, texts: Sequence[str], limit: int, side: str = "text") -> Fields:
-        kept = [text.encode(errors="replace")[: bytes_read(limit)].decode(errors="replace") for text in texts]
+        cuts_start = self._tokenizer.truncation_side == "left"
+        part = slice(-bytes_read(limit), None) if cuts_start else slice(bytes_read(limit))
+        kept = [text.encode(errors="replace")[part].decode(errors="replace") for text in texts]
         rows = self._tokenizer(**{side: kept}, truncation=True, max_length=limit, padding=False)["input_ids"]
         ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
         # bart-large-cnn has no row for its tokenizer's <mask>, on which transformers fails.
@@ -180,11 +183,3 @@ class Asker:
     def _until_end(self, ids: list[int]) -> list[int]:
         stops = torch.tensor(self._own("eos_token_id", [])).flatten().tolist()
         return ids[: next((place + 1 for place, token in enumerate(ids) if token in stops), len(ids))]
-
-    def _text(self, ids: list[int]) -> str:
-        tokenizer, kept = self._tokenizer, [i for i in ids if i not in self._silent and i < self._size]
-        if tokenizer.is_fast:
-            text = tokenizer.decode(kept, clean_up_tokenization_spaces=False)
-        else:  # Its decode() would put spaces around added tokens.
-            text = tokenizer.convert_tokens_to_string(tokenizer.convert_ids_to_tokens(kept))
-        return tokenizer.clean_up_tokenization(text) if self._model.chosen.clean_up_spaces else text

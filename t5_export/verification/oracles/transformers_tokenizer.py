@@ -4,8 +4,10 @@ import os
 from typing import Any
 
 import transformers
+from sentencepiece import sentencepiece_model_pb2
 
 from t5_export.models.base import Source
+from t5_export.runtime.special_tokens import SpecialTokens
 from t5_export.verification.oracles.transformers_loading import (
     IS_VERSION_5,
     LOCAL,
@@ -14,12 +16,13 @@ from t5_export.verification.oracles.transformers_loading import (
 )
 
 _NAMED_TOKENS = ("pad_token", "eos_token", "unk_token", "bos_token")
+_KEPT_SETTINGS = ("add_prefix_space", "truncation_side", "split_special_tokens")
 
 
-def load(source: Source) -> Any:
+def load(source: Source, is_slow: bool = False) -> Any:
     location = source.vocabulary or source.directory
     if not os.path.isdir(location):
-        return _of_one_file(location, source.directory)
+        return _of_one_file(location, source.directory, is_slow)
     settings = read_json(location, "tokenizer_config.json")
     has_settings = settings or os.path.exists(os.path.join(location, "config.json"))
     # Only version 5 writes a backend, and only version 4 lists the added tokens there.
@@ -27,23 +30,44 @@ def load(source: Source) -> Any:
         "added_tokens_decoder" not in settings and saved_by_version_5(location)
     )
     options = {"extra_special_tokens": {}} if is_from_5 and not IS_VERSION_5 else {}
-    loader = transformers.AutoTokenizer if has_settings else transformers.T5TokenizerFast
-    tokenizer = loader.from_pretrained(location, **options, **LOCAL)
+    loader = transformers.AutoTokenizer if has_settings else _t5_class(is_slow)
+    tokenizer = loader.from_pretrained(location, use_fast=not is_slow, **options, **LOCAL)
     path = os.path.join(location, "tokenizer.json")
-    if is_from_5 != IS_VERSION_5 and os.path.exists(path):
+    if IS_VERSION_5 and tokenizer.is_fast and (is_slow or not os.path.exists(path)):
+        _require_usual_t5(os.path.join(location, "spiece.model"), settings, is_slow)
+    if is_from_5 != IS_VERSION_5 and os.path.exists(path) and not is_slow:
         # Each version's classes rebuild parts of this file in their own way. As it is, it is the saver's.
         named = {name: str(token) for name in _NAMED_TOKENS if (token := getattr(tokenizer, name))}
+        named |= {name: settings[name] for name in _KEPT_SETTINGS if settings.get(name) is not None}
         return transformers.PreTrainedTokenizerFast(tokenizer_file=path, **named)
     return tokenizer
 
 
-def _of_one_file(path: str, model_directory: str) -> Any:
+def _t5_class(is_slow: bool) -> Any:
+    return transformers.T5Tokenizer if is_slow else transformers.T5TokenizerFast
+
+
+def _require_usual_t5(path: str, settings: dict[str, Any], is_slow: bool) -> None:
+    """Version 5 reads a SentencePiece file as if it were T5's, and has no slow tokenizer for one."""
+    if not os.path.exists(path):
+        return
+    with open(path, "rb") as stream:
+        trained = sentencepiece_model_pb2.ModelProto.FromString(stream.read()).trainer_spec
+    is_usual = trained.model_type == trained.UNIGRAM and trained.unk_id == SpecialTokens().unknown
+    if is_slow or not is_usual or False in (settings.get("legacy"), settings.get("add_prefix_space")):
+        raise ValueError("version 5 does not tokenize with this spiece.model as version 4 did")
+
+
+def _of_one_file(path: str, model_directory: str, is_slow: bool) -> Any:
     beside = os.path.dirname(path) or "."
     is_json = path.endswith(".json")
     if not is_json and not os.path.exists(os.path.join(beside, "tokenizer_config.json")):
         beside = model_directory
-    named = {"tokenizer_file": path} if is_json else {"vocab_file": path, "from_slow": True}
+    if IS_VERSION_5 and not is_json:
+        _require_usual_t5(path, read_json(beside, "tokenizer_config.json"), is_slow)
+    is_slow = is_slow and not is_json
+    named = {"tokenizer_file": path} if is_json else {"vocab_file": path, "from_slow": not is_slow}
     if not os.path.exists(os.path.join(beside, "tokenizer_config.json")):
         # Unlike from_pretrained(), the constructor puts no space before the first word unless it is told to.
-        return transformers.T5TokenizerFast(**named, add_prefix_space=None if is_json else True)
-    return transformers.AutoTokenizer.from_pretrained(beside, **named, **LOCAL)
+        return _t5_class(is_slow)(**named, add_prefix_space=None if is_json else True)
+    return transformers.AutoTokenizer.from_pretrained(beside, use_fast=not is_slow, **named, **LOCAL)
