@@ -55,6 +55,7 @@ def read(request: SourceRequest) -> Seq2SeqModel:
 
     folders = [folder for folder in (overlay_folder, base) if folder]
     vocabulary, vocabulary_location = _vocabulary(request, folders, config, notes)
+    vocabulary = hf_vocabulary.without_spare_mask(vocabulary, architecture.vocab_size, notes)
     tensor_checks.check_vocabulary_fits(vocabulary, architecture.vocab_size, vocabulary_location)
     inherited = generation.read(base, config, architecture, vocabulary.special, notes)
     vocabulary, decoding = dataclasses.replace(vocabulary, special=inherited.special), inherited.decoding

@@ -9,6 +9,7 @@ fast one would lose something: bytes, a model of characters or words, or an adde
 transformers 5 has one tokenizer for each model and saves all of it, so its tokenizer.json is taken as it is.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,6 +60,28 @@ def read(
             f"the tokenizer files of {where} are damaged ({type(error).__name__}: {error}).\n"
             "Copy them again, or name a SentencePiece file with --vocabulary."
         ) from error
+
+
+def without_spare_mask(vocabulary: Vocabulary, embedding_rows: int, notes: list[str]) -> Vocabulary:
+    """BART's summarizers have no row for their tokenizer's last token, on which transformers fails."""
+    mask = ("<mask>", embedding_rows)
+    is_bpe = bool(vocabulary.piece_ids) and vocabulary.reads_bytes
+    if not is_bpe or vocabulary.size != embedding_rows + 1 or mask not in vocabulary.added_tokens:
+        return vocabulary
+    notes.append("The embedding has no row for <mask>, so in a text it counts as unknown.")
+    unknown = vocabulary.special.unknown
+
+    def known(token_id: int) -> int:
+        return unknown if token_id == embedding_rows else token_id
+
+    return dataclasses.replace(
+        vocabulary,
+        size=embedding_rows,
+        added_tokens=tuple(token for token in vocabulary.added_tokens if token != mask),
+        token_ids=tuple((text, known(token_id)) for text, token_id in vocabulary.token_ids),
+        piece_ids=tuple(map(known, vocabulary.piece_ids)),
+        surfaces=vocabulary.surfaces[:embedding_rows],
+    )
 
 
 def _read(
