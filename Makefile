@@ -8,7 +8,8 @@ CONSTRAINTS = $$($(BIN)/python -c 'import sys; print("-c constraints.txt" * (sys
 # uv takes seconds over these packages, and pip minutes. t5 asks for tensorflow-datasets under two
 # names that share one directory, so one of them is laid down again, whole.
 INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python $(CONSTRAINTS)
-PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+SELECTION ?= not thorough
 
 # uv leaves compiling to the first import, and every worker process would otherwise do it again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -20,7 +21,7 @@ demo: $(VENV)/.installed
 	echo 'translate English to German: The house is wonderful.' | $(BIN)/python -m t5_export.main predict exports/t5
 
 test: $(VENV)/.installed-for-tests
-	$(PYTEST) -m 'not thorough'
+	$(PYTEST) -m '$(SELECTION)'
 
 test-all: $(VENV)/.installed-for-tests
 	$(PYTEST)

@@ -1,4 +1,6 @@
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,10 +11,23 @@ os.environ.update(isolation.QUIET_ENVIRONMENT, NO_GCE_CHECK="true", TOKENIZERS_P
 # Tests run side by side, and OpenMP's threads spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-pytest_plugins = ["tests.fixtures.exports", "tests.fixtures.mesh", "tests.fixtures.deployment"]
+pytest_plugins = [
+    "tests.ci",
+    "tests.fixtures.workers",
+    "tests.fixtures.exports",
+    "tests.fixtures.mesh",
+    "tests.fixtures.deployment",
+]
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
+
+
+def pytest_configure(config):
+    """xdist's workers start after this, and inherit the directory in which they share what they build."""
+    if not hasattr(config, "workerinput"):
+        directory = os.environ["T5_EXPORT_TESTS_SHARE"] = tempfile.mkdtemp(prefix="t5-export-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(directory, ignore_errors=True))
 
 
 @pytest.fixture(scope="session")
@@ -33,9 +48,3 @@ def ntrex(shared_data):
         .split("\n")
         for language, name in names.items()
     }
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    """Spares a test the seconds that each worker process takes to import TensorFlow or torch."""
-    monkeypatch.setattr(isolation, "run", lambda function, *arguments: function(*arguments))

@@ -18,6 +18,7 @@ def blocks(language):
 
 @pytest.mark.real_weights
 @pytest.mark.thorough
+@pytest.mark.in_ci
 def test_the_commands_export_and_translate(tmp_path):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 

@@ -72,3 +72,13 @@ def test_batches_sentinels_and_drafted_summaries(name, models, ntrex):
         assert set(model.predict(["translate English to German: Yes."] * 100)) == set(
             model.predict(["translate English to German: Yes."])
         )
+
+
+@pytest.mark.in_ci
+def test_t5_small_translates_a_few_sentences_as_transformers_does(in_process, pairs, tmp_path):
+    texts, reference = [text for text, _ in pairs[:96:8]], Reference("google-t5/t5-small")
+    result = t5_export.export("google-t5/t5-small", tmp_path, target="onnx")
+    assert result.report.oracle.startswith("transformers")
+    model = t5_export.load(result.path)
+    assert model.predict(texts) == reference.generate(texts, 128)[0]
+    assert model.predict(texts, beam_size=4) == reference.generate(texts, 128, num_beams=4)[0]

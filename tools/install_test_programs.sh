@@ -1,8 +1,16 @@
 #!/usr/bin/env bash
 # Installs the programs that some tests drive: Chromium, curl, QEMU and gcloud. Safe to run again.
-# A program that cannot be installed only makes its tests skip, so that is a warning here.
+# A program that cannot be installed only makes its tests skip, so that is a warning, except with CI=true.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+
+lacking() {
+  if [[ ${CI:-} == true ]]; then
+    echo "error: $1" >&2
+    exit 1
+  fi
+  echo "warning: $1, or the tests that need it skip" >&2
+}
 
 missing=()
 command -v chromium >/dev/null || command -v chromium-browser >/dev/null || missing+=(chromium)
@@ -13,7 +21,7 @@ if ((${#missing[@]})); then
     apt-get update -qq
     DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
   else
-    echo "warning: install ${missing[*]} yourself, or the tests that use it skip" >&2
+    lacking "install ${missing[*]} yourself"
   fi
 fi
 
@@ -21,6 +29,6 @@ if [[ ! -x .tools/gcloud/bin/gcloud ]]; then
   if command -v micromamba >/dev/null; then
     micromamba create --yes --quiet --prefix "$PWD/.tools/gcloud" --channel conda-forge google-cloud-sdk
   else
-    echo "warning: micromamba is not on PATH, so the tests that use gcloud skip" >&2
+    lacking "put micromamba on PATH, to install gcloud with"
   fi
 fi

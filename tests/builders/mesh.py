@@ -1,19 +1,18 @@
 """Tiny seeded Mesh-TF model directories, and what the real t5 makes of them.
 
 Every function runs t5 in a worker process, which takes some ten seconds: ask for all that a test
-module needs in one call, or use `model_dir`, which builds every architecture once for each process.
+module needs in one call, or use `model_dir`, which builds every architecture once for each run.
 """
 
-import atexit
 import functools
 import io
 import os
 import random
-import shutil
 import tempfile
 import zlib
 from pathlib import Path
 
+import filelock
 import numpy as np
 
 from t5_export.system.isolation import (
@@ -87,10 +86,13 @@ def model_dir(name="t5.1.0"):
 
 @functools.cache
 def _all_model_dirs():
-    root = tempfile.mkdtemp(prefix="mesh-models-")
-    atexit.register(shutil.rmtree, root, ignore_errors=True)
-    build(root, ARCHITECTURES)
-    return Path(root)
+    root = Path(os.environ["T5_EXPORT_TESTS_SHARE"], "mesh-models")
+    with filelock.FileLock(f"{root}.lock"):
+        if not root.exists():
+            unfinished = tempfile.mkdtemp(dir=root.parent)
+            build(unfinished, ARCHITECTURES)
+            os.rename(unfinished, root)
+    return root
 
 
 def build(root, architectures):
