@@ -48,7 +48,7 @@ EVERYWHERE = [
     "tqdm>=4.66",
 ]
 
-setup(
+SETTINGS = dict(  # noqa: C408
     name="t5-export",
     version="0.1.0",
     description="Turn a T5 or ELMo checkpoint into a verified, fast, text-in model for a stock server.",
@@ -82,7 +82,7 @@ setup(
             "peft",
             "playwright",
             "pytest",
-            "pytest-xdist",
+            "pytest-xdist>=3.8",
             "ruff",
             "sacrebleu",
             "tensorflow-hub",
@@ -99,3 +99,6 @@ setup(
     },
     entry_points={"console_scripts": ["t5-export=t5_export.main:run"]},
 )
+
+if __name__ == "__main__":  # light/setup.py reads the names above.
+    setup(**SETTINGS)
