@@ -1,99 +1,87 @@
 """The entry point: `python -m t5_export.main [COMMAND] [FLAGS]`."""
 
 import errno
-import importlib
-import os
 import sys
-import warnings
-from collections.abc import Sequence
-from types import ModuleType
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
-from absl import flags
-
-from t5_export.cli import flags as our_flags
+from t5_export.cli import export, inspect, predict, repair, serve, upload, verify
+from t5_export.cli.command import Command, Paths
 from t5_export.errors import ExportError, InputError
-from t5_export.system import isolation
+from t5_export.system import packages, streams
 
+_DEFAULT = Command(
+    "export", export, "read a checkpoint, write a model, verify it and publish it (the default)", Paths.NONE
+)
 COMMANDS = {
-    "export": "read a checkpoint, write a model, verify it and publish it (the default)",
-    "predict": "run an export on lines of text",
-    "inspect": "describe a checkpoint or a SavedModel, and check it against a platform",
-    "repair": "rewrite anyone's SavedModel so that servers accept it",
-    "verify": "check an export's files, and compare it with its checkpoint again",
-    "serve": "answer HTTP requests locally",
-    "upload": "copy an export to a bucket and register it with Vertex AI",
+    command.name: command
+    for command in (
+        _DEFAULT,
+        Command("predict", predict, "run an export on lines of text"),
+        Command("inspect", inspect, "describe a checkpoint or a SavedModel, and check it against a platform"),
+        Command("repair", repair, "rewrite anyone's SavedModel so that servers accept it"),
+        Command("verify", verify, "check an export's files, and compare it with its checkpoint again"),
+        Command("serve", serve, "answer HTTP requests", path_variable=serve.PATH_VARIABLE),
+        Command("upload", upload, "copy an export to a bucket and register it with Vertex AI"),
+    )
 }
-_COMMON = (our_flags.Flag("verbose", bool, False, "Show the logs of TensorFlow, Mesh-TF and transformers."),)
 
 
-def _help(name: str, command: ModuleType) -> str:
-    usage = "[COMMAND]" if name == "export" else f"{name} PATH"
-    listing = "\n".join(f"  {other:<9}{summary}" for other, summary in COMMANDS.items())
-    sections = [
-        f"usage: t5-export {usage} [FLAGS]",
-        (command.__doc__ or "").strip(),
-        f"Commands (each has its own --help):\n{listing}" if name == "export" else "",
-        f"Flags of {name}:\n{our_flags.describe((*command.FLAGS, *_COMMON))}",
-    ]
-    return "\n\n".join(filter(None, sections))
+def _help(command: Command) -> str:
+    if command is not _DEFAULT:
+        return command.help()
+    listing = "\n".join(f"  {other.name:<9}{other.summary}" for other in COMMANDS.values())
+    return command.help(f"Commands (each has its own --help, and --version prints the version):\n{listing}")
 
 
-def _set_verbosity(verbose: bool) -> None:
-    if verbose:
-        os.environ.update({isolation.VERBOSE_VARIABLE: "1", "TF_CPP_MIN_LOG_LEVEL": "0"})
-    else:
-        warnings.simplefilter("ignore")
-    for name, value in isolation.QUIET_ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+def _require_streams(options: Mapping[str, Any], closed: Collection[str]) -> None:
+    """Most commands can do without a stream, but not one whose data would pass through it."""
+    for stream, flag in (("stdin", "input_file"), ("stdout", "output_file")):
+        if stream in closed and flag in options and not options[flag]:
+            raise InputError(f"{stream} is closed.\nName a file with --{flag}.")
 
 
-def _dispatch(arguments: list[str]) -> int:
+def _dispatch(arguments: list[str], closed_streams: Collection[str]) -> int:
     # The command is the first word, leaving aside flags that have no word of their own.
-    first = next((word for word in arguments if not word.startswith("-")), None)
-    name = first if first in COMMANDS else "export"
-    if name == first:
-        arguments.remove(name)
-    command = importlib.import_module(f"t5_export.cli.{name}")
+    first = next((word for word in arguments if not word.startswith("-")), "")
+    command = COMMANDS.get(first, _DEFAULT)
+    if first == command.name:
+        arguments.remove(first)
     if {"--help", "-h", "-help", "--helpfull"} & set(arguments):
-        print(_help(name, command))
+        print(_help(command))
         return 0
-    wanted, values = (*command.FLAGS, *_COMMON), flags.FlagValues()
-    our_flags.define(wanted, values)
-    try:
-        paths = values([name, *arguments])[1:]
-        options = our_flags.read(wanted, values)
-    except flags.Error as error:
-        raise InputError(f"{error}\n`t5-export {name} --help` lists the flags.") from error
-    _set_verbosity(options.pop("verbose"))
-    if name == "export":
-        if paths:
-            raise InputError(
-                f"{paths[0]!r} is not a command.\n"
-                f"The commands are {', '.join(COMMANDS)}; a checkpoint is named with --model_dir."
-            )
-        return command.run(options)
-    if not paths and (implied := os.environ.get(getattr(command, "PATH_VARIABLE", ""))):
-        paths = [implied]
-    if len(paths) != 1:
-        raise InputError(f"{name} takes one PATH, and got {len(paths)}.\nRun `t5-export {name} PATH`.")
-    return command.run(os.path.expanduser(paths[0]), options)
+    if "--version" in arguments and "version" not in {flag.name for flag in command.module.FLAGS}:
+        print(f"t5-export {packages.own_version()}")
+        return 0
+    words, options = command.parse(arguments)
+    if words and command is _DEFAULT:
+        raise InputError(
+            f"{words[0]!r} is not a command.\n"
+            f"The commands are {', '.join(COMMANDS)}; a checkpoint is named with --model_dir."
+        )
+    _require_streams(options, closed_streams)
+    return command.run(words, options)
 
 
 def main(arguments: Sequence[str]) -> int:
     """Returns the exit status: 0 done, 1 a check failed, 2 bad input or usage."""
+    status = 0
     try:
-        return _dispatch(list(arguments))
+        with packages.explaining_a_light_install():
+            status = _dispatch(list(arguments), streams.replace_closed())
+        sys.stdout.flush()  # At exit, it would be too late to report a failure.
+        return status
     except ExportError as error:
-        print(f"error: {error}", file=sys.stderr)
+        streams.warn(f"error: {error}")
         return error.exit_status
     except OSError as error:
+        streams.flush_or_discard(sys.stdout)
         if error.errno == errno.EPIPE:  # As in `predict | head`.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 0
-        print(f"error: {error}\nCheck the path, its permissions and the free disk space.", file=sys.stderr)
+            return status
+        streams.warn(f"error: {error}\nCheck the path, its permissions and the free disk space.")
         return InputError.exit_status
     except KeyboardInterrupt:
-        print("\nInterrupted.", file=sys.stderr)
+        streams.warn("\nInterrupted.")
         return 130
 
 

@@ -66,7 +66,7 @@ def _read_config(content: bytes) -> None:
     with contextlib.suppress(InputError):
         statements = gin_syntax.parse(content.decode(errors="replace"), "fuzzed.gin")
         bindings = gin_syntax.expand_macros(operative_config.only_bindings(statements))
-        decoding.resolve(mesh_bindings.decoding_from(bindings))
+        decoding.resolve(mesh_bindings.decoding_from(bindings)[0])
         str(operative_config.ModelConfig(bindings))
 
 

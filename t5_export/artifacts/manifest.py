@@ -1,19 +1,25 @@
 """The record that travels inside every export."""
 
-import contextlib
+import enum
 import hashlib
-import importlib.metadata
 import json
 import os
 from typing import Any
 
 from t5_export.artifacts import layout
 from t5_export.errors import InputError
-from t5_export.system import files
+from t5_export.system import files, packages
 
 FORMAT_VERSION = 2
 _LOCATIONS = (layout.SAVED_MODEL_MANIFEST, layout.MANIFEST)
-_PACKAGES = ("t5-export", "tensorflow", "tensorflow-text", "t5", "mesh-tensorflow", "onnx", "onnxruntime")
+_PACKAGES = ("tensorflow", "tensorflow-text", "t5", "mesh-tensorflow", "onnx", "onnxruntime")
+
+
+class Engine(enum.StrEnum):
+    """Whose graph an export holds: this package's own, or Mesh-TF's through its estimator."""
+
+    NATIVE = "native"
+    ESTIMATOR = "estimator"
 
 
 def write(directory: str, fields: dict[str, Any]) -> None:
@@ -63,11 +69,8 @@ def damaged_files(directory: str, manifest: dict[str, Any]) -> list[str]:
 
 
 def package_versions() -> dict[str, str]:
-    found = {}
-    for name in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found
+    installed = {name: version for name in _PACKAGES if (version := packages.version(name))}
+    return {"t5-export": packages.own_version()} | installed
 
 
 def _is_hashed(name: str) -> bool:

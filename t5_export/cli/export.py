@@ -8,38 +8,45 @@ from typing import Any
 
 from t5_export.cli.flags import Flag
 
+GIN_FLAGS = (
+    Flag("gin_file", list, None, "A gin file, sought as given and then among the packaged ones. Repeatable."),
+    Flag("gin_param", list, None, "A gin binding, such as 'Decoding.top_k = 40'. Repeatable."),
+    Flag("gin_location_prefix", list, None, "A directory in which to look for gin files. Repeatable."),
+)
 SOURCE_FLAGS = (
     Flag("model_dir", str, None, "A Mesh-TF, Hugging Face or ELMo directory, or a hub name."),
     Flag(
         "checkpoint_step",
         int,
         None,
-        "Which Mesh-TF checkpoint. -1, the default, is the highest complete one.",
+        "Which step of a training run: Mesh-TF's or ELMo's model.ckpt-N, or a Trainer's checkpoint-N. "
+        "By default, the run's final model or its highest complete step.",
     ),
-    Flag("vocabulary", str, None, "A SentencePiece file, where the source's own is unknown or out of reach."),
+    Flag(
+        "vocabulary",
+        str,
+        None,
+        "Replaces the source's own: a SentencePiece file, or for a Hugging Face model also a "
+        "tokenizer.json or a tokenizer's directory.",
+    ),
     Flag("weights", str, None, "A PyTorch file or a LoRA adapter to apply over --model_dir."),
     Flag("module_import", list, None, "A module that registers your tasks or gin configurables. Repeatable."),
     Flag("verify_inputs", str, None, "A file of your own inputs, one a line, to verify on."),
 )
 FLAGS = (
-    Flag(
-        "gin_file",
-        list,
-        None,
-        "A gin file, looked for as given and then among the packaged ones. Repeatable.",
-    ),
-    Flag("gin_param", list, None, "A gin binding, such as 'Decoding.top_k = 40'. Repeatable."),
-    Flag("gin_location_prefix", list, None, "A directory in which to look for gin files. Repeatable."),
+    *GIN_FLAGS,
     *SOURCE_FLAGS,
     Flag("export_dir", str, None, "Where versions are published. Earlier ones are never touched."),
     Flag("target", str, None, "What to write; saved_model by default.", ("saved_model", "onnx", "triton")),
     Flag("engine", str, None, "How a SavedModel is made; auto by default.", ("auto", "estimator", "native")),
     Flag("quantize", str, None, "How weights are stored; none by default.", ("none", "int8", "int4")),
+    Flag("portable", bool, None, "Write ONNX graphs of standard ops only, for GPUs and other runtimes."),
     Flag("beam_size", int, None, "The default number of beams."),
     Flag("temperature", float, None, "Above 0, sample by default."),
     Flag("max_input_length", int, None, "Tokens in; longer text is cut. The source's own setting, or 512."),
     Flag("max_decode_length", int, None, "New tokens out by default. The source's own setting, or 128."),
     Flag("prefix", str, None, "Text to put before every input, such as 'summarize: '."),
+    Flag("choice", list, None, "Makes serving_default answer with the likeliest of these texts. Repeatable."),
     Flag("instance_key", bool, None, "Add a `key` input that passes through, for batch prediction jobs."),
     Flag("reuse", bool, None, "Keep the newest version if the source and the settings have not changed."),
 )

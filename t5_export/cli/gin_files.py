@@ -2,16 +2,20 @@
 
 import importlib.util
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from t5_export.errors import InputError
 from t5_export.sources.formats import gin_syntax
 from t5_export.sources.formats.gin_syntax import Binding, Include, Statement
-from t5_export.system import files
+from t5_export.sources.mesh import bindings as mesh_bindings
+from t5_export.sources.mesh import operative_config
+from t5_export.system import files, progress
 
 _MAX_INCLUDES = 200
-_SAMPLING_ARGUMENTS = ("temperature", "sampling_keep_top_k")
+# Gin puts this heading above each configurable of a config that it writes.
+_SECTION_OF_A_RECORD = re.compile(r"(?m)^# Parameters for (?:\S+/)?([\w.]+):\n# ={78}$")
 
 
 def packaged_dir() -> Path:
@@ -30,7 +34,8 @@ def _upstream_dirs() -> list[str]:
 
 
 class GinReader:
-    def __init__(self, location_prefixes: Sequence[str]) -> None:
+    def __init__(self, location_prefixes: Sequence[str], own_names: Collection[str]) -> None:
+        self._own_names = set(own_names)
         self._search = ["", *location_prefixes, str(packaged_dir()), *_upstream_dirs()]
         self._files_read = 0
         self.operative_configs: list[str] = []
@@ -48,17 +53,23 @@ class GinReader:
             )
         text = files.read_text(path, gin_syntax.MAX_GIN_BYTES)
         statements = gin_syntax.parse(text, path)
-        if "operative_config" not in os.path.basename(path) and "\n# Parameters for " not in text:
+        if not self._is_written_by_training(path, text):
             return self._flatten(statements, os.path.dirname(path))
-        # A training run wrote this. It is data: its includes are not followed, nor its sampling inherited.
         self.operative_configs.append(path)
-        return [s for s in statements if isinstance(s, Binding) and s.argument not in _SAMPLING_ARGUMENTS]
+        kept = [s for s in statements if not (isinstance(s, Binding) and mesh_bindings.is_sampling(s))]
+        if operative_config.FILE_NAME.fullmatch(os.path.basename(path)):
+            kept = _only_data(kept, path)
+        return self._flatten(kept, os.path.dirname(path))
+
+    def _is_written_by_training(self, path: str, text: str) -> bool:
+        recorded = {selector.rpartition(".")[2] for selector in _SECTION_OF_A_RECORD.findall(text)}
+        return "operative_config" in os.path.basename(path) or bool(recorded - self._own_names)
 
     def read_param(self, text: str) -> list[Binding]:
         return self._flatten(gin_syntax.parse(text, f"--gin_param={text[:80]!r}"), "")
 
     def is_operative(self, binding: Binding) -> bool:
-        return binding.location.rpartition(", line ")[0] in self.operative_configs
+        return binding.origin in self.operative_configs
 
     def _flatten(self, statements: list[Statement], directory: str) -> list[Binding]:
         # `import` lines are dropped: a config never runs code. --module_import is the way to ask for that.
@@ -69,3 +80,16 @@ class GinReader:
             elif isinstance(statement, Binding):
                 bindings.append(statement)
         return bindings
+
+
+def _only_data(statements: list[Statement], path: str) -> list[Statement]:
+    """A checkpoint's own config may be a stranger's, so it can neither pull in files nor name code."""
+    kept: list[Statement] = []
+    for statement in statements:
+        if isinstance(statement, Include):
+            progress.say(f"{path}: include {statement.path!r} is not followed. Pass it as a --gin_file.")
+        elif isinstance(statement, Binding) and statement.argument == "module_import":
+            progress.say(f"{statement.location}: {statement.name} is ignored. Pass --module_import.")
+        else:
+            kept.append(statement)
+    return kept

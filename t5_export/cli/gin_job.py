@@ -11,9 +11,9 @@ from typing import Any
 import gin
 
 from t5_export import exporters
-from t5_export.cli.gin_files import GinReader
+from t5_export.cli import precedence
+from t5_export.cli.gin_files import GinReader, packaged_dir
 from t5_export.errors import InputError
-from t5_export.models import decoding
 from t5_export.models.decoding import Decoding
 from t5_export.pipeline import settings
 from t5_export.pipeline.settings import ExportSettings, Job
@@ -46,58 +46,60 @@ def register() -> dict[str, Any]:
 
 def build(options: Mapping[str, Any], is_embedded: bool = False) -> Job:
     """`options` are the export flags. A host program's gin files may hold names that only it knows."""
-    reader = GinReader(options["gin_location_prefix"] or ())
+    reader = GinReader(options["gin_location_prefix"] or (), _classes())
     layers = [reader.read_file(name) for name in options["gin_file"] or ()]
     layers += [reader.read_param(text) for text in options["gin_param"] or ()]
     everything = [binding for layer in layers for binding in layer]
-    macros = [binding for binding in everything if not binding.argument]
-    ours: list[Binding] = []
-    for layer in layers:
-        expanded = gin_syntax.expand_macros(layer + macros)
-        inherited = decoding.given(mesh_bindings.decoding_from(expanded))
-        inherited.pop("beam_scoring", None)
-        ours += [Binding("", "Decoding", name, value) for name, value in inherited.items()]
-        ours += [binding for binding in expanded if _is_ours(binding)]
     upstream = [binding for binding in everything if not _is_ours(binding)]
     for binding in upstream:
-        is_known = not binding.argument or mesh_bindings.is_upstream_name(binding)
-        if not (is_known or is_embedded or reader.is_operative(binding)):
+        is_excused = is_embedded or reader.is_operative(binding)
+        if binding.argument and not is_excused and not mesh_bindings.is_upstream_name(binding):
             raise InputError(
                 f"{binding.location}: {binding.selector} is not a gin name of t5_export, t5 or Mesh-TF.\n"
                 + settings.suggestion(binding.configurable, _classes())
             )
+    macros = [binding for binding in everything if not binding.argument]
+    ours = [_in_our_words(gin_syntax.expand_macros(layer + macros), reader) for layer in layers]
+    bindings = precedence.combine(ours, _of_flags(options))
     if reader.operative_configs:
-        ours.insert(
-            0, Binding("", "export", "model_dir", os.path.dirname(reader.operative_configs[0]) or ".")
-        )
-    ours += [
-        Binding("", "Decoding" if name in settings.DECODING_NAMES else "export", name, value)
-        for name, value in options.items()
-        if value is not None and name not in _GIN_FLAGS
-    ]
-    return dataclasses.replace(_evaluate(_without_overruled(ours)), upstream_bindings=tuple(upstream))
+        bindings = _with_model_dir(bindings, os.path.dirname(reader.operative_configs[0]) or ".")
+    return dataclasses.replace(_evaluate(bindings), upstream_bindings=tuple(upstream))
 
 
 def _is_ours(binding: Binding) -> bool:
     return bool(binding.argument) and binding.selector.removeprefix("t5_export.") in _classes()
 
 
-def _without_overruled(bindings: list[Binding]) -> list[Binding]:
-    """Some choices have two spellings, and the later one must win whichever it is."""
+def _in_our_words(layer: list[Binding], reader: GinReader) -> list[Binding]:
+    """A slip in the user's own binding is kept, to be refused later unless a flag overrules it."""
 
-    def overrules(later: Binding, earlier: Binding) -> bool:
-        if later.name == earlier.name:
-            return True
-        if earlier.configurable != "export":
-            return False
-        if later.configurable in exporters.REGISTRY:
-            return later.argument == earlier.argument
-        return later.name == "export.exporter" and earlier.argument in ("target", "engine")
+    def is_beyond_us(binding: Binding) -> bool:
+        is_from_t5 = isinstance(binding.value, Reference) or reader.is_operative(binding)
+        return is_from_t5 and not mesh_bindings.is_usable(binding)
 
-    kept: list[Binding] = []
-    for binding in bindings:
-        kept = [*(earlier for earlier in kept if not overrules(binding, earlier)), binding]
-    return kept
+    translated = [binding for binding in mesh_bindings.decoding_bindings(layer) if not is_beyond_us(binding)]
+    return translated + [binding for binding in layer if _is_ours(binding)]
+
+
+def _of_flags(options: Mapping[str, Any]) -> list[Binding]:
+    given = {
+        settings.FIELD_OF_FLAG.get(name, name): value
+        for name, value in options.items()
+        if value is not None and name not in _GIN_FLAGS
+    }
+    return [
+        Binding("", "Decoding" if name in settings.DECODING_NAMES else "export", name, value)
+        for name, value in given.items()
+    ]
+
+
+def _with_model_dir(bindings: list[Binding], directory: str) -> list[Binding]:
+    """An operative config names its own model. That beats export.gin's example, but no user's choice."""
+    example = str(packaged_dir() / "export.gin")
+    kept = [b for b in bindings if not (b.name == "export.model_dir" and b.origin == example)]
+    if any(binding.name == "export.model_dir" for binding in kept):
+        return kept
+    return [Binding("", "export", "model_dir", directory), *kept]
 
 
 def _check(binding: Binding) -> None:
@@ -115,7 +117,7 @@ def _check(binding: Binding) -> None:
 
 def _import_modules(names: Any) -> None:
     sys.path.append(os.getcwd())  # As `python -m` has it; the t5-export script does not.
-    for name in [names] if isinstance(names, str) else names:
+    for name in ExportSettings(module_import=names).module_import:
         try:
             importlib.import_module(name)
         except ImportError as error:

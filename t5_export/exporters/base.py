@@ -20,7 +20,9 @@ class Written:
 class Writer(abc.ABC):
     """One way to write a model. It is pickled and runs in a worker process."""
 
-    engine: ClassVar[str]
+    engine: ClassVar[str]  # One of `manifest.Engine`.
+    # The module that loads the artifact. The worker that will verify it imports this meanwhile.
+    loader: ClassVar[str] = "t5_export.runtime.onnx.model"
 
     @abc.abstractmethod
     def write(self, directory: str) -> Written:

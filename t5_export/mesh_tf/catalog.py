@@ -62,7 +62,7 @@ def find(selector: str) -> list[Configurable]:
 @functools.cache
 def macro_names() -> frozenset[str]:
     """The macros of the gin files that t5 and Mesh-TF ship."""
-    paths = [path for package in _PACKAGES for path in _root(package).rglob("*.gin")]
+    paths = [path for package in _installed() for path in _root(package).rglob("*.gin")]
     return frozenset(name for path in paths for name in re.findall(r"(?m)^(\w+) *=", path.read_text("utf-8")))
 
 
@@ -75,15 +75,20 @@ def _model_parts() -> list[Configurable]:
 def _everything() -> list[Configurable]:
     return _read(
         ".".join((package, *path.relative_to(_root(package)).with_suffix("").parts))
-        for package in _PACKAGES
+        for package in _installed()
         for path in sorted(_root(package).rglob("*.py"))
         if not path.stem.endswith("_test") and b"@gin." in path.read_bytes()
     )
 
 
+def _installed() -> list[str]:
+    return [package for package in _PACKAGES if importlib.util.find_spec(package)]
+
+
 def _root(package: str) -> Path:
     spec = importlib.util.find_spec(package)
-    assert spec and spec.origin, f"{package} is not installed"
+    if not (spec and spec.origin):
+        raise ModuleNotFoundError(f"No module named {package!r}", name=package)
     return Path(spec.origin).parent
 
 

@@ -20,4 +20,6 @@ def beyond_mesh(model: TextModel, options: Options) -> list[str]:
     settings = [f"{name}={getattr(options, name)}" for name in names]
     if options.beam_size > 1 and model.policy.beam_scoring != "mesh":
         settings.append(f"beam_scoring={model.policy.beam_scoring!r}")
+    if model.policy.clean_up_spaces:
+        settings.append("clean_up_spaces=True")
     return settings

@@ -4,14 +4,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from t5_export.mesh_tf import mesh_model
-from t5_export.models.text import TextModel
-from t5_export.runtime.tokenizer import EOS_ID, bytes_read
-from t5_export.tf_files import tf_checkpoint
-
-# isort: split
 import t5.models
 import tensorflow.compat.v1 as tf
+
+from t5_export.mesh_tf import mesh_model
+from t5_export.models.text import TextModel
+from t5_export.runtime.tokenizer import bytes_read
+from t5_export.tf_files import tf_checkpoint
 
 
 class _Vocabulary:
@@ -33,7 +32,7 @@ def export(model: TextModel, directory: str, batch_size: int, scores: bool) -> s
 
     def ids_of(text: Any, side: str) -> Any:
         """Unlike upstream's export, a text that is cut keeps its end token."""
-        end = [EOS_ID] if side == "targets" or mesh_model.ends_inputs(recipe) else []
+        end = [model.vocabulary.special.end] if side == "targets" or mesh_model.ends_inputs(recipe) else []
         text = tf.strings.join([policy.prefix, text]) if side == "inputs" else text
         ids = pieces.encode_tf(tf.strings.substr(text, 0, bytes_read(lengths[side])))
         return tf.concat([ids[: lengths[side] - len(end)], tf.constant(end, tf.int32)], 0)

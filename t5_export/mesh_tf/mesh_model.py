@@ -1,4 +1,7 @@
-"""Builds a checkpoint's model with the real Mesh-TF. It sets gin's global state, so it is for workers."""
+"""Builds a checkpoint's model with the real Mesh-TF. It sets gin's global state, so it is for workers.
+
+Like Mesh-TF itself, this module can be imported only after `patches.apply()`.
+"""
 
 import contextlib
 import importlib
@@ -7,21 +10,19 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+import gin
+import mesh_tensorflow as mtf
+import seqio
+import tensorflow.compat.v1 as tf
+from mesh_tensorflow.transformer import transformer, utils
+
 from t5_export.errors import InputError
-from t5_export.mesh_tf import catalog, patches, tasks
+from t5_export.mesh_tf import catalog, tasks
 from t5_export.models.tensor_checks import check_tensors
 from t5_export.models.text import MeshRecipe, TextModel
 from t5_export.runtime.options import Options, Policy
 from t5_export.system import isolation, progress
 from t5_export.tf_files import tf_checkpoint
-
-patches.apply()
-
-import gin  # noqa: E402
-import mesh_tensorflow as mtf  # noqa: E402
-import seqio  # noqa: E402
-import tensorflow.compat.v1 as tf  # noqa: E402
-from mesh_tensorflow.transformer import transformer, utils  # noqa: E402
 
 # MtfModel always passes a layout and a mesh shape, and they select which beam search Mesh-TF runs.
 _LAYOUT = "ensemble:ensemble,batch:batch,d_ff:model,heads:model,vocab:model,experts:batch"

@@ -3,17 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import mesh_tensorflow as mtf
 import numpy as np
+import tensorflow.compat.v1 as tf
+from mesh_tensorflow.transformer import utils
 
 from t5_export.mesh_tf import mesh_model
 from t5_export.runtime.options import Options, Policy
 from t5_export.system import progress
 from t5_export.tf_files import tf_checkpoint
-
-# isort: split
-import mesh_tensorflow as mtf
-import tensorflow.compat.v1 as tf
-from mesh_tensorflow.transformer import utils
 
 # Takes lists of ids, one for each input of a computation, and gives an array for each output.
 Computation = Callable[..., dict[str, np.ndarray]]

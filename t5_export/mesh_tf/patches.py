@@ -34,6 +34,7 @@ def apply() -> None:
     _restore_tensor_conversion(tf)
     _restore_graph_writing()
     _defer_torch()
+    _mend_gin_file_search()
 
 
 def _restore_tensor_conversion(tf: Any) -> None:
@@ -70,6 +71,21 @@ def _defer_torch() -> None:
         return importlib.import_module(name).HfPyTorchModel(*arguments, **keywords)
 
     stand_in = sys.modules[name] = _module(name, HfPyTorchModel=HfPyTorchModel)
+
+
+def _mend_gin_file_search() -> None:
+    """Gin tries `models/x.gin` as a package's file, and fails if `models` is some plain directory."""
+    from gin import resource_reader
+
+    path_in_package = resource_reader._parse_config_path
+
+    def path_in_a_real_package(config_path: str) -> str:
+        try:
+            return path_in_package(config_path)
+        except TypeError as error:
+            raise ValueError(f"{config_path} is in no package") from error
+
+    resource_reader._parse_config_path = path_in_a_real_package
 
 
 def _restore_estimator(tf: Any) -> None:

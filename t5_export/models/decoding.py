@@ -60,7 +60,7 @@ def overlay(chosen: Decoding, fallback: Decoding) -> Decoding:
     if isinstance(chosen.max_decode_length, int) and chosen.max_decode_length < inherited.get(
         "min_decode_length", 0
     ):
-        del inherited["min_decode_length"]
+        inherited.pop("min_decode_length", None)
     return Decoding(**(inherited | given(chosen)))
 
 

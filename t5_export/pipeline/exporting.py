@@ -14,20 +14,23 @@ from t5_export import exporters, sources, verification
 from t5_export.artifacts import manifest, publishing
 from t5_export.errors import CheckFailed, ExportError, InputError
 from t5_export.exporters.base import Exporter, Plan, Writer
-from t5_export.models.base import Model
+from t5_export.models.base import Model, Source
+from t5_export.pipeline import placement
 from t5_export.pipeline.result import ExportResult
-from t5_export.pipeline.settings import Job
-from t5_export.system import files, isolation, progress, resources, text_lines
+from t5_export.pipeline.settings import Job, check_types
+from t5_export.system import files, isolation, packages, progress, resources, text_lines
 from t5_export.verification.report import Report
 from t5_export.verification.settings import VerificationSettings
+from t5_export.verification.verifier import Verifier
 
 # A library that fails to write reports it in its own way, so the disk itself is asked.
 _FULL_DISK_BYTES = 2**20
 
 
+@packages.explaining_a_light_install()
 def run(job: Job, live_model: Any = None) -> ExportResult:
     settings = job.settings
-    if not settings.export_dir or not (settings.model_dir or live_model):
+    if not settings.export_dir or (not settings.model_dir and live_model is None):
         raise InputError(
             "an export needs a model and a place to go.\n"
             "Pass --model_dir and --export_dir, or --gin_file=export.gin for their defaults."
@@ -35,23 +38,17 @@ def run(job: Job, live_model: Any = None) -> ExportResult:
     inputs = text_lines.as_lines(settings.verify_inputs)
     with progress.stage(f"Reading {settings.model_dir or 'the live model'}"):
         model = sources.read(job.source_request, live_model).with_decoding(settings.decoding)
-    explicit = (settings.exporter,) if settings.exporter else ()
-    exporter = exporters.choose(
-        model.family,
-        explicit + job.configured_exporters,
-        settings.target,
-        settings.engine,
-        quantize=settings.quantize,
-        instance_key=settings.instance_key,
-    )
-    plan = exporter.plan(model)
+        progress.say(f"  chose {_checkpoint_of(model.source)}")
+    placement.check(settings.export_dir, model.source)
+    exporter, plan = _plan(job, model)
     checks = VerificationSettings(inputs, settings.quality_gate if plan.is_quantized else None)
     destination = exporter.destination(settings.export_dir)
     fingerprint = _fingerprint(model, exporter, checks)
     if settings.reuse and (version := _reusable(destination, fingerprint)):
         return ExportResult.of(version, destination.reported_path(version), reused=True)
     with destination.staging() as staged, _naming_a_full_disk(staged, settings.export_dir):
-        record = _first_verified(model, plan, staged, checks)
+        with contextlib.closing(verification.verifier_for(model, checks)) as verifier:
+            record = _first_verified(plan, staged, verifier)
         if _fingerprint(model, exporter, checks) != fingerprint:
             raise InputError(
                 f"the files of {model.source.location} changed during the export.\n"
@@ -59,21 +56,54 @@ def run(job: Job, live_model: Any = None) -> ExportResult:
             )
         manifest.write(
             staged,
-            _provenance(model, exporter)
-            | record
-            | {"gin_config": job.gin_config, "fingerprint": fingerprint},
+            {
+                **_provenance(model, exporter),
+                **record,
+                "notes": [*model.source.notes, *record["notes"]],
+                "quality_gate": checks.gate and dataclasses.asdict(checks.gate),
+                "gin_config": job.gin_config,
+                "fingerprint": fingerprint,
+            },
         )
         version = destination.publish(staged)
     return ExportResult.of(version, destination.reported_path(version))
 
 
-def _first_verified(model: Model, plan: Plan, staged: str, checks: VerificationSettings) -> dict[str, Any]:
+def _checkpoint_of(source: Source) -> str:
+    step = "" if source.step is None else f"step {source.step} in "
+    overlay = f", with {source.weights} over it" if source.weights else ""
+    return f"{step}{source.directory}{overlay}"
+
+
+def _plan(job: Job, model: Model) -> tuple[Exporter, Plan]:
+    settings = job.settings
+    exporter = exporters.choose(
+        model.family,
+        settings.exporter,
+        job.configured_exporters,
+        settings.target,
+        settings.engine,
+        quantize=settings.quantize,
+        instance_key=settings.instance_key,
+        portable=settings.portable,
+    )
+    check_types(exporter)
+    plan = exporter.plan(model)
+    others = [*filter(None, [settings.exporter]), *job.configured_exporters]
+    notes = (*exporters.notes_on_unused(exporter, others), *plan.notes)
+    return exporter, dataclasses.replace(plan, notes=notes)
+
+
+def _first_verified(plan: Plan, staged: str, verifier: Verifier) -> dict[str, Any]:
     """Leaves in `staged` the first writer's artifact that passes, and returns its part of the manifest."""
-    notes = [*model.source.notes, *plan.notes]
+    notes = list(plan.notes)
     refusals: list[Report] = []
     for writer in plan.writers:
+        engine = manifest.Engine(writer.engine)
         try:
-            resources.require(staged, *writer.needs())
+            disk, memory = writer.needs()
+            resources.require(staged, disk, memory)
+            verifier.prepare(engine, writer.loader, memory)
             with progress.stage(f"Writing the {writer.engine} graph"):
                 record = isolation.run(_write, writer, staged)
         except InputError:
@@ -81,7 +111,7 @@ def _first_verified(model: Model, plan: Plan, staged: str, checks: VerificationS
                 raise
             break  # A fall-back that cannot be written must not hide why it was needed.
         with progress.stage("Verifying"):
-            report = verification.verify(model, staged, writer.engine, checks)
+            report = verifier.verify(staged, engine)
         if report.passed:
             if refusals and writer.engine != plan.writers[0].engine:
                 notes.append(f"The {plan.writers[0].engine} graph was set aside: {refusals[0].failures}.")
@@ -89,7 +119,6 @@ def _first_verified(model: Model, plan: Plan, staged: str, checks: VerificationS
                 "engine": writer.engine,
                 "notes": notes + record["notes"],
                 "verification": dataclasses.asdict(report),
-                "quality_gate": checks.gate and dataclasses.asdict(checks.gate),
             }
         progress.say(f"  refused: {report.failures}")
         refusals.append(report)

@@ -20,11 +20,13 @@ class ExportResult:
     signatures: Mapping[str, str]
     notes: tuple[str, ...]
     reused: bool
+    source: str  # The checkpoint, with its step if it has one.
 
     @classmethod
     def of(cls, version: str, path: str, reused: bool = False) -> "ExportResult":
         record = manifest.read(version)
         assert record is not None
+        location, step = record["source"]["location"], record["source"]["step"]
         return cls(
             path=path,
             report=Report.from_json(record["verification"]),
@@ -34,6 +36,7 @@ class ExportResult:
             signatures=record["signatures"],
             notes=tuple(record["notes"]),
             reused=reused,
+            source=location if step is None else f"{location}, step {step}",
         )
 
     def __repr__(self) -> str:
@@ -41,6 +44,7 @@ class ExportResult:
             [
                 f"{'Reused' if self.reused else 'Published'} {self.path} "
                 f"({self.target}, {self.engine} engine, {files.format_size(self.size)})",
+                f"From {self.source}",
                 "Signatures:",
                 *(f"  {name}: {signature}" for name, signature in self.signatures.items()),
                 str(self.report),

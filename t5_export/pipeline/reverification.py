@@ -12,6 +12,8 @@ from t5_export.system import progress, text_lines
 from t5_export.verification.report import Check, Report
 from t5_export.verification.settings import QualityGate, VerificationSettings
 
+_FIRST_FORMAT_WITH_RANK = 2
+
 
 def verify(path: str, job: Job) -> list[Report]:
     version = loading.find_version(path)
@@ -41,9 +43,12 @@ def _compare(version: str, record: dict[str, Any], job: Job) -> Report:
     per_row = fixed.pop("defaults", {})
     if not per_row.get("temperature"):
         per_row = {name: value for name, value in per_row.items() if name not in ("top_k", "top_p")}
-    gate = record["quality_gate"] and QualityGate(**record["quality_gate"])
-    checks = VerificationSettings(text_lines.as_lines(job.settings.verify_inputs), gate)
+    try:
+        gate = record["quality_gate"] and QualityGate(**record["quality_gate"])
+        decoding, engine = Decoding(**fixed, **per_row), manifest.Engine(record["engine"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"the manifest of {version} is damaged: {error!r:.120}.\nExport again.") from error
+    inputs = text_lines.as_lines(job.settings.verify_inputs)
+    checks = VerificationSettings(inputs, gate, has_rank=record["format_version"] >= _FIRST_FORMAT_WITH_RANK)
     with progress.stage("Verifying"):
-        return verification.verify(
-            model.with_decoding(Decoding(**fixed, **per_row)), version, record["engine"], checks
-        )
+        return verification.verify(model.with_decoding(decoding), version, engine, checks)

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from t5_export.errors import InputError
@@ -14,6 +14,8 @@ from t5_export.sources.request import SourceRequest
 from t5_export.verification.settings import QualityGate
 
 DECODING_NAMES = frozenset(field.name for field in dataclasses.fields(Decoding))
+FIELD_OF_FLAG = {"choice": "choices"}  # A repeatable flag names one of the field's items.
+_PLAIN_KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
 _PATH_NAMES = ("model_dir", "export_dir", "vocabulary", "weights")
 
 
@@ -36,18 +38,13 @@ class ExportSettings:
     reuse: bool = False
     decoding: Decoding = Decoding()
     quality_gate: QualityGate = QualityGate()
+    portable: bool | None = None
 
     def __post_init__(self) -> None:
-        for name in (*_PATH_NAMES, "verify_inputs"):
-            value = getattr(self, name)
-            if isinstance(value, str | os.PathLike):
-                object.__setattr__(self, name, os.path.expanduser(os.fspath(value)))
-            elif value is not None and name in _PATH_NAMES:
-                raise InputError(f"{name} must be a path, not {value!r}.\nIn gin, put quotes around it.")
-        if isinstance(self.module_import, str):
-            object.__setattr__(self, "module_import", (self.module_import,))
-        if not isinstance(self.checkpoint_step, int):
-            raise InputError(f"checkpoint_step must be a whole number, not {self.checkpoint_step!r}.")
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            plain = field.default if value is None else _plain(field.name, value)
+            object.__setattr__(self, field.name, plain)
         for name, kind in (
             ("exporter", Exporter | None),
             ("decoding", Decoding),
@@ -55,6 +52,40 @@ class ExportSettings:
         ):
             if not isinstance(getattr(self, name), kind):
                 raise InputError(f"{name} must be an instance.\nIn gin, end its reference with (): @Name().")
+        check_types(self)
+
+
+def _plain(name: str, value: Any) -> Any:
+    """Paths become strings, and lists of text become tuples."""
+    if name in _PATH_NAMES or (name == "verify_inputs" and isinstance(value, str | os.PathLike)):
+        path = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if not isinstance(path, str) or "\0" in path:
+            raise InputError(f"{name} must be a path, not {value!r:.80}.\nIn gin, put quotes around it.")
+        return os.path.expanduser(path)
+    if name in ("module_import", "verify_inputs"):
+        items = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+        if not all(isinstance(item, str) for item in items):
+            raise InputError(f"{name} must be text or a list of texts, not {value!r:.80}.")
+        return items
+    return value
+
+
+def check_types(settings: Any) -> None:
+    """Holds a dataclass's plain fields to their annotations. Gin binds anything, and "no" is true."""
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        for kind, wording in _PLAIN_KINDS.items():
+            is_optional = field.type == kind | None
+            if (field.type is kind or (is_optional and value is not None)) and not _is_a(kind, value):
+                raise InputError(f"{field.name} must be {wording}, not {value!r:.80}.")
+
+
+def _is_a(kind: type, value: Any) -> bool:
+    if kind is bool:
+        return isinstance(value, int) and value in (False, True)
+    if kind is float:
+        return isinstance(value, int | float)
+    return isinstance(value, kind)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +111,7 @@ class Job:
 
 def from_options(options: Mapping[str, Any]) -> ExportSettings:
     """Takes the fields of ExportSettings and of Decoding side by side."""
+    options = {FIELD_OF_FLAG.get(name, name): value for name, value in options.items()}
     own_names = {field.name for field in dataclasses.fields(ExportSettings)}
     for name in options.keys() - own_names - DECODING_NAMES:
         raise InputError(

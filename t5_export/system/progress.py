@@ -4,11 +4,20 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from t5_export.system import streams
 
 _Item = TypeVar("_Item")
 
-Event = tuple[str, int, int]  # A message, or a bar's label with how much is done and its total.
+
+class Event(NamedTuple):
+    """A message, or a bar's label with how much is done and its total."""
+
+    text: str
+    done: int = 0
+    total: int = 0
+
 
 _forward: Callable[[Event], None] | None = None
 _bars: dict[str, Any] = {}
@@ -29,20 +38,24 @@ def show(event: Event) -> None:
     # Jupyter paints stderr red, which reads as a failure.
     stream = sys.stdout if in_notebook else sys.stderr
     if not total:
-        print(text, file=stream, flush=True)
+        if in_notebook:
+            print(text, flush=True)
+        else:
+            streams.warn(text)
+        return
+    if not (in_notebook or (stream and stream.isatty())):
         return
     if text not in _bars:
         from tqdm import tqdm
 
-        hidden = not (in_notebook or stream.isatty())
-        _bars[text] = tqdm(desc=f"  {text}", total=total, file=stream, leave=False, disable=hidden, delay=1)
+        _bars[text] = tqdm(desc=f"  {text}", total=total, file=stream, leave=False, delay=1)
     _bars[text].update(done - _bars[text].n)
     if done == total:
         _bars.pop(text).close()
 
 
 def say(message: str) -> None:
-    show((message, 0, 0))
+    show(Event(message))
 
 
 @contextlib.contextmanager
@@ -57,4 +70,4 @@ def stage(label: str) -> Iterator[None]:
 def track(items: Collection[_Item], label: str) -> Iterator[_Item]:
     for done, item in enumerate(items, 1):
         yield item
-        show((label, done, len(items)))
+        show(Event(label, done, len(items)))

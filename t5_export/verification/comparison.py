@@ -1,129 +1,131 @@
 """Holds a float export's replies against an oracle's answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from t5_export.models.text import Seq2SeqModel
-from t5_export.runtime.tokenizer import EOS_ID, Tokenizer
+from t5_export.models.text import TextModel
+from t5_export.runtime.tokenizer import Tokenizer
+from t5_export.verification.artifact import Row, best_texts
 from t5_export.verification.oracles.question import Answer
 from t5_export.verification.report import Check
 
 TOLERANCE = 1e-3
 
-Replies = Mapping[str, list[dict[str, Any]]]
+
+def token_ids(answers: list[Answer], forced: list[Row]) -> Check:
+    found = [(row["input_ids"], row["target_ids"]) for row in forced]
+    return equal("token ids", found, [(answer.input_ids, answer.target_ids) for answer in answers])
 
 
-def of_estimator(answers: list[Answer], replies: Replies) -> list[Check]:
-    texts = [row["outputs"] for row in replies["default"]]
-    if answers[0].searched_text is None:
-        detail = f"{len(texts)} of {len(answers)} inputs answered; sampled text cannot be compared"
-        return [Check("replies", len(texts) == len(answers), detail)]
-    expected = [answer.searched_text for answer in answers]
-    return [_tally("text", texts, expected, [a == b for a, b in zip(texts, expected, strict=True)])]
+def embeddings(answers: list[Answer], embedded: list[Row]) -> Check:
+    pairs = zip(answers, embedded, strict=True)
+    return within("embeddings", [gap(answer.embedding, row["embeddings"]) for answer, row in pairs])
 
 
-def of_native(answers: list[Answer], replies: Replies, model: Seq2SeqModel) -> list[Check]:
-    checks = [_within("embeddings", embedding_gaps(answers, replies))]
-    if "forced" not in replies:
-        return checks
-    checks.insert(0, token_ids(answers, replies))
-    if checks[0].passed:
-        forced = zip(answers, replies["forced"], strict=True)
-        checks.append(
-            _within("log-probabilities", [_gap(a.target_log_probs, r["token_log_probs"]) for a, r in forced])
-        )
-    tokenizer, defaults = Tokenizer(model.vocabulary), model.policy.defaults
-    expected = [answer.greedy_text for answer in answers]
-    texts = [row["outputs"][0] for row in replies["greedy"]]
+def log_probabilities(answers: list[Answer], forced: list[Row]) -> Check:
+    gaps = [gap(a.target_log_probs, row["token_log_probs"]) for a, row in zip(answers, forced, strict=True)]
+    return within("log-probabilities", gaps)
+
+
+def of_greedy(answers: list[Answer], generated: list[Row], model: TextModel) -> list[Check]:
+    tokenizer, texts = Tokenizer(model.vocabulary), best_texts(generated)
     follows = [
-        text == a.greedy_text or _parts_at_a_tie(text, a, tokenizer)
-        for a, text in zip(answers, texts, strict=True)
+        text == answer.greedy_text or _parts_at_a_tie(text, answer, tokenizer)
+        for answer, text in zip(answers, texts, strict=True)
     ]
-    checks.append(_tally("greedy text", texts, expected, follows))
-    same = [(a, row) for a, row in zip(answers, replies["greedy"], strict=True) if _is_clear_cut(a)]
-    gaps = [_gap([sum(a.greedy_log_probs)], row["scores"]) / len(a.greedy_ids) for a, row in same]
-    checks.append(_within("greedy scores, per token", gaps))
-    served = [row["outputs"] for row in replies["default"] + replies["alone"]]
-    asked = answers + answers[:1]
-    if defaults.is_plain_greedy:
-        follows = [
-            _begins_as(t, a, tokenizer, defaults.max_decode_length)
-            for a, t in zip(asked, served, strict=True)
-        ]
-        checks.append(_tally("serving_default text", served, [a.greedy_text for a in asked], follows))
-    elif "searched" in replies:
-        # With no search of its own, an oracle leaves the two signatures to be held to each other.
-        rows = replies["searched"] + replies["searched"][:1]
-        wanted = [
-            r["outputs"][0] if a.searched_text is None else a.searched_text
-            for a, r in zip(asked, rows, strict=True)
-        ]
-        follows = [
-            t == w or {t, w} <= _tied_for_best(r) for t, w, r in zip(served, wanted, rows, strict=True)
-        ]
-        checks.append(_tally("serving_default text", served, wanted, follows))
-    return checks
-
-
-def token_ids(answers: list[Answer], replies: Replies) -> Check:
-    found = [(row["input_ids"], row["target_ids"]) for row in replies["forced"]]
-    expected = [(answer.input_ids, answer.target_ids) for answer in answers]
-    return _tally("token ids", found, expected, [a == b for a, b in zip(found, expected, strict=True)])
-
-
-def embedding_gaps(answers: list[Answer], replies: Replies) -> list[float]:
+    gaps = [
+        gap([sum(answer.greedy_log_probs)], row["scores"]) / len(answer.greedy_ids)
+        for answer, row in zip(answers, generated, strict=True)
+        if min(answer.greedy_margins) > TOLERANCE
+    ]
     return [
-        _gap(answer.embedding, row["embeddings"])
-        for answer, row in zip(answers, replies["embed"], strict=True)
+        tally("greedy text", texts, [answer.greedy_text for answer in answers], follows),
+        within("greedy scores, per token", gaps),
     ]
 
 
-def _gap(expected: Any, found: Any) -> float:
+def of_greedy_default(answers: list[Answer], served: list[str], model: TextModel, asked_length: int) -> Check:
+    """The oracle wrote at most `asked_length` tokens, and serving_default has a limit of its own."""
+    tokenizer, special = Tokenizer(model.vocabulary), model.vocabulary.special
+    limit = model.policy.defaults.max_decode_length
+    # Both are free to choose until the earlier of their limits, where a last token may be forced.
+    free_steps = min(limit, asked_length) - (1 if special.forced_last else 0)
+
+    def agrees(text: str, answer: Answer) -> bool:
+        if answer.searched_text is not None:
+            return text == answer.searched_text
+        shared = answer.greedy_ids[:free_steps]
+        if limit == asked_length or (shared and shared[-1] in special.stops):
+            return text == answer.greedy_text
+        if limit < asked_length and not special.forced_last:
+            return says_only(text, shared, tokenizer)
+        return begins_with(text, shared, tokenizer)
+
+    follows = [
+        agrees(text, answer) or _parts_at_a_tie(text, answer, tokenizer)
+        for answer, text in zip(answers, served, strict=True)
+    ]
+    wanted = [a.greedy_text if a.searched_text is None else a.searched_text for a in answers]
+    return tally("serving_default text", served, wanted, follows)
+
+
+def of_searched_default(answers: list[Answer], served: list[str], searched: list[Row]) -> Check:
+    """`searched` has each row's best few. An oracle with no search leaves them as the only measure."""
+    wanted = [
+        row["outputs"][0] if answer.searched_text is None else answer.searched_text
+        for answer, row in zip(answers, searched, strict=True)
+    ]
+    follows = [
+        text == expected or {text, expected} <= tied_for_best(row, TOLERANCE)
+        for text, expected, row in zip(served, wanted, searched, strict=True)
+    ]
+    return tally("serving_default text", served, wanted, follows)
+
+
+def tied_for_best(generated: Row, margin: float) -> set[str]:
+    scored = zip(generated["outputs"], generated["scores"], strict=True)
+    return {text for text, score in scored if generated["scores"][0] - score <= margin}
+
+
+def begins_with(text: str, ids: Sequence[int], tokenizer: Tokenizer) -> bool:
+    return _visible(text).startswith(_visible(tokenizer.decode(ids)))
+
+
+def says_only(text: str, ids: Sequence[int], tokenizer: Tokenizer) -> bool:
+    return _visible(text) == _visible(tokenizer.decode(ids))
+
+
+def _visible(text: str) -> str:
+    """Later tokens can change the spaces before them, and complete a character that is still broken."""
+    return "".join(text.split()).replace("\ufffd", "")
+
+
+def _parts_at_a_tie(text: str, answer: Answer, tokenizer: Tokenizer) -> bool:
+    ties = (step for step, margin in enumerate(answer.greedy_margins) if margin <= TOLERANCE)
+    return any(begins_with(text, answer.greedy_ids[:step], tokenizer) for step in ties)
+
+
+def gap(expected: Any, found: Any) -> float:
     if np.shape(expected) != np.shape(found):
         return np.inf
     # Float32 rounds more coarsely on large values, such as the log-probability of a hopeless token.
     return float(np.max(np.abs(np.subtract(expected, found)) / np.maximum(1, np.abs(expected) / 20)))
 
 
-def _within(name: str, gaps: list[float]) -> Check:
+def within(name: str, gaps: list[float]) -> Check:
     worst = float(np.max(gaps, initial=0))
     return Check(name, worst <= TOLERANCE, f"largest difference {worst:.1e}, of {TOLERANCE:.0e} allowed")
 
 
-def _tally(name: str, found: Sequence[Any], expected: Sequence[Any], agree: list[bool]) -> Check:
+def equal(name: str, found: Sequence[Any], expected: Sequence[Any]) -> Check:
+    return tally(name, found, expected, [a == b for a, b in zip(found, expected, strict=True)])
+
+
+def tally(name: str, found: Sequence[Any], expected: Sequence[Any], agree: list[bool]) -> Check:
     detail = f"{sum(agree)} of {len(agree)} agree"
     if not all(agree):
         first = agree.index(False)
         detail += f"; input {first + 1} gives {found[first]!r:.120}, not {expected[first]!r:.120}"
     return Check(name, all(agree), detail)
-
-
-def _is_clear_cut(answer: Answer) -> bool:
-    return min(answer.greedy_margins) > TOLERANCE
-
-
-def _parts_at_a_tie(text: str, answer: Answer, tokenizer: Tokenizer) -> bool:
-    ties = (step for step, margin in enumerate(answer.greedy_margins) if margin <= TOLERANCE)
-    return any(text.startswith(tokenizer.decode(answer.greedy_ids[:step])) for step in ties)
-
-
-def _begins_as(text: str, answer: Answer, tokenizer: Tokenizer, limit: int) -> bool:
-    """The oracle decodes only the start of a long output."""
-    ids = answer.greedy_ids
-    if limit < len(ids):
-        agrees = text == tokenizer.decode(ids[:limit])
-    elif ids[-1] == EOS_ID:
-        agrees = text == answer.greedy_text
-    else:
-        agrees = text.startswith(answer.greedy_text.rstrip("\ufffd"))
-    return agrees or _parts_at_a_tie(text, answer, tokenizer)
-
-
-def _tied_for_best(row: dict[str, Any]) -> set[str]:
-    return {
-        text
-        for text, score in zip(row["outputs"], row["scores"], strict=True)
-        if row["scores"][0] - score <= TOLERANCE
-    }

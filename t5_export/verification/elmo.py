@@ -1,19 +1,23 @@
 """Verifies an ELMo export: every output of every signature against the NumPy pass."""
 
+import contextlib
 import os
 from typing import Any
 
 import numpy as np
 
 from t5_export.artifacts import layout, loading
+from t5_export.artifacts.manifest import Engine
 from t5_export.errors import InputError
 from t5_export.models.elmo import ElmoModel, Mix
 from t5_export.reference.elmo import NumpyElmo
 from t5_export.runtime.instance_key import with_key, without_key
 from t5_export.runtime.interface import Arrays, LoadedExport
-from t5_export.system import files, isolation
+from t5_export.system import files
+from t5_export.verification.artifact import Broken
 from t5_export.verification.report import Check, Report
 from t5_export.verification.settings import VerificationSettings
+from t5_export.verification.verifier import Verifier
 
 _SENTENCES = (
     "The cat sat on the mat , and the dog lay by the door .",
@@ -29,16 +33,19 @@ _ORACLE = "a NumPy forward pass"
 _CAVEAT = "That pass shares the export's reader, so it cannot see a misread file."
 
 
-def verify(model: ElmoModel, directory: str, engine: str, settings: VerificationSettings) -> Report:
-    try:
-        checks = isolation.run(_compare, model, directory, (*_SENTENCES, *settings.inputs))
-    except _Broken as error:
-        checks = (Check("loading", False, str(error).splitlines()[0]),)
-    return Report(_ORACLE, checks, _CAVEAT)
+class ElmoVerifier(Verifier):
+    def __init__(self, model: ElmoModel, settings: VerificationSettings) -> None:
+        super().__init__()
+        self._model, self._sentences = model, (*_SENTENCES, *settings.inputs)
 
-
-class _Broken(InputError):
-    """The artifact, and not the source, is at fault."""
+    def verify(self, directory: str, engine: Engine) -> Report:
+        with contextlib.closing(self._unused_worker()) as worker:
+            worker.send(_compare, self._model, directory, self._sentences)
+            try:
+                checks = worker.receive()
+            except Broken as error:
+                checks = (Check("loading", False, str(error).splitlines()[0]),)
+        return Report(_ORACLE, checks, _CAVEAT)
 
 
 def _compare(model: ElmoModel, directory: str, sentences: tuple[str, ...]) -> tuple[Check, ...]:
@@ -59,7 +66,7 @@ def _compare(model: ElmoModel, directory: str, sentences: tuple[str, ...]) -> tu
                     )
                     gaps.setdefault(label, []).append((*_gap(values, wanted), name))
     except (InputError, ValueError, TypeError) as error:
-        raise _Broken(str(error)) from error
+        raise Broken(str(error)) from error
     return tuple(_check(label, found) for label, found in gaps.items())
 
 

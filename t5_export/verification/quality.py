@@ -2,55 +2,51 @@
 
 import numpy as np
 
-from t5_export.verification import comparison
-from t5_export.verification.comparison import Replies
+from t5_export.verification.artifact import Row
 from t5_export.verification.oracles.question import Answer
 from t5_export.verification.report import Check
 from t5_export.verification.settings import QualityGate
 
 
-def checks(answers: list[Answer], replies: Replies, gate: QualityGate) -> list[Check]:
+def embeddings(answers: list[Answer], embedded: list[Row], gate: QualityGate) -> Check:
     expected = np.array([answer.embedding for answer in answers])
-    found = np.array([row["embeddings"] for row in replies["embed"]])
+    found = np.array([row["embeddings"] for row in embedded])
     if expected.shape != found.shape:
-        return [Check("embeddings", False, f"their shape is {found.shape}, not {expected.shape}")]
+        return Check("embeddings", False, f"their shape is {found.shape}, not {expected.shape}")
     error = float(np.mean(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)))
-    embeddings = _at_most("embeddings", error, gate.max_divergence, "mean relative error")
-    if "forced" not in replies:
-        return [embeddings]
-    ids = comparison.token_ids(answers, replies)
-    if not ids.passed:
-        return [ids]
-    agreements, gaps = [], []
-    for answer, forced, own in zip(answers, replies["forced"], replies["own_text"], strict=True):
-        # The float model's own text counts as far as it tokenizes back into the ids that it was made of.
-        pairs = list(zip(own["target_ids"], answer.greedy_ids, strict=False))
-        shared = next((step for step, (a, b) in enumerate(pairs) if a != b), len(pairs))
-        agreements += list(
-            np.equal(
-                forced["top_ids"] + own["top_ids"][:shared],
-                answer.target_top_ids + answer.greedy_ids[:shared],
-            )
-        )
-        gaps += list(
-            np.subtract(
-                forced["token_log_probs"] + own["token_log_probs"][:shared],
-                answer.target_log_probs + answer.greedy_log_probs[:shared],
-            )
-        )
-    identical = [
-        row["outputs"][0] == answer.greedy_text
-        for answer, row in zip(answers, replies["greedy"], strict=True)
-    ]
+    return _at_most("embeddings", error, gate.max_divergence, "mean relative error")
+
+
+def of_decoder(
+    answers: list[Answer], forced: list[Row], retold: list[Row], greedy: list[str], gate: QualityGate
+) -> list[Check]:
+    """The export was forced through the targets, and in `retold` through the oracle's greedy text."""
+    agreements: list[bool] = []
+    gaps: list[float] = []
+    for answer, target, own in zip(answers, forced, retold, strict=True):
+        agreements += list(np.equal(target["top_ids"], answer.target_top_ids))
+        gaps += list(np.subtract(target["token_log_probs"], answer.target_log_probs))
+        for step in _comparable_steps(answer, own["target_ids"]):
+            agreements.append(own["top_ids"][step] == answer.greedy_ids[step])
+            gaps.append(own["token_log_probs"][step] - answer.greedy_log_probs[step])
+    identical = [text == answer.greedy_text for answer, text in zip(answers, greedy, strict=True)]
+    divergence = float(np.mean(np.abs(gaps)))
     return [
-        ids,
         _at_least("top-token agreement", agreements, gate.min_top_token_agreement, "tokens"),
-        _at_most(
-            "divergence", float(np.mean(np.abs(gaps))), gate.max_divergence, "mean gap in log-probability"
-        ),
+        _at_most("divergence", divergence, gate.max_divergence, "mean gap in log-probability"),
         _at_least("identical outputs", identical, gate.min_identical_outputs, "texts"),
-        embeddings,
     ]
+
+
+def _comparable_steps(answer: Answer, retold_ids: list[int]) -> list[int]:
+    """As far as the oracle's text tokenizes back into its ids, less the steps that a rule forced."""
+    steps = []
+    for step, (retold, written) in enumerate(zip(retold_ids, answer.greedy_ids, strict=False)):
+        if retold != written:
+            break
+        if np.isfinite(answer.greedy_margins[step]):
+            steps.append(step)
+    return steps
 
 
 def _at_least(name: str, hits: list[bool], floor: float, unit: str) -> Check:

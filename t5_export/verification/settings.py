@@ -1,7 +1,7 @@
 """What a user can adjust about verification."""
 
 import dataclasses
-from typing import Any
+import math
 
 from t5_export.errors import InputError
 
@@ -16,7 +16,8 @@ class QualityGate:
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
-            if not isinstance(value, int | float) or value < 0 or (name.startswith("min_") and value > 1):
+            highest = math.inf if name == "max_divergence" else 1
+            if not isinstance(value, int | float) or not 0 <= value <= highest:
                 raise InputError(
                     f"QualityGate.{name} cannot be {value!r}.\n"
                     "Shares go from 0 to 1, and the divergence from 0 up."
@@ -27,5 +28,4 @@ class QualityGate:
 class VerificationSettings:
     inputs: tuple[str, ...] = ()  # The user's own, asked beside the built-in ones.
     gate: QualityGate | None = None  # For a quantized artifact.
-    # The oracle's answers, which one export's attempts share.
-    memo: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    has_rank: bool = True  # Exports of format 1 lack that signature.

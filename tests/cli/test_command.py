@@ -1,8 +1,11 @@
 """The command as a user types it."""
 
+import importlib.metadata
 import io
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -52,6 +55,7 @@ def test_export_prints_only_its_path_and_leaves_earlier_versions_alone(command, 
     assert (status, out) == (0, f"{tmp_path}/a b/2\n")
     for expected in (
         "kB",
+        f"chose {checkpoint}",
         "serving_default: inputs -> ",
         "Verified against transformers",
         f"predict '{tmp_path}/a b/2'",
@@ -98,6 +102,10 @@ def test_reuse_holds_only_while_nothing_changed(in_process, checkpoint, tmp_path
             ["--model_dir=MODEL", "--export_dir=OUT", "--verify_inputs=/no/such.txt"],
             "cannot read /no/such.txt",
         ),
+        (["--model_dir=MODEL", "--export_dir=OUT", "--max_decode_length=-1"], "max_decode_length must be"),
+        (["--model_dir=MODEL", "--export_dir=OUT", "--portable"], "does not take portable"),
+        (["--model_dir=MODEL", "--export_dir=OUT", "--choice=yes"], "choices must be"),
+        (["--model_dir=MODEL", "--export_dir=MODEL/."], "among the checkpoint's own files"),
         (["predict"], "one PATH"),
         (["predict", "MODEL"], "holds no export"),
     ],
@@ -172,3 +180,45 @@ def test_a_newer_format_is_refused(command, exports, tmp_path, name):
     path.write_text(json.dumps({"format_version": manifest.FORMAT_VERSION + 1}))
     status, _, err = command(name, tmp_path)
     assert status == 2 and "Upgrade t5_export" in err
+
+
+def test_version(command):
+    assert command("--version")[:2] == (0, f"t5-export {importlib.metadata.version('t5-export')}\n")
+
+
+def test_verify_takes_gin(command, checkpoint, exports):
+    status, out, _ = command("verify", exports["onnx"].path, f"--gin_param=export.model_dir='{checkpoint}'")
+    assert status == 0 and "ok    log-probabilities" in out and "ok    rank" in out
+
+
+@pytest.mark.parametrize("below", ["1", "1/deeper", "1/t5_runtime", "2", "link"])
+def test_nothing_is_published_inside_a_version(command, checkpoint, exports, tmp_path, below):
+    shutil.copytree(exports["onnx"].path, tmp_path / "1")
+    (tmp_path / "link").symlink_to(tmp_path / "1")
+    before = sorted(tmp_path.rglob("*"))
+    status, _, err = command(f"--model_dir={checkpoint}", f"--export_dir={tmp_path / below}", "--target=onnx")
+    assert status == 2 and f"use --export_dir={tmp_path}." in err
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def in_a_shell(line):
+    command = f"{shlex.quote(sys.executable)} -m t5_export.main {line}"
+    return subprocess.run(["bash", "-o", "pipefail", "-c", command], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("predict PATH <&-", 2, "stdin is closed"),
+        ("predict PATH </dev/null >&-", 2, "stdout is closed"),
+        ("verify PATH <&- >&- 2>&-", 0, ""),
+        ("verify /no/such/export 2>&-", 2, ""),
+        ("verify /no/such/export 2>/dev/full", 2, ""),
+        ("verify PATH >/dev/full", 2, "No space left"),
+        ("--help | true", 0, ""),
+    ],
+)
+def test_a_stream_that_is_closed_or_full(exports, line, status, message):
+    done = in_a_shell(line.replace("PATH", shlex.quote(exports["onnx"].path)))
+    assert (done.returncode, done.stdout) == (status, "")
+    assert message in done.stderr and not re.search("Traceback|Exception", done.stderr)

@@ -18,8 +18,14 @@ def build(**given):
 
 def exporter_of(job):
     chosen = job.settings
-    configured = ((chosen.exporter,) if chosen.exporter else ()) + job.configured_exporters
-    return exporters.choose("t5", configured, chosen.target, chosen.engine, quantize=chosen.quantize)
+    return exporters.choose(
+        "t5",
+        chosen.exporter,
+        job.configured_exporters,
+        chosen.target,
+        chosen.engine,
+        quantize=chosen.quantize,
+    )
 
 
 def test_the_packaged_default_names_t5_small():
@@ -157,3 +163,78 @@ def test_our_flags_live_beside_t5s_and_a_kernels(checkpoint, tmp_path, order):
     assert done.returncode == 0, done.stderr
     record = json.loads((Path(done.stdout.split("\n")[-2]) / "t5_export.json").read_text())
     assert record["decoding"]["defaults"]["temperature"] == 0  # t5's own flag defaults to sampling.
+
+
+@pytest.mark.parametrize(
+    "heading", ["# Parameters for decoding", f"# Parameters for Decoding:\n# {'=' * 78}"]
+)
+def test_a_comment_does_not_make_an_operative_config(tmp_path, heading):
+    (tmp_path / "job.gin").write_text(f"include 'int8.gin'\n{heading}\nDecoding.temperature = 0.5\n")
+    chosen = build(gin_file=[str(tmp_path / "job.gin")]).settings
+    assert (chosen.quantize, chosen.decoding.temperature, chosen.model_dir) == ("int8", 0.5, "")
+
+
+def test_a_renamed_operative_config_is_known_by_gins_headings_and_keeps_its_includes(tmp_path):
+    (tmp_path / "run.gin").write_text(
+        f"include 'int8.gin'\n# Parameters for my_task:\n# {'=' * 78}\nmy_task.rate = 3\n"
+        "Bitransformer.decode.temperature = 1.0\n"
+    )
+    chosen = build(gin_file=["export.gin", str(tmp_path / "run.gin")]).settings
+    assert (chosen.quantize, chosen.decoding.temperature, chosen.model_dir) == ("int8", None, str(tmp_path))
+
+
+def test_a_checkpoints_own_config_names_no_code_and_says_what_it_leaves_out(tmp_path, capsys):
+    (tmp_path / "operative_config.gin").write_text("include 'int8.gin'\nexport.module_import = 'theirs'")
+    chosen = build(gin_file=[str(tmp_path / "operative_config.gin")]).settings
+    assert (chosen.quantize, chosen.module_import) == (None, ())
+    said = capsys.readouterr().err
+    assert "'int8.gin' is not followed" in said and "--module_import" in said
+
+
+def test_t5s_span_objective_gives_the_length_that_it_spells_out():
+    chosen = build(gin_file=["objectives/span.gin"]).settings.decoding
+    assert (chosen.max_input_length, chosen.max_decode_length) == (512, None)
+
+
+@pytest.mark.parametrize(
+    ("params", "flags", "expected"),
+    [
+        (["Bitransformer.decode.beam_size = 'x'"], {"beam_size": 2}, {"beam_size": 2}),
+        (["Decoding.beam_size = 4"], {"temperature": 0.5}, {"beam_size": None, "temperature": 0.5}),
+        (
+            ["Decoding.temperature = 1\nDecoding.top_k = 5"],
+            {"beam_size": 3},
+            {"temperature": None, "top_k": None},
+        ),
+        (["Decoding.temperature = 1\nDecoding.top_p = 0.5"], {"temperature": 0.0}, {"top_p": None}),
+        (["Decoding.min_decode_length = 9"], {"max_decode_length": 4}, {"min_decode_length": None}),
+        (["export.decoding = @a/Decoding()", "a/Decoding.beam_size = 4"], {"beam_size": 2}, {"beam_size": 2}),
+        (["Decoding.choices = ['a', 'b']"], {"choice": ["c", "d"]}, {"choices": ["c", "d"]}),
+    ],
+)
+def test_a_flag_overrules_whatever_it_contradicts(params, flags, expected):
+    chosen = build(gin_param=params, **flags).settings.decoding
+    assert dataclasses.asdict(chosen).items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("params", "target"),
+    [
+        (["export.exporter = @OnnxExporter()", "OnnxExporter.quantize = 'int8'"], "triton"),
+        (["export.exporter = @OnnxExporter()", "OnnxExporter.quantize = 'int8'"], "saved_model"),
+        (["OnnxExporter.quantize = 'int8'"], "triton"),
+        (["export.quantize = 'int8'", "SavedModelExporter.quantize = 'none'"], "onnx"),
+    ],
+)
+def test_a_precision_survives_a_change_of_target(params, target):
+    exporter = exporter_of(build(gin_param=params, target=target))
+    assert (exporter.target, exporter.quantize) == (target, "int8")
+
+
+def test_a_setting_that_the_chosen_exporter_lacks_is_refused_or_noted():
+    keyed = t5_export.SavedModelExporter(instance_key=True)
+    with pytest.raises(t5_export.InputError, match="OnnxExporter does not take instance_key"):
+        exporters.choose("t5", keyed, (), "onnx", None, instance_key=None)
+    job = build(gin_param=["OnnxExporter.quantize = 'int8'"])
+    [note] = exporters.notes_on_unused(exporter_of(job), job.configured_exporters)
+    assert "OnnxExporter.quantize = 'int8' is not used" in note

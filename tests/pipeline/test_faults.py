@@ -11,21 +11,20 @@ import psutil
 import pytest
 
 import t5_export
-from t5_export import verification
 from t5_export.artifacts import manifest, publishing
 from t5_export.pipeline import exporting
 from t5_export.system import resources
 
 # Exports for real, and stops to wait for a signal once the named function has returned.
 PAUSING = """
-import importlib, signal, sys
+import pkgutil, signal, sys
 from t5_export import main
-from t5_export.verification import transformers_oracle
+from t5_export.verification.oracles import transformers_oracle
 # A test run that a shell started in the background inherits an ignored Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 transformers_oracle.is_usable = lambda model: False
 module, name = sys.argv[1].rsplit(".", 1)
-module = importlib.import_module("t5_export." + module)
+module = pkgutil.resolve_name("t5_export." + module)
 original = getattr(module, name)
 def pausing(*arguments):
     result = original(*arguments)
@@ -75,7 +74,13 @@ def assert_whole(export_dir, *versions):
 
 @pytest.mark.parametrize(
     "stage",
-    ["resources.require", "isolation.run", "verification.verify", "manifest.write", "publishing._flush"],
+    [
+        "system.resources.require",
+        "system.isolation.run",
+        "pipeline.exporting._first_verified",
+        "artifacts.manifest.write",
+        "artifacts.publishing._flush",
+    ],
 )
 def test_kill_9(export, checkpoint, export_dir, stage):
     with paused_after(stage, checkpoint, export_dir) as process:
@@ -106,7 +111,7 @@ def test_a_worker_that_is_killed_is_explained():
 
 
 def test_ctrl_c(checkpoint, export_dir):
-    with paused_after("isolation.run", checkpoint, export_dir) as process:
+    with paused_after("system.isolation.run", checkpoint, export_dir) as process:
         process.send_signal(signal.SIGINT)
         assert process.wait(timeout=60) == 130
         assert "Traceback" not in process.stderr.read()
@@ -114,7 +119,7 @@ def test_ctrl_c(checkpoint, export_dir):
 
 
 def test_two_exports_at_once(export, checkpoint, export_dir):
-    with paused_after("manifest.write", checkpoint, export_dir) as first:
+    with paused_after("artifacts.manifest.write", checkpoint, export_dir) as first:
         export(export_dir)
         assert first.communicate("\n")[0] == f"{export_dir}/3\n"
     assert_whole(export_dir, "1", "2", "3")
@@ -142,6 +147,7 @@ def small_disk(exports, tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
+@pytest.mark.may_skip
 def test_a_full_disk(export, small_disk, monkeypatch):
     with pytest.raises(t5_export.InputError, match="needs .* of disk"):
         export(small_disk)
@@ -154,6 +160,7 @@ def test_a_full_disk(export, small_disk, monkeypatch):
     assert_whole(small_disk, "1", "2")
 
 
+@pytest.mark.may_skip
 def test_a_read_only_directory(export, small_disk):
     subprocess.run(["mount", "-o", "remount,ro", small_disk], check=True)
     with pytest.raises(t5_export.InputError, match="cannot write to .*Read-only"):
@@ -171,8 +178,8 @@ def test_too_little_memory_is_said_before_the_work(export, tmp_path, monkeypatch
     ("module", "function", "fault", "message"),
     [
         (exporting.resources, "require", os.remove, "model.safetensors"),
-        (verification, "verify", os.remove, "disappeared"),
-        (verification, "verify", lambda path: os.utime(path, (1, 1)), "changed during the export"),
+        (exporting, "_first_verified", os.remove, "disappeared"),
+        (exporting, "_first_verified", lambda path: os.utime(path, (1, 1)), "changed during the export"),
     ],
 )
 def test_a_checkpoint_that_training_touches(

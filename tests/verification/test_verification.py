@@ -101,7 +101,7 @@ def test_the_numpy_oracle_agrees_with_transformers(tmp_path, config):
     model = sources.read(SourceRequest(str(huggingface.tiny_t5(tmp_path, **config))))
     question = Question(*zip(*prompts.PAIRS, strict=True), greedy_length=8)
     ours, theirs = numpy_oracle.answer(model, question), transformers_oracle.answer(model, question)
-    assert "cannot see a misread" in ours.caveat
+    assert "cannot see a misread" in ours.caveat and theirs.oracle.startswith("transformers")
     for found, expected in zip(ours.rows, theirs.rows, strict=True):
         assert (found.input_ids, found.greedy_text) == (expected.input_ids, expected.greedy_text)
         np.testing.assert_allclose(found.target_log_probs, expected.target_log_probs, atol=1e-4)

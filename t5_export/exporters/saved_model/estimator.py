@@ -8,6 +8,7 @@ from typing import ClassVar
 from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter, Plan
 from t5_export.exporters.saved_model.writer import SavedModelWriter
+from t5_export.mesh_tf import patches
 from t5_export.mesh_tf.decoding_support import beyond_mesh
 from t5_export.models.base import Model
 from t5_export.models.text import MeshOnlyModel, TextModel
@@ -26,6 +27,7 @@ class EstimatorWriter(SavedModelWriter):
 
     def write_graph(self, directory: str) -> tuple[str, ...]:
         _check_decoding(self.model)
+        patches.apply()
         from t5_export.mesh_tf import estimator_graph, mesh_model
         from t5_export.tf_files import batch_lifting
 

@@ -2,12 +2,15 @@
 
 import abc
 import dataclasses
+from typing import ClassVar
 
 from t5_export.exporters.base import Writer, Written
 
 
 @dataclasses.dataclass(frozen=True)
 class SavedModelWriter(Writer):
+    loader: ClassVar[str] = "t5_export.tf_files.session"
+
     @abc.abstractmethod
     def write_graph(self, directory: str) -> tuple[str, ...]:
         """Writes the graph and its variables. Returns notes for the user."""

@@ -50,6 +50,11 @@ class Binding:
         return f"{scoped}.{self.argument}" if self.argument else scoped
 
     @property
+    def origin(self) -> str:
+        """The file or the flag that it came from."""
+        return self.location.rpartition(", line ")[0]
+
+    @property
     def configurable(self) -> str:
         """The selector without its module."""
         return self.selector.rpartition(".")[2]

@@ -182,7 +182,9 @@ def _beyond_plain_stack(config: ModelConfig, stack: str) -> str:
         return "it has learned positions"
     if config.get(stack, "SelfAttention", "relative_attention_type") not in ("bias", "bias_shared"):
         return "it has no relative position bias"
-    for argument, plain in {} if _is_legacy(config) else _SUBLAYERS.items():
+    if _is_legacy(config):
+        return ""
+    for argument, plain in _SUBLAYERS.items():
         names = _names(config.get(stack, "LayerStack", argument))
         if [name for name in names if name not in _SUBLAYERS_OF_TRAINING] != plain:
             return f"it has other {argument} than T5's"

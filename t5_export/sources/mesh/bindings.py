@@ -6,6 +6,7 @@ from typing import Any
 from t5_export.errors import InputError
 from t5_export.mesh_tf import catalog
 from t5_export.models.decoding import Decoding
+from t5_export.runtime.special_tokens import SpecialTokens
 from t5_export.sources.formats.gin_syntax import Binding
 
 # Earlier releases of t5 had these, and configs written by them still do.
@@ -29,21 +30,30 @@ _DECODE = {
     "decode_length_multiplier": "decode_length_multiplier",
     "decode_length_constant": "decode_length_constant",
 }
+_SIDES = {"inputs": "max_input_length", "targets": "max_decode_length"}
+_NO_TOP_K = -1
 _SAMPLE = {"temperature": "temperature", "sampling_keep_top_k": "top_k", "max_steps": "max_decode_length"}
 # No export varies these, so any other value would be ignored.
-_FIXED_IN_SAMPLING = {"never_end": False, "stop_at_token": 1, "bos_id": 0}
+_FIXED_IN_SAMPLING = {"never_end": False, "stop_at_token": SpecialTokens.end, "bos_id": SpecialTokens.start}
 
 
 def is_upstream_name(binding: Binding) -> bool:
     """Whether t5 or Mesh-TF knows the name. Arguments are checked where an export would honour them."""
     if not binding.argument:
         return binding.name in catalog.macro_names()
-    if binding.configurable in _REMOVED:
+    if binding.configurable in _REMOVED or _is_honoured(binding):
         return True
     found = catalog.find(binding.selector)
     if binding.configurable in ("decode", "sample_autoregressive", "run", "MtfModel"):
         return any(binding.argument in configurable.defaults for configurable in found)
     return bool(found)
+
+
+def _is_honoured(binding: Binding) -> bool:
+    """These set any model's decoding, so they work where t5 and Mesh-TF are not installed."""
+    if _is_sequence_length(binding):
+        return binding.selector in ("run", "utils.run", "MtfModel")
+    return binding.selector == "Bitransformer.decode" and binding.argument in _DECODE
 
 
 def is_sampling(binding: Binding) -> bool:
@@ -53,45 +63,56 @@ def is_sampling(binding: Binding) -> bool:
     return binding.configurable == "decode" and binding.argument in ("temperature", "sampling_keep_top_k")
 
 
-def decoding_from(bindings: Iterable[Binding]) -> Decoding:
-    """The settings that `bindings`, whose macros are expanded, choose. As in gin, the last one wins."""
-    lengths: dict[str, Any] = {}
-    sampled: dict[str, Any] = {}
-    decoded: dict[str, Any] = {}
+def decoding_bindings(bindings: Iterable[Binding]) -> list[Binding]:
+    """What `bindings`, whose macros are expanded, say in `Decoding`'s words. Values are not checked."""
+    lengths, sampled, decoded = [], [], []
     for binding in bindings:
-        if binding.configurable in ("run", "MtfModel") and binding.argument == "sequence_length":
-            lengths |= _lengths(binding)
+        if _is_sequence_length(binding):
+            value = binding.value
+            sides = value if isinstance(value, dict) else dict.fromkeys(_SIDES, value)
+            lengths += [_translated(binding, name, sides.get(side)) for side, name in _SIDES.items()]
         elif binding.configurable == "decode" and binding.argument in _DECODE:
-            decoded[_DECODE[binding.argument]] = _number(binding)
+            decoded.append(_translated(binding, _DECODE[binding.argument], binding.value))
         elif binding.configurable == "sample_autoregressive":
             if binding.argument in _SAMPLE:
-                sampled[_SAMPLE[binding.argument]] = _number(binding)
+                sampled.append(_translated(binding, _SAMPLE[binding.argument], binding.value))
             elif binding.value != _FIXED_IN_SAMPLING.get(binding.argument, binding.value):
                 raise InputError(
                     f"{binding.location}: an export cannot honour {binding}.\n"
                     "Remove it. To hold back the end token, set Decoding.min_decode_length."
                 )
     # Bitransformer.decode hands its own values to sample_autoregressive, so they come last.
-    layers = (lengths, sampled, decoded)
-    settings = {name: value for layer in layers for name, value in layer.items() if value is not None}
-    if settings.get("top_k") == -1:
-        settings["top_k"] = 0
-    return Decoding(**settings)
+    chosen: dict[str, Binding] = {}
+    for layer in (lengths, sampled, decoded):
+        last = {binding.argument: binding for binding in layer}
+        chosen |= {name: binding for name, binding in last.items() if binding.value is not None}
+    return list(chosen.values())
 
 
-def _number(binding: Binding) -> Any:
-    if isinstance(binding.value, bool) or not isinstance(binding.value, int | float | None):
-        raise InputError(f"{binding.location}: {binding.name} must be a number, not {binding.value!r:.80}.")
-    return binding.value
+def is_usable(translated: Binding) -> bool:
+    """A config may also give a value by a call into t5's code, or by a macro that it does not define."""
+    if translated.argument in _SIDES.values():
+        return type(translated.value) is int and translated.value > 0
+    return type(translated.value) in (int, float)
 
 
-def _lengths(binding: Binding) -> dict[str, Any]:
-    value = binding.value
-    lengths = value if isinstance(value, dict) else {"inputs": value, "targets": value}
-    chosen = {"max_input_length": lengths.get("inputs"), "max_decode_length": lengths.get("targets")}
-    if not all(length is None or (type(length) is int and length > 0) for length in chosen.values()):
-        raise InputError(
-            f"{binding.location}: {binding.name} cannot be {value!r:.80}.\n"
-            "Write it as {'inputs': 512, 'targets': 128}."
-        )
-    return chosen
+def decoding_from(bindings: Iterable[Binding]) -> tuple[Decoding, list[str]]:
+    """The usable settings, and a note on each other one: a flag or a default takes its place."""
+    translated = decoding_bindings(bindings)
+    notes = [
+        f"{binding.location}: ignored {binding.value!r:.80}, which is no value for {binding.argument}. "
+        f"Decoding.{binding.argument} sets one."
+        for binding in translated
+        if not is_usable(binding)
+    ]
+    return Decoding(**{b.argument: b.value for b in translated if is_usable(b)}), notes
+
+
+def _is_sequence_length(binding: Binding) -> bool:
+    return binding.configurable in ("run", "MtfModel") and binding.argument == "sequence_length"
+
+
+def _translated(binding: Binding, name: str, value: Any) -> Binding:
+    if name == "top_k" and value == _NO_TOP_K:
+        value = 0
+    return Binding("", "Decoding", name, value, binding.location)

@@ -17,6 +17,7 @@ from t5_export.sources.formats import gin_syntax
 from t5_export.sources.formats.gin_syntax import Binding, Macro, Reference
 from t5_export.system import files
 
+FILE_NAME = re.compile(r"operative_config(?:-(\d+))?\.gin")
 STACKS = ("encoder", "decoder")
 
 # Mesh-TF looks an activation's name up among all of its functions.
@@ -35,9 +36,7 @@ Key = tuple[str, str, str]  # Scope, configurable and argument.
 
 def find_file(directory: str) -> str | None:
     """operative_config.gin, or else the newest of those that carry a step in their name."""
-    matches = filter(
-        None, map(re.compile(r"operative_config(?:-(\d+))?\.gin").fullmatch, files.list_dir(directory))
-    )
+    matches = filter(None, map(FILE_NAME.fullmatch, files.list_dir(directory)))
     newest = max(matches, key=lambda match: int(match[1]) if match[1] else math.inf, default=None)
     return newest and os.path.join(directory, newest[0])
 

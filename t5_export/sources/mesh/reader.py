@@ -14,6 +14,7 @@ from t5_export.models.base import LazyTensor, Shape, Source
 from t5_export.models.decoding import Decoding
 from t5_export.models.tensor_checks import check_tensors, check_vocabulary_fits
 from t5_export.models.text import MeshOnlyModel, MeshRecipe, Seq2SeqModel, TextModel
+from t5_export.runtime.options import Options, Policy
 from t5_export.sources.formats import gin_syntax
 from t5_export.sources.formats.gin_syntax import Binding
 from t5_export.sources.mesh import architecture as mesh_architecture
@@ -75,6 +76,12 @@ def read(
     rows = rows or vocabulary.size
     check_vocabulary_fits(vocabulary, rows, found.path or directory)
 
+    chosen, ignored_of_users = mesh_bindings.decoding_from(users)
+    inherited, ignored = mesh_bindings.decoding_from(b for b in own if not mesh_bindings.is_sampling(b))
+    inherited = _within_positions(dataclasses.replace(inherited, beam_scoring="mesh"), checkpoint, model_type)
+    decoding = decoding_rules.overlay(chosen, inherited)
+    notes += dict.fromkeys([*ignored, *ignored_of_users])
+
     source = Source(
         kind="mesh",
         location=request.model_dir,
@@ -82,9 +89,6 @@ def read(
         files=(*checkpoint.files, *filter(None, (config_path, found.path))),
         step=checkpoint.step,
         notes=(*notes, *found.notes),
-    )
-    decoding = decoding_rules.overlay(
-        mesh_bindings.decoding_from(users), _own_decoding(own, checkpoint, model_type)
     )
     recipe = MeshRecipe(
         checkpoint=checkpoint.prefix,
@@ -142,17 +146,17 @@ def _complete(config: ModelConfig, checkpoint: Checkpoint, model_type: str, note
         )
 
 
-def _own_decoding(bindings: Sequence[Binding], checkpoint: Checkpoint, model_type: str) -> Decoding:
-    decoding = mesh_bindings.decoding_from(b for b in bindings if not mesh_bindings.is_sampling(b))
-    decoding = dataclasses.replace(decoding, beam_scoring="mesh")
+def _within_positions(decoding: Decoding, checkpoint: Checkpoint, model_type: str) -> Decoding:
     tables = [shape for name, shape in checkpoint.shapes.items() if name.endswith("/positional_embedding")]
     if not tables:
         return decoding
     # Learned positions end somewhere, and a decoder-only model spends them on both sides.
-    policy, positions = decoding_rules.resolve(decoding), min(shape[-2] for shape in tables)
+    positions = min(shape[-2] for shape in tables)
     is_one_stack = model_type.endswith("lm")
-    outputs = min(policy.defaults.max_decode_length, positions // 2 if is_one_stack else positions)
-    inputs = min(policy.max_input_length, positions - outputs if is_one_stack else positions)
+    outputs = decoding.max_decode_length or Options.max_decode_length
+    outputs = min(outputs, positions // 2 if is_one_stack else positions)
+    inputs = decoding.max_input_length or Policy.max_input_length
+    inputs = min(inputs, positions - outputs if is_one_stack else positions)
     return dataclasses.replace(decoding, max_input_length=inputs, max_decode_length=outputs)
 
 

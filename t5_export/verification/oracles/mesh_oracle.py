@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from t5_export.mesh_tf import patches
 from t5_export.mesh_tf.decoding_support import beyond_mesh
 from t5_export.models.text import Seq2SeqModel, TextModel
 from t5_export.runtime.options import Options
-from t5_export.runtime.tokenizer import EOS_ID, bytes_read
+from t5_export.runtime.tokenizer import bytes_read
 from t5_export.verification.oracles.question import Answer, Answers, Question
 
 _ROWS_AT_ONCE = 8
@@ -22,6 +23,7 @@ def memory_needed(model: TextModel) -> int:
 
 
 def answer(model: TextModel, question: Question) -> Answers:
+    patches.apply()
     from t5_export.mesh_tf import mesh_model
     from t5_export.mesh_tf.mesh_session import MeshSession
 
@@ -31,7 +33,7 @@ def answer(model: TextModel, question: Question) -> Answers:
 
     def ids_of(text: str, length: int, ends: bool = True) -> list[int]:
         ids = vocabulary.encode(text.encode(errors="replace")[: bytes_read(length)].decode(errors="replace"))
-        return [*ids[: length - 1], EOS_ID] if ends else list(ids[:length])
+        return [*ids[: length - 1], vocabulary.eos_id] if ends else list(ids[:length])
 
     inputs = [
         ids_of(text, policy.max_input_length, mesh_model.ends_inputs(recipe)) for text in question.prompts
@@ -55,7 +57,7 @@ def answer(model: TextModel, question: Question) -> Answers:
         session.start(recipe.checkpoint)
 
     if is_asked_in_full:
-        greedy_ids = [_until_end(ids) for ids in greedy(inputs)["ids"]]
+        greedy_ids = [_until_end(ids, vocabulary.eos_id) for ids in greedy(inputs)["ids"]]
         forced, own = force(inputs, targets), force(inputs, greedy_ids)
         for index, (row, target, ids) in enumerate(zip(rows, targets, greedy_ids, strict=True)):
             rows[index] = dataclasses.replace(
@@ -70,7 +72,7 @@ def answer(model: TextModel, question: Question) -> Answers:
                 greedy_margins=own["margins"][index, : len(ids)].tolist(),
             )
     if options:
-        texts = [vocabulary.decode(_until_end(ids)) for ids in search(inputs)["ids"]]
+        texts = [vocabulary.decode(_until_end(ids, vocabulary.eos_id)) for ids in search(inputs)["ids"]]
         rows = [dataclasses.replace(row, searched_text=text) for row, text in zip(rows, texts, strict=True)]
     return Answers(f"Mesh-TF {importlib.metadata.version('mesh-tensorflow')}", rows)
 
@@ -81,6 +83,6 @@ def _even_batch_size(count: int) -> int:
     return -(-count // batches)
 
 
-def _until_end(ids: np.ndarray | Sequence[Any]) -> list[int]:
+def _until_end(ids: np.ndarray | Sequence[Any], end: int) -> list[int]:
     found = [int(token) for token in ids]
-    return found[: found.index(EOS_ID) + 1] if EOS_ID in found else found
+    return found[: found.index(end) + 1] if end in found else found

@@ -12,9 +12,9 @@ import t5_export
 from t5_export import sources, verification
 from t5_export.reference.elmo import NumpyElmo
 from t5_export.sources.request import SourceRequest
-from t5_export.system import isolation
 from t5_export.verification.settings import VerificationSettings
 from tests.builders import elmo as builder
+from tests.fixtures.workers import no_workers
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -37,8 +37,7 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def exported(source, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(isolation, "run", lambda function, *arguments: function(*arguments))
+    with no_workers():
         return t5_export.export(source, tmp_path_factory.mktemp("export")).path
 
 

@@ -12,11 +12,12 @@ from t5_export.tf_files import saved_model_files
 from tests.builders import mesh
 from tests.builders.mesh import PROMPTS
 from tests.fixtures.mesh import append, read, rewrite_checkpoint
+from tests.fixtures.workers import no_workers
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
 QUICK = ("talking_heads", "decoder_only")
-SLOW = tuple(name for name in mesh.ARCHITECTURES if name not in QUICK)
+IN_CI = tuple(name for name in mesh.BEYOND_PLAIN if name not in QUICK)
 TARGETS = PROMPTS[2:3] + ["green tree", "", "the house", "<extra_id_0> dog", "never"]
 
 
@@ -30,11 +31,12 @@ def predictions(names):
     "name",
     [
         *(pytest.param(name, marks=pytest.mark.both_tensorflows) for name in QUICK),
-        *(pytest.param(name, marks=pytest.mark.thorough) for name in SLOW),
+        *(pytest.param(name, marks=(pytest.mark.thorough, pytest.mark.in_ci)) for name in IN_CI),
+        *(pytest.param(name, marks=pytest.mark.thorough) for name in mesh.PLAIN),
     ],
 )
 def test_every_architecture_gives_mesh_tfs_own_predictions(name, tmp_path):
-    expected = predictions(QUICK if name in QUICK else SLOW)[name]
+    expected = predictions(next(names for names in (QUICK, IN_CI, tuple(mesh.PLAIN)) if name in names))[name]
     assert len(set(expected)) > 1
     result = t5_export.export(
         mesh.model_dir(name), tmp_path, engine="estimator" if name in mesh.PLAIN else None
@@ -51,8 +53,7 @@ def full(tmp_path_factory):
     """With every setting, from a checkpoint that is gone afterwards, and moved."""
     root = tmp_path_factory.mktemp("estimator")
     source = shutil.copytree(mesh.model_dir("t5.1.1"), root / "run [1]")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("t5_export.system.isolation.run", lambda function, *arguments: function(*arguments))
+    with no_workers():
         exporter = EstimatorExporter(batch_size=4, score=True, instance_key=True)
         result = t5_export.export(source, root / "export", exporter=exporter, prefix="summarize: ")
     shutil.rmtree(source)

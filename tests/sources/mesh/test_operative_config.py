@@ -48,7 +48,6 @@ def test_imports_tasks_and_stale_bindings_do_not_reach_mesh(copied):
         ("decoder/Unitransformer.d_model = %width", "%width, which is not defined"),
         ("num_layers = 1000000000", "num_layers cannot be"),
         ("run.model_type = 'aligned'", "cannot decode"),
-        ("run.sequence_length = 'long'", "sequence_length cannot be"),
     ],
 )
 def test_what_could_run_code_or_makes_no_sense_is_refused(copied, binding, cause):
@@ -107,7 +106,7 @@ def test_upstream_decoding_bindings():
         "Unitransformer.sample_autoregressive.temperature = 0.5\nBitransformer.decode.sampling_keep_top_k = 5"
     )
     expected = Decoding(max_input_length=99, max_decode_length=20, temperature=0.5, top_k=5)
-    assert mesh_bindings.decoding_from(parsed(text)) == expected
+    assert mesh_bindings.decoding_from(parsed(text)) == (expected, [])
     with pytest.raises(InputError, match="cannot honour"):
         mesh_bindings.decoding_from(parsed("sample_autoregressive.never_end = True"))
 
@@ -200,3 +199,24 @@ def test_any_value_anywhere_is_read_or_refused_and_names_only_mesh_layers(scratc
     for binding in parsed(model.mesh.gin_config)[:-1] if model else ():
         assert catalog.model_part(binding.selector)
         assert all(catalog.model_part(r.name.rpartition("/")[2]) for r in references_in(binding.value))
+
+
+@pytest.mark.parametrize("objective", ["span", "span_3_15_u_u", "iid_15_u_u", "prefix_lm"])
+def test_a_config_made_from_t5s_objectives_is_read(copied, objective):
+    directory = copied()
+    append(directory, (catalog._root("t5") / "models/gin/objectives" / f"{objective}.gin").read_text())
+    assert read(directory).architecture == read(mesh.model_dir("t5.1.1")).architecture
+
+
+@pytest.mark.parametrize(
+    "value", ["@preprocessors.random_spans_targets_length()", "%undefined", "'long'", "-1", "1000000"]
+)
+def test_a_flag_overrules_any_length_of_the_config(copied, value):
+    directory = copied()
+    append(directory, f"run.sequence_length = {{'inputs': 40, 'targets': {value}}}")
+    model = read(directory)
+    policy = model.with_decoding(Decoding(max_decode_length=9)).policy
+    assert (policy.max_input_length, policy.defaults.max_decode_length) == (40, 9)
+    if value != "1000000":
+        assert model.policy.defaults.max_decode_length == 128
+        assert any(f"ignored {value}" in note for note in model.source.notes)

@@ -6,11 +6,14 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import t5_export
+from t5_export.exporters.saved_model.exporter import NativeWriter
+from t5_export.pipeline import exporting
 from t5_export.runtime.interface import to_rows, without_padding
 from t5_export.runtime.options import Options
 from t5_export.runtime.tokenizer import Tokenizer
@@ -24,6 +27,22 @@ pytestmark = pytest.mark.usefixtures("in_process")
 PROMPTS = (*mesh.PROMPTS, "", "  odd\t white\u00a0space 東京 🙂 </s>", "the dog " * 100)
 TARGETS = tuple(prompt[:20] for prompt in PROMPTS[::-1])
 BEAMS = Options(beam_size=4, length_penalty=0.6, max_decode_length=mesh.TARGET_LENGTH)
+ONLY_IN_CI = (pytest.mark.thorough, pytest.mark.in_ci)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_answer_for_all_targets():
+    """Mesh-TF takes seconds to build its graph, and each target's verification asks it the same."""
+    known, answer = {}, mesh_oracle.answer
+
+    def remembered(model, question):
+        key = (model.mesh.checkpoint, model.mesh.gin_config, model.policy, question)
+        if key not in known:
+            known[key] = answer(model, question)
+        return known[key]
+
+    with mock.patch.object(mesh_oracle, "answer", remembered):
+        yield
 
 
 @functools.cache
@@ -35,7 +54,7 @@ def mesh_answers(name):
 @pytest.mark.parametrize("target", ["saved_model", "onnx"])
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=() if name == "legacy_names" else pytest.mark.thorough) for name in mesh.PLAIN],
+    [pytest.param(name, marks=() if name == "legacy_names" else ONLY_IN_CI) for name in mesh.PLAIN],
 )
 def test_ids_log_probabilities_greedy_and_beam_text_are_mesh_tfs(name, target, tmp_path):
     result = t5_export.export(mesh.model_dir(name), tmp_path, target=target)
@@ -47,6 +66,25 @@ def test_ids_log_probabilities_greedy_and_beam_text_are_mesh_tfs(name, target, t
         np.testing.assert_allclose(row["token_log_probs"], answer.target_log_probs, atol=1e-4)
     assert model.predict(PROMPTS) == [answer.greedy_text for answer in expected]
     assert model.predict(PROMPTS, beam_size=4) == [answer.searched_text for answer in expected]
+
+
+def test_a_native_graph_that_fails_verification_gives_way_to_the_estimator(monkeypatch, tmp_path):
+    write = exporting._write
+
+    def write_native_wrongly(writer, staged):
+        if isinstance(writer, NativeWriter):
+            unscaled = dataclasses.replace(writer.model.architecture, logit_scale=1.0)
+            writer = dataclasses.replace(
+                writer, model=dataclasses.replace(writer.model, architecture=unscaled)
+            )
+        return write(writer, staged)
+
+    monkeypatch.setattr(exporting, "_write", write_native_wrongly)
+    result = t5_export.export(mesh.model_dir("legacy_names"), tmp_path)
+    assert (result.engine, list(result.signatures)) == ("estimator", ["serving_default"])
+    assert any("native graph was set aside: log-probabilities" in note for note in result.notes)
+    expected = [answer.greedy_text for answer in mesh_answers("legacy_names")]
+    assert t5_export.load(result.path).predict(PROMPTS) == expected
 
 
 @pytest.mark.thorough

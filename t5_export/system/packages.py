@@ -1,0 +1,36 @@
+"""What is installed. The light install has no TensorFlow, t5 or Mesh-TF."""
+
+import contextlib
+from collections.abc import Iterator
+
+from t5_export.errors import InputError
+
+_DISTRIBUTIONS = ("t5-export", "t5-export-light")
+_NOT_IN_THE_LIGHT_INSTALL = ("tensorflow", "tensorflow_text", "mesh_tensorflow", "t5", "seqio")
+
+
+def version(distribution: str) -> str | None:
+    import importlib.metadata
+
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def own_version() -> str:
+    return next(filter(None, map(version, _DISTRIBUTIONS)), "(not installed)")
+
+
+@contextlib.contextmanager
+def explaining_a_light_install() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package not in _NOT_IN_THE_LIGHT_INSTALL:
+            raise
+        raise InputError(
+            f"SavedModels, Mesh-TF checkpoints and buckets need {package}, which is not installed.\n"
+            "Install the full t5-export, or export a Hugging Face model with --target=onnx."
+        ) from error

@@ -1,0 +1,74 @@
+"""A text export under test. It is loaded in a worker, and asked from here."""
+
+import functools
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from t5_export.artifacts import loading
+from t5_export.errors import InputError
+from t5_export.runtime.instance_key import with_key
+from t5_export.runtime.interface import LoadedExport, to_rows, without_padding
+from t5_export.runtime.options import format_options
+from t5_export.system.isolation import Worker
+
+Row = dict[str, Any]  # A signature's outputs for one input, without padding.
+
+_ROWS_AT_ONCE = 256  # `score` limits the padding of one reply.
+
+
+class Broken(InputError):
+    """The artifact, and not the source, is at fault."""
+
+
+class Artifact:
+    def __init__(self, directory: str, worker: Worker) -> None:
+        self._directory, self._worker = directory, worker
+        self._attempt = uuid.uuid4()  # The attempts of one export share a directory.
+
+    def serve(self, texts: Sequence[str]) -> list[Row]:
+        return self._ask("serving_default", inputs=texts)
+
+    def embed(self, texts: Sequence[str]) -> list[Row]:
+        return self._ask("embed", inputs=texts)
+
+    def generate(self, texts: Sequence[str], **options: Any) -> list[Row]:
+        return self._ask("generate", inputs=texts, options=[format_options(options)] * len(texts))
+
+    def score(self, texts: Sequence[str], targets: Sequence[str]) -> list[Row]:
+        return self._ask("score", inputs=texts, targets=targets)
+
+    def rank(self, texts: Sequence[str], choices: Sequence[Sequence[str]]) -> list[Row]:
+        return self._ask("rank", inputs=texts, choices=["\t".join(row) for row in choices])
+
+    def _ask(self, signature: str, **columns: Sequence[str]) -> list[Row]:
+        rows = []
+        for start in range(0, len(columns["inputs"]), _ROWS_AT_ONCE):
+            part = {name: list(column[start : start + _ROWS_AT_ONCE]) for name, column in columns.items()}
+            self._worker.send(_reply, self._directory, self._attempt, signature, part)
+            rows += self._worker.receive()
+        return rows
+
+
+def best_texts(generated: Sequence[Row]) -> list[str]:
+    return [row["outputs"][0] for row in generated]
+
+
+@functools.lru_cache(maxsize=1)
+def _loaded(directory: str, attempt: uuid.UUID) -> LoadedExport:
+    return loading.load_version(directory)
+
+
+def _reply(directory: str, attempt: uuid.UUID, signature: str, columns: dict[str, list[str]]) -> list[Row]:
+    try:
+        export = _loaded(directory, attempt)
+        if signature not in export.signatures:
+            raise Broken(f"it has no signature {signature}")
+        rows = to_rows(export.run(signature, with_key(columns, export.signatures[signature].inputs)))
+    except InputError as error:
+        raise Broken(str(error)) from error
+    except ValueError as error:
+        raise Broken(f"{signature} fails: {error}") from error
+    if len(rows) != len(columns["inputs"]):
+        raise Broken(f"{signature} answers {len(columns['inputs'])} rows with {len(rows)}")
+    return [without_padding(row) for row in rows]

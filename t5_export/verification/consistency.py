@@ -1,0 +1,175 @@
+"""Holds the text that an export writes to what the same export chooses when it is forced through it.
+
+`score` is compared with the oracle, and the searches are other code. Where their text cannot be compared
+with the oracle's, because it is quantized or sampled, this ties them to `score`.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from t5_export.models.text import TextModel
+from t5_export.runtime.options import Options
+from t5_export.runtime.tokenizer import Tokenizer
+from t5_export.verification import comparison
+from t5_export.verification.artifact import Artifact, Row, best_texts
+from t5_export.verification.report import Check
+
+# Writing and forcing round their activations differently, so they may order close tokens differently.
+_NEAR_TIE = 0.3  # In log-probability.
+# Not all rows: some ties cannot be measured, and a shortlist now and then misses the likeliest token.
+_ROWS_REQUIRED = 0.8
+# A search's text and the greedy one are both tokenized again, which can change their scores either way.
+_SEARCHED_ROWS_REQUIRED = 0.5
+_SEARCH_SLACK = 1.5
+
+
+class OwnChoices:
+    def __init__(self, artifact: Artifact, model: TextModel, inputs: Sequence[str]) -> None:
+        self._artifact, self._inputs = artifact, list(inputs)
+        self._policy, self._special = model.policy, model.vocabulary.special
+        self._tokenizer = Tokenizer(model.vocabulary)
+
+    def of_greedy(self, name: str, texts: Sequence[str], options: Options) -> Check:
+        """`texts` answer the inputs, or the first few of them."""
+        inputs = self._inputs[: len(texts)]
+        forced = self._artifact.score(inputs, texts)
+        steps = {row: self._first_departure(texts[row], forced[row], options) for row in range(len(texts))}
+        departures = {row: step for row, step in steps.items() if step is not None}
+        # `score` names the likeliest token but not its probability, so it is forced through that too.
+        preferred = {
+            row: [*forced[row]["target_ids"][:step], forced[row]["top_ids"][step]]
+            for row, step in departures.items()
+        }
+        probes = self._artifact.score(
+            [inputs[row] for row in preferred], [self._tokenizer.decode(ids) for ids in preferred.values()]
+        )
+        follows = [True] * len(texts)
+        for (row, step), probe in zip(departures.items(), probes, strict=True):
+            follows[row] = (
+                probe["target_ids"][: step + 1] == preferred[row]
+                and probe["token_log_probs"][step] - forced[row]["token_log_probs"][step] <= _NEAR_TIE
+            )
+        return _most(name, texts, follows, _ROWS_REQUIRED, "follow the export's own likeliest tokens")
+
+    def of_default(self) -> list[Check]:
+        """serving_default, under whichever kind of decoding the export has by default."""
+        defaults, name = self._policy.defaults, "serving_default text"
+        # A row that comes alone may take another path through the graph.
+        alone = [self._artifact.serve([text])[0]["outputs"] for text in self._inputs[:2]]
+        served = [row["outputs"] for row in self._artifact.serve(self._inputs)]
+        if defaults.beam_size == 1 and not defaults.temperature:
+            in_a_batch = self.of_greedy(name, served, defaults)
+            return [_with_lone_rows(in_a_batch, self._differ_without_cause(alone, served))]
+        greedy = dataclasses.replace(defaults, beam_size=1, n_best=1, temperature=0)
+        if defaults.temperature:
+            narrowed = best_texts(self._artifact.generate(self._inputs, top_k=1, n_best=1))
+            return [
+                self.of_greedy("sampling from the top token", narrowed, greedy),
+                self._of_samples(name, served + alone, narrowed),
+            ]
+        unsearched = self._artifact.generate(self._inputs, beam_size=1, n_best=1)
+        count = min(defaults.beam_size, self._policy.n_best_limit)
+        searched = self._artifact.generate(self._inputs, n_best=count)
+        near_best = [comparison.tied_for_best(row, _NEAR_TIE) for row in searched]
+        same = [text in texts for text, texts in zip(served, near_best, strict=True)]
+        are_lone_wrong = not any(text in texts for text, texts in zip(alone, near_best, strict=False))
+        return [
+            _with_lone_rows(_most(name, served, same, _ROWS_REQUIRED, "are generate's"), are_lone_wrong),
+            self._of_search(searched, unsearched),
+        ]
+
+    def _differ_without_cause(self, alone: list[str], served: list[str]) -> bool:
+        """Whether every row that came alone has other text than in the batch, and no near tie to blame."""
+        if any(text == other for text, other in zip(alone, served, strict=False)):
+            return False
+        return not self.of_greedy("", alone, self._policy.defaults).passed
+
+    def _of_samples(self, name: str, served: list[str], likeliest: list[str]) -> Check:
+        """Any one sample is possible, but not silence from a model that has something to say."""
+        if self._policy.defaults.seed >= 0:
+            expected = best_texts(self._artifact.generate(self._inputs))
+            same = [text == other for text, other in zip(served, expected, strict=False)]
+            if not (check := _most(name, served, same, _SEARCHED_ROWS_REQUIRED, "are generate's")).passed:
+                return check
+        is_talkative = sum(map(bool, likeliest)) >= _ROWS_REQUIRED * len(likeliest)
+        detail = f"{sum(map(bool, served))} of {len(served)} samples have text"
+        return Check(name, any(served) or not is_talkative, detail)
+
+    def _of_search(self, searched: list[Row], unsearched: list[Row]) -> Check:
+        """A beam search nearly always finds a text that scores as well as the greedy one."""
+        texts = best_texts(searched)
+        forced = self._artifact.score(self._inputs, texts)
+        rivals = self._artifact.score(self._inputs, best_texts(unsearched))
+        # Texts that never even begin with the likeliest token get no benefit of the doubt.
+        slack = _SEARCH_SLACK if any(map(self._begins_with_its_likeliest, texts, forced)) else 1
+        is_as_good = [
+            self._search_score(own, row) >= slack * self._search_score(rival, other) - _NEAR_TIE
+            for own, row, rival, other in zip(forced, searched, rivals, unsearched, strict=True)
+        ]
+        return _most(
+            "beam search", texts, is_as_good, _SEARCHED_ROWS_REQUIRED, "score about as well as greedy"
+        )
+
+    def _begins_with_its_likeliest(self, text: str, forced: Row) -> bool:
+        step = 0 if self._special.forced_first is None else 1
+        start = self._tokenizer.decode(forced["top_ids"][step : step + 1]).strip()
+        return bool(start) and text.strip().startswith(start)
+
+    def _search_score(self, forced: Row, generated: Row) -> float:
+        defaults, log_probs = self._policy.defaults, forced["token_log_probs"]
+        if generated["output_tokens"] >= defaults.max_decode_length or not generated.get("finished", True):
+            log_probs = log_probs[:-1]  # `score` added an end token that the model did not choose.
+        if self._special.forced_first is not None:
+            log_probs = log_probs[1:]
+        length = max(len(log_probs), 1)
+        base = (5 + length) / 6 if self._policy.beam_scoring == "mesh" else length
+        return sum(log_probs) / base**defaults.length_penalty
+
+    def _first_departure(self, text: str, forced: Row, options: Options) -> int | None:
+        """The first step at which `text` cannot have taken the likeliest token, if there is one.
+
+        The text is tokenized again, and its ids are the written ones only while they are the likeliest.
+        """
+        ids, special = forced["target_ids"], self._special
+        free_steps = options.max_decode_length - (1 if special.forced_last else 0)
+        for step in range(min(len(ids), free_steps, self._policy.decode_length_limit - 1)):
+            is_forced = step == 0 and special.forced_first is not None
+            likeliest: Any = special.forced_first if is_forced else forced["top_ids"][step]
+            if not is_forced and self._is_held_back(likeliest, ids[:step], options):
+                return None
+            if ids[step] == likeliest:
+                continue
+            if likeliest in special.stops:
+                return None if comparison.says_only(text, ids[:step], self._tokenizer) else step
+            return None if comparison.begins_with(text, [*ids[:step], likeliest], self._tokenizer) else step
+        return None
+
+    def _is_held_back(self, token: int, written: list[int], options: Options) -> bool:
+        """Whether a rule may have put another token before the likeliest."""
+        special, size = self._special, options.no_repeat_ngram_size
+        history = (special.start, *written)
+        extended = (*history, token)
+        ngrams = {history[start : start + size] for start in range(len(history))}
+        return (
+            (token in special.stops and len(written) < options.min_decode_length)
+            or (token in special.banned_first and len(written) <= 1)
+            or any(extended[-len(sequence) :] == sequence for sequence in special.banned)
+            or (size > 0 and extended[-size:] in ngrams)
+            or (options.repetition_penalty > 1 and token in history)
+            or options.repetition_penalty < 1
+        )
+
+
+def _most(name: str, texts: Sequence[str], are_sound: list[bool], share: float, claim: str) -> Check:
+    detail = f"{sum(are_sound)} of {len(are_sound)} {claim}, of {share:.0%} required"
+    if sum(are_sound) >= share * len(are_sound):
+        return Check(name, True, detail)
+    first = are_sound.index(False)
+    return Check(name, False, f"{detail}; input {first + 1} gives {texts[first]!r:.120}")
+
+
+def _with_lone_rows(check: Check, are_wrong: bool) -> Check:
+    if check.passed and are_wrong:
+        return Check(check.name, False, "a row that is sent alone gets other text than in a batch")
+    return check

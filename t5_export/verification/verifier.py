@@ -1,0 +1,37 @@
+"""What the pipeline asks of each family's verification."""
+
+import abc
+import contextlib
+
+from t5_export.artifacts.manifest import Engine
+from t5_export.system import isolation, resources
+from t5_export.verification.report import Report
+
+_IDLE_WORKER_BYTES = 10**9
+
+
+class Verifier(abc.ABC):
+    """Verifies the attempts of one export, which share the oracle's answers. It must be closed."""
+
+    def __init__(self) -> None:
+        self._workers = contextlib.ExitStack()
+        self._idle_worker: isolation.Worker | None = None
+
+    def prepare(self, engine: Engine, loader: str, memory_taken: int) -> None:
+        """Begins what fits beside a writer that takes that much memory. `loader` is a module to import."""
+        if memory_taken + _IDLE_WORKER_BYTES <= resources.available_memory():
+            self._idle_worker = self._start(loader)
+
+    @abc.abstractmethod
+    def verify(self, directory: str, engine: Engine) -> Report: ...
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def _start(self, *modules: str) -> isolation.Worker:
+        return self._workers.enter_context(contextlib.closing(isolation.start(*modules)))
+
+    def _unused_worker(self) -> isolation.Worker:
+        """An artifact is loaded where nothing has run yet, as a server would load it."""
+        worker, self._idle_worker = self._idle_worker or self._start(), None
+        return worker
