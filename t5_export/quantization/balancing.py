@@ -7,6 +7,7 @@ channel by a factor and multiplying the matrix's row by it shares that burden be
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,14 +24,22 @@ def unbalancer_of(name: str) -> str:
     return f"{name}.unbalance"
 
 
-def balanced(model: Seq2SeqModel) -> Seq2SeqModel:
-    """The same function with other weights."""
+class Balanced(NamedTuple):
+    model: Seq2SeqModel  # The same function, with other weights.
+    final_states: np.ndarray | None  # What its output projection was multiplied with, on the built-in text.
+
+
+def balance(model: Seq2SeqModel) -> Balanced:
     architecture, specs = model.architecture, model.architecture.tensors()
     activations: dict[str, np.ndarray] = {}
     weights: dict[str, np.ndarray] = {}
     readers: dict[str, str] = {}
+    final_states = None
 
     def note(name: str, x: np.ndarray, matrix: np.ndarray) -> None:
+        nonlocal final_states
+        if name == architecture.head_name:
+            final_states = x
         if maker := specs[name].fed_by:
             readers[name] = maker
             activations[maker] = np.abs(x).max(axis=0)
@@ -55,7 +64,9 @@ def balanced(model: Seq2SeqModel) -> Seq2SeqModel:
         if architecture.tied:
             undone["embedding"] = 1 / factors["decoder.final_norm"]
         tensors |= {unbalancer_of(name): LazyTensor(name, by.shape, by.copy) for name, by in undone.items()}
-    return dataclasses.replace(model, tensors=tensors)
+        assert final_states is not None
+        final_states = final_states / factors["decoder.final_norm"]
+    return Balanced(dataclasses.replace(model, tensors=tensors), final_states)
 
 
 def _factors(activations: np.ndarray, weights: np.ndarray) -> np.ndarray:

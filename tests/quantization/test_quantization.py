@@ -110,7 +110,7 @@ def test_a_matrix_that_cannot_take_rounding_is_found_and_kept(in_process, tmp_pa
 @pytest.mark.parametrize("config", [{}, huggingface.GATED_UNTIED], ids=str)
 def test_balancing_changes_weights_and_not_answers(tmp_path, config):
     model = sources.read(SourceRequest(str(huggingface.tiny_t5(tmp_path, **config))))
-    balanced = balancing.balanced(model)
+    balanced = balancing.balance(model).model
 
     def logits(t5_model):
         class Undoing(NumpyTransformer):

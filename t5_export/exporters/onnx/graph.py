@@ -1,6 +1,7 @@
 """A small builder of ONNX graphs whose weights lie in one shared file."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -14,7 +15,7 @@ _IR_VERSION = 9
 _OPSETS = {"": 18, "com.microsoft": 1}
 _ALIGNMENT = 4096  # Lets ONNX Runtime map a tensor where it lies.
 
-Dimensions = Sequence[int | str]
+Dimensions = Sequence[int | str | None]
 
 
 class WeightFile:
@@ -55,6 +56,7 @@ class Graph:
         self._outputs: list[Any] = []
         self._initializers: dict[str, Any] = {}
         self._renamed: dict[str, str] = {}
+        self._numbers = itertools.count()
 
     def has_weight(self, name: str) -> bool:
         return name in self._weights.tensors
@@ -84,11 +86,26 @@ class Graph:
     def ops(self, kind: str, wanted: Sequence[bool], *inputs: Any, **attributes: Any) -> list[str]:
         """An op with several outputs, of which the `wanted` are returned. `kind` may lead with its domain."""
         domain, _, kind = kind.rpartition(".")
-        name = f"{kind}_{len(self._nodes)}"
+        name = f"{kind}_{next(self._numbers)}"
         outputs = [f"{name}:{index}" if is_wanted else "" for index, is_wanted in enumerate(wanted)]
         values = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         self._nodes.append(helper.make_node(kind, values, outputs, name, domain=domain, **attributes))
         return [output for output in outputs if output]
+
+    def stacked(self, count: str, body: Callable[[str], str]) -> str:
+        """`body`'s float matrices for the numbers below `count`, along a new first axis."""
+        number, goes_on = f"number_{next(self._numbers)}", f"goes_on_{next(self._numbers)}"
+        outer, self._nodes = self._nodes, []
+        result, still_goes_on = body(number), self.op("Identity", goes_on)
+        inner, self._nodes = self._nodes, outer
+        inputs = [_value_info(number, np.int64, []), _value_info(goes_on, bool, [])]
+        outputs = [_value_info(still_goes_on, bool, []), _value_info(result, np.float32, [None, None])]
+        return self.op(
+            "Loop",
+            count,
+            np.bool_(True),
+            body=helper.make_graph(_used(inner, outputs), number, inputs, outputs),
+        )
 
     def _constant(self, value: Any) -> str:
         array = np.asarray(value)
@@ -102,13 +119,10 @@ class Graph:
         for node in self._nodes:
             node.input[:] = [self._renamed.get(value, value) for value in node.input]
             node.output[:] = [self._renamed.get(value, value) for value in node.output]
-        nodes, needed = [], {output.name for output in self._outputs}
-        for node in reversed(self._nodes):  # Leaves out what this model turned out not to need.
-            if needed.intersection(filter(None, node.output)):
-                nodes.append(node)
-                needed.update(node.input)
+        nodes = _used(self._nodes, self._outputs)
+        needed = {value for node in nodes for value in _inputs_of(node)}
         initializers = [tensor for name, tensor in self._initializers.items() if name in needed]
-        graph = helper.make_graph(nodes[::-1], self._name, self._inputs, self._outputs, initializers)
+        graph = helper.make_graph(nodes, self._name, self._inputs, self._outputs, initializers)
         opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items()]
         model = helper.make_model(
             graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="t5_export"
@@ -116,6 +130,23 @@ class Graph:
         with open(path, "wb") as stream:
             stream.write(model.SerializeToString())
         onnx.checker.check_model(path)
+
+
+def _inputs_of(node: Any) -> Iterator[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _inputs_of(inner)
+
+
+def _used(nodes: list[Any], outputs: list[Any]) -> list[Any]:
+    """Leaves out what this model turned out not to need."""
+    kept, needed = [], {output.name for output in outputs}
+    for node in reversed(nodes):
+        if needed.intersection(filter(None, node.output)):
+            kept.append(node)
+            needed.update(_inputs_of(node))
+    return kept[::-1]
 
 
 def _value_info(name: str, dtype: type, shape: Dimensions) -> Any:

@@ -26,7 +26,7 @@ class Layers:
         self.op = graph.op
         self.heads, self.head_size = architecture.num_heads, head_size(architecture)
         self.inner_size = self.heads * self.head_size
-        self._products = Products(graph)
+        self.products = Products(graph)
 
     def add_and_norm(self, x: str, change: str | None, name: str) -> tuple[str, str]:
         kind, weights = "SkipSimplifiedLayerNormalization", [name]
@@ -43,10 +43,10 @@ class Layers:
         return total, normed
 
     def project(self, x: str, name: str) -> str:
-        return self._products.scaled(self._products.project(ScaledRows(x), name))
+        return self.products.scaled(self.products.project(ScaledRows(x), name))
 
     def feed_forward(self, x: str, block: str) -> str:
-        architecture, products = self.architecture, self._products
+        architecture, products = self.architecture, self.products
         hidden = products.project(ScaledRows(x), f"{block}.wi")
         if architecture.activation == "relu" and not architecture.gated:
             return products.scaled(products.project_after_relu(hidden, f"{block}.wo"))
@@ -59,15 +59,21 @@ class Layers:
             inner = ScaledRows(self.op(kind, products.scaled(hidden), **attributes))
         return products.scaled(products.project(inner, f"{block}.wo"))
 
+    def logits(self, states: str) -> ScaledRows:
+        return self.products.project(ScaledRows(states), self.architecture.head_name, LOGIT_BIAS)
+
     def output_logits(self, states: str, rows: str) -> None:
-        logits = self._products.project(ScaledRows(states), self.architecture.head_name, LOGIT_BIAS)
-        ones = self.op("Expand", 1.0, self.op("Concat", self.op("Shape", states, end=1), [1], axis=0))
+        logits = self.logits(states)
         self.graph.output("unscaled_logits", logits.values, np.float32, [rows, self.architecture.vocab_size])
-        self.graph.output("logit_scales", logits.scale or ones, np.float32, [rows, 1])
+        self.graph.output("logit_scales", self.scales_of(logits), np.float32, [rows, 1])
+
+    def scales_of(self, x: ScaledRows) -> str:
+        shape = self.op("Concat", self.op("Shape", x.values, end=1), [1], axis=0)
+        return x.scale or self.op("Expand", 1.0, shape)
 
     def look_up(self, stack: Stack, ids: str, positions: str) -> str:
         """The vectors of [tokens] ids at those positions."""
-        x = self.unbalanced(self._products.look_up(ids, "embedding"), "embedding")
+        x = self.unbalanced(self.products.look_up(ids, "embedding"), "embedding")
         if self.architecture.embedding_scale != 1:
             x = self.op("Mul", x, self.architecture.embedding_scale)
         if self.architecture.max_positions:

@@ -54,7 +54,7 @@ class Products:
 
     def _product(self, x: ScaledRows, name: str) -> ScaledRows:
         graph = self._graph
-        if graph.has_weight(name) and name == TRANSPOSED:
+        if graph.has_weight(name) and name in TRANSPOSED:
             return ScaledRows(graph.op("Gemm", x.values, graph.weight(name), transB=1), x.scale)
         if graph.has_weight(name):
             return ScaledRows(graph.op("MatMul", x.values, graph.weight(name)), x.scale)
@@ -70,18 +70,22 @@ class Products:
                 accuracy_level=4,
             )
             return ScaledRows(product, x.scale)
-        if x.values not in self._rounded:
-            peak = graph.op("ReduceMax", graph.op("Abs", x.values), [1])
-            levels = graph.op("QuantizeLinear", graph.op("Div", x.values, peak), 1 / 127, _ZERO_LEVEL)
-            self._rounded[x.values] = levels, peak
-        return self._int8_product(x, *self._rounded[x.values], name, 1.0, _ZERO_LEVEL)
+        return self._int8_product(x, *self.rounded(x.values), name, 1.0, _ZERO_LEVEL)
+
+    def rounded(self, values: str) -> tuple[str, str]:
+        """Each row in 8 bits, and its largest magnitude."""
+        op = self._graph.op
+        if values not in self._rounded:
+            peak = op("ReduceMax", op("Abs", values), [1])
+            self._rounded[values] = op("QuantizeLinear", op("Div", values, peak), 1 / 127, _ZERO_LEVEL), peak
+        return self._rounded[values]
 
     def _int8_product(
         self, x: ScaledRows, levels: str, peak: str, name: str, step: float, zero: np.uint8
     ) -> ScaledRows:
         graph = self._graph
         matrix, scales = graph.weight(f"{name}.int8"), graph.weight(f"{name}.scales")
-        if name == TRANSPOSED:
+        if name in TRANSPOSED:
             matrix = graph.op("Transpose", matrix)  # ONNX Runtime does this once, at load.
         product = graph.op("com.microsoft.MatMulIntegerToFloat", levels, matrix, step, scales, zero)
         return ScaledRows(product, graph.op("Mul", peak, x.scale) if x.scale else peak)

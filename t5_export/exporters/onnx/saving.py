@@ -11,7 +11,7 @@ from t5_export.exporters.onnx.encoder import Encoder
 from t5_export.exporters.onnx.graph import Graph, WeightFile
 from t5_export.exporters.onnx.step import Step
 from t5_export.models.text import Seq2SeqModel
-from t5_export.quantization import balancing
+from t5_export.quantization import balancing, shortlists
 from t5_export.runtime.onnx.config import (
     CONFIG_FILE,
     DECODER_FILE,
@@ -26,9 +26,12 @@ def save(model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: C
     architecture = model.architecture
     with open(os.path.join(directory, WEIGHTS_FILE), "wb") as stream:
         file = WeightFile(stream)
-        weights.write(balancing.balanced(model) if bits else model, file, bits, kept_in_float)
+        stored, final_states = balancing.balance(model) if bits else (model, None)
+        weights.write(stored, file, bits, kept_in_float)
+        if shortlists.is_worthwhile(architecture):
+            weights.write_shortlist(stored, file, final_states)
     encoder = Graph("encoder", file)
-    Encoder(architecture, encoder).build()
+    Encoder(architecture, encoder, model.policy.max_input_length).build()
     encoder.save(os.path.join(directory, ENCODER_FILE))
     if architecture.decoder_layers:
         decoder = Graph("decoder", file)
@@ -47,6 +50,7 @@ def save(model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: C
         decoder_layers=architecture.decoder_layers,
         pooling=architecture.pooling,
         has_step_graph=architecture.decoder_layers > 0,
+        shortlisted_table=weights.shortlisted_table(architecture, file),
         arrays={name: file.places[name] for name in weights.held_by_the_runtime(architecture, file)},
     )
     with open(os.path.join(directory, CONFIG_FILE), "w", encoding="utf-8") as text:

@@ -12,7 +12,10 @@ from t5_export.exporters import wiring
 from t5_export.exporters.onnx import attention
 from t5_export.exporters.onnx.graph import Graph
 from t5_export.exporters.onnx.layers import Layers
+from t5_export.exporters.onnx.products import ScaledRows
+from t5_export.exporters.onnx.weights import ESTIMATOR, PROJECTION
 from t5_export.models.architecture import Architecture
+from t5_export.runtime.onnx.shortlist import CHANNEL_FACTORS
 
 _ONE = np.int32(1)
 
@@ -48,7 +51,43 @@ class Step(Layers):
         self._memory_bias = attention.padding_bias(self, is_input, op("Shape", self._input_tokens, start=1))
 
     def build(self) -> None:
-        self.output_logits(wiring.run_stack(self, self.architecture, "decoder"), "tokens")
+        graph, op = self.graph, self.op
+        scored = graph.input("scored_tokens", np.int32, ["scored"])
+        estimated = graph.input("estimated_tokens", np.int32, ["estimated"])
+        states = wiring.run_stack(self, self.architecture, "decoder")
+        if graph.has_weight(f"{ESTIMATOR}.int8"):
+            logits, estimates = (
+                self.logits(op("Gather", states, scored)),
+                self._estimates(op("Gather", states, estimated)),
+            )
+        else:
+            whole = self.logits(states)
+            logits, estimates = (
+                ScaledRows(
+                    op("Gather", whole.values, tokens), whole.scale and op("Gather", whole.scale, tokens)
+                )
+                for tokens in (scored, estimated)
+            )
+        self._output_log_probs(self.products.scaled(logits))
+        graph.output("estimates", estimates.values, np.float32, ["estimated", self.architecture.vocab_size])
+        graph.output("estimate_scales", self.scales_of(estimates), np.float32, ["estimated", 1])
+
+    def _output_log_probs(self, logits: str) -> None:
+        graph, op = self.graph, self.op
+        log_probs = op("LogSoftmax", logits)
+        log_totals = op("Sub", op("Gather", logits, [0], axis=1), op("Gather", log_probs, [0], axis=1))
+        graph.output("log_probs", log_probs, np.float32, ["scored", self.architecture.vocab_size])
+        graph.output("log_totals", log_totals, np.float32, ["scored", 1])
+
+    def _estimates(self, states: str) -> ScaledRows:
+        """Also outputs what `runtime.onnx.shortlist` needs to score its candidates."""
+        graph, shape = self.graph, ("estimated", self.architecture.d_model)
+        graph.output("states", states, np.float32, shape)
+        if graph.has_weight(CHANNEL_FACTORS):
+            states = self.op("Mul", states, graph.weight(CHANNEL_FACTORS))
+        graph.output("state_levels", self.products.rounded(states)[0], np.uint8, shape)
+        narrowed = self.project(states, PROJECTION) if graph.has_weight(PROJECTION) else states
+        return self.products.project(ScaledRows(narrowed), ESTIMATOR)
 
     def embed(self) -> str:
         return self.look_up("decoder", self._ids, self._positions)

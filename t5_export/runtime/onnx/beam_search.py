@@ -11,7 +11,7 @@ from ..options import Options, Policy
 from ..special_tokens import SpecialTokens
 from . import controls
 from .search import Hypothesis, Search
-from .tasks import Ids, Move, Scores
+from .tasks import Ids, Move, Scores, log_sum_exp
 
 _BLOCK = 256
 
@@ -43,7 +43,7 @@ class BeamSearch(Search):
     def advance(self, scores: Scores) -> Sequence[Move]:
         beams, stops = self.slots, self.special.stops
         self.cached = length = len(self._alive[0].ids)
-        candidates = self._candidates(scores.logits())
+        candidates = self._candidates(scores.log_probs()[0])
         at_limit = length >= self.longest
         if self._is_mesh:
             ended = [found for found in candidates if found.token in stops]
@@ -60,20 +60,19 @@ class BeamSearch(Search):
         self.is_done = at_limit or len(going) < beams or self._is_settled(going[0].total, length)
         return () if self.is_done else self._continue_with(_seated(going))
 
-    def _candidates(self, logits: np.ndarray) -> list[_Candidate]:
+    def _candidates(self, log_probs: np.ndarray) -> list[_Candidate]:
         """Enough of the best that a full set of beams goes on, even if every beam ends here."""
         offsets = np.array([beam.score for beam in self._alive], np.float32)
         if self.options.is_constrained or self.special.has_rules:
-            logits -= controls.log_sum_exp(logits)[:, None]
-            for beam, row in zip(self._alive, logits, strict=True):
+            for beam, row in zip(self._alive, log_probs, strict=True):
                 controls.constrain(row, beam.ids, self.options, self.special, self.longest)
                 if self.special.renormalizes and row.max() > -np.inf:
-                    row -= controls.log_sum_exp(row)
-        else:
-            offsets -= controls.log_sum_exp(logits)
+                    row -= log_sum_exp(row)
         if self._is_mesh:  # Mesh-TF lets each beam offer only its two likeliest tokens.
-            logits = np.where(logits >= np.partition(logits, -2)[:, -2:-1], logits, np.float32(-np.inf))
-        return _best(logits, offsets, (1 + len(self.special.stops)) * self.slots)
+            log_probs = np.where(
+                log_probs >= np.partition(log_probs, -2)[:, -2:-1], log_probs, np.float32(-np.inf)
+            )
+        return _best(log_probs, offsets, (1 + len(self.special.stops)) * self.slots)
 
     def _grown(self, found: _Candidate) -> Hypothesis:
         parent = self._alive[found.parent]
@@ -113,19 +112,19 @@ def _seated(going: list[_Candidate]) -> list[_Candidate]:
     return [first_children.get(row) or next(others) for row in range(len(going))]
 
 
-def _best(logits: np.ndarray, offsets: np.ndarray, count: int) -> list[_Candidate]:
-    """The largest of `logits + offsets[:, None]`, best first.
+def _best(log_probs: np.ndarray, offsets: np.ndarray, count: int) -> list[_Candidate]:
+    """The largest of `log_probs + offsets[:, None]`, best first.
 
     They lie in the `count` blocks with the largest peaks, which spares a partial sort of the whole.
     """
-    size = logits.shape[1]
-    peaks = np.maximum.reduceat(logits, np.arange(0, size, _BLOCK), axis=1) + offsets[:, None]
+    size = log_probs.shape[1]
+    peaks = np.maximum.reduceat(log_probs, np.arange(0, size, _BLOCK), axis=1) + offsets[:, None]
     rows, blocks = np.divmod(np.argsort(-peaks, axis=None, kind="stable")[:count], peaks.shape[1])
     columns = blocks[:, None] * _BLOCK + np.arange(_BLOCK)
-    totals = logits[rows[:, None], np.minimum(columns, size - 1)] + offsets[rows, None]
+    totals = log_probs[rows[:, None], np.minimum(columns, size - 1)] + offsets[rows, None]
     totals[columns >= size] = np.nan  # Sorts last, even after a banned token.
     flat = -totals.ravel()
-    best = np.argpartition(flat, min(count, flat.size) - 1)[: min(count, logits.size)]
+    best = np.argpartition(flat, min(count, flat.size) - 1)[: min(count, log_probs.size)]
     best = best[np.argsort(flat[best], kind="stable")]
     found = rows[best // _BLOCK].tolist(), columns.ravel()[best].tolist(), (-flat[best]).tolist()
     return list(map(_Candidate, *found))

@@ -29,6 +29,7 @@ class Config:
     decoder_layers: int
     pooling: Pooling = Pooling()
     has_step_graph: bool = False
+    shortlisted_table: str | None = None  # The output projection, if step.onnx only estimates its logits.
     # The tensors that the runtime holds itself: those that it computes with, and those that graphs share.
     arrays: Mapping[str, Place] = dataclasses.field(default_factory=dict)
 

@@ -8,16 +8,6 @@ from ..special_tokens import SpecialTokens
 from .tasks import NotANumber
 
 
-def log_sum_exp(logits: np.ndarray) -> np.ndarray:
-    peak = logits.max(axis=-1, keepdims=True)
-    if not np.isfinite(peak).all():
-        raise NotANumber
-    shifted = logits - peak
-    # Far below this, exp gives denormal numbers, which are slow and add nothing.
-    np.maximum(shifted, -80, out=shifted)
-    return peak[..., 0] + np.log(np.exp(shifted, out=shifted).sum(axis=-1))
-
-
 def constrain(
     scores: np.ndarray, history: list[int], options: Options, special: SpecialTokens, limit: int
 ) -> None:

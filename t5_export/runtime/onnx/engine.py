@@ -11,8 +11,9 @@ import numpy as np
 from . import denormals, sessions
 from .caches import Cache
 from .config import DECODER_FILE, ENCODER_FILE, STEP_FILE, Config
-from .head import Head
+from .head import Head, SplitHead
 from .sessions import Session
+from .shortlist import Estimated, Proven, Shortlist
 from .steps import MixedStepper, Stepper, UniformStepper
 from .weights import Weights
 
@@ -41,6 +42,10 @@ class Engine:
         self.weights = Weights(directory, config)
         with self.weights.checked():
             self._together = self._open(cores)
+        self._shortlist: Shortlist | None = None
+        if head := config.shortlisted_table:
+            kind = Proven if head in self.weights.arrays else Estimated
+            self._shortlist = kind(self.weights.arrays, head)
         self._apart: _Sessions | None = None
         self._may_copy = (
             sessions.is_on_cpu(self._together.encoder) and self.weights.size <= _LARGEST_COPIED_BYTES
@@ -54,8 +59,9 @@ class Engine:
         return Cache(self.config)
 
     def new_stepper(self) -> Stepper:
-        kind = MixedStepper if self.mixes_rows else UniformStepper
-        return kind(lambda is_alone: self._sessions(is_alone).decoder, Head(self.config.vocab_size))
+        if self.mixes_rows:
+            return MixedStepper(self._decoder, SplitHead(self.config, self._shortlist))
+        return UniformStepper(self._decoder, Head(self.config.vocab_size))
 
     def encode(self, inputs: Sequence[Sequence[int]], is_alone: bool) -> tuple[np.ndarray, list[np.ndarray]]:
         """The final states, [tokens, d_model], and every layer's keys and values for the decoder."""
@@ -65,6 +71,9 @@ class Engine:
         with denormals.flushed():
             states, *memory = session.run(None, {"input_ids": ids, "attention_mask": mask})
         return states, memory
+
+    def _decoder(self, is_alone: bool) -> Session:
+        return self._sessions(is_alone).decoder
 
     def _sessions(self, is_alone: bool) -> _Sessions:
         if is_alone:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from . import controls
 from .tasks import Ids, Kind, Move, Scores, Task
 
 _TOKENS_AT_ONCE = 128  # Which bounds the logits of a step, and how long it takes.
@@ -32,13 +31,10 @@ class Forcing(Task):
         return [[self._start, *ids, *[self._start] * self._end][self.cached : self._end] for ids in rows]
 
     def advance(self, scores: Scores) -> Sequence[Move]:
-        for index, logits in zip(self._left, np.split(scores.logits(), self.slots), strict=False):
+        for index, log_probs in zip(self._left, np.split(scores.log_probs()[0], self.slots), strict=False):
             if wanted := self.targets[index][self.cached : self._end]:
-                real = logits[: len(wanted)]
-                self.log_probs[index] += (
-                    real[np.arange(len(wanted)), wanted] - controls.log_sum_exp(real)
-                ).tolist()
-                self.top_ids[index] += real.argmax(axis=1).tolist()
+                self.log_probs[index] += log_probs[np.arange(len(wanted)), wanted].tolist()
+                self.top_ids[index] += log_probs[: len(wanted)].argmax(axis=1).tolist()
         self.cached = self._end
         if self.cached == len(self.targets[self._left[0]]):
             del self._left[: self.slots]

@@ -10,7 +10,9 @@ from ..interface import Arrays, Text
 from ..options import MAX_PADDING, NO_SCORE, TOO_MUCH_PADDING, OptionError, Options, split_choices
 from ..service import Listener, Usage
 from ..tokenizer import Tokenizer, Vocabulary
+from . import machine
 from .beam_search import BeamSearch
+from .config import Config
 from .embedding import Embedding
 from .engine import Engine, padded
 from .forcing import Forcing
@@ -19,6 +21,7 @@ from .streaming import TokenReporter
 from .tasks import Ids, Task
 
 _CHOICES_AT_ONCE = 16
+_SURELY_FITS = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Planner:
         prefix, limit = self._policy.prefix.encode(), self._policy.max_input_length
         encoded = [self._tokenizer.encode(prefix + _as_bytes(text), limit) for text in columns["inputs"]]
         inputs, was_cut = [ids for ids, _ in encoded], [cut for _, cut in encoded]
+        if not self._config.has_step_graph and self._config.decoder_layers:
+            _check_attention_fits(self._config, inputs)
         if signature == "generate":
             return self._generate(inputs, was_cut, columns["options"], listener)
         if signature == "score":
@@ -184,6 +189,13 @@ class Planner:
 
     def _decoded(self, sequences: Sequence[Ids]) -> np.ndarray:
         return np.array([self._tokenizer.decode(ids).encode() for ids in sequences], object)
+
+
+def _check_attention_fits(config: Config, inputs: list[Ids]) -> None:
+    """The encoder of format 1 holds several copies of a long input's whole attention."""
+    longest = max(map(len, inputs), default=0)
+    if longest > _SURELY_FITS and 24 * config.num_heads * longest**2 > machine.usable_memory() / 2:
+        raise OptionError(f"an input of {longest} tokens would fill the memory: export the model again")
 
 
 def _real_scores(scores: Sequence[float] | np.ndarray) -> np.ndarray:

@@ -57,8 +57,8 @@ class Sampling(Search):
     ) -> None:
         super().__init__(input_ids, options, special)
         self.slots = options.n_best
-        self._is_scored, self._on_token = is_scored or self.slots > 1, on_token
-        self.wants_only_the_best = options.is_plain_greedy and not (self._is_scored or special.has_rules)
+        self._on_token = on_token
+        self.wants_only_the_best = options.is_plain_greedy and not (is_scored or special.has_rules)
         seed = secrets.randbelow(MAX_SEED) if options.temperature and options.seed < 0 else options.seed
         self._keys = [randomness.stream_key(seed, sample) for sample in range(self.slots)]
         self._found = [Hypothesis([special.start]) for _ in self._keys]
@@ -76,22 +76,21 @@ class Sampling(Search):
         return [[ids[-1], *self._draft]]
 
     def advance(self, scores: Scores) -> Sequence[Move]:
-        logits = None if self.wants_only_the_best else scores.logits()
+        distributions = [] if self.wants_only_the_best else list(zip(*scores.log_probs(), strict=True))
         if self.slots > 1:
-            assert logits is not None
             for sample, found in enumerate(self._found):
                 if not self._has_ended(found):
-                    self._take(sample, logits[sample])
+                    self._take(sample, *distributions[sample])
             self.cached += 1
             self.is_done = all(map(self._has_ended, self._found))
             return ()
         # Keeps as much of the guess as would have been written anyway.
         found = self._found[0]
         for index, guess in enumerate([*self._draft, None]):
-            if logits is None:
+            if self.wants_only_the_best:
                 found.ids.append(scores.best(index))
             else:
-                self._take(0, logits[index])
+                self._take(0, *distributions[index])
             self.is_done = self._has_ended(found)
             if self._on_token and self._on_token(found.ids[-1], found.log_probs[-1], self.is_done):
                 self.is_done = self.was_stopped = True
@@ -103,16 +102,15 @@ class Sampling(Search):
     def _has_ended(self, found: Hypothesis) -> bool:
         return len(found.ids) > self.longest or (len(found.ids) > 1 and found.ids[-1] in self.special.stops)
 
-    def _take(self, sample: int, logits: np.ndarray) -> None:
-        found, scores = self._found[sample], logits
+    def _take(self, sample: int, log_probs: np.ndarray, log_total: np.ndarray) -> None:
+        found, scores = self._found[sample], log_probs
         if self.options.is_constrained or self.special.has_rules:
-            scores = logits.copy()
+            scores = log_probs + log_total  # The repetition penalty depends on a logit's sign.
             controls.constrain(scores, found.ids, self.options, self.special, self.longest)
         token = controls.choose(scores, self.options, self._keys[sample], len(found.ids) - 1)
         found.ids.append(token)
-        if self._is_scored:
-            found.log_probs.append(float(logits[token] - controls.log_sum_exp(logits)))
-            found.score += found.log_probs[-1]
+        found.log_probs.append(float(log_probs[token]))
+        found.score += found.log_probs[-1]
 
     def _guess(self, most: int) -> Ids:
         """What would follow if the output went on copying the input."""

@@ -70,7 +70,10 @@ class MixedStepper(Stepper):
         is_alone: bool,
     ) -> dict[Task, Scores]:
         binding = self._bound(is_alone)
-        key = (binding, [(task, seats[task], len(rows[0])) for task, rows in fed.items()])
+        key = (
+            binding,
+            [(task, seats[task], len(rows[0]), task.suits_the_shortlist) for task, rows in fed.items()],
+        )
         if key != self._layout_key:
             self._layout_key, self._inputs = key, _layout(fed, seats)
             binding.inputs(self._inputs)

@@ -1,8 +1,8 @@
 """One input on its way through the model. A task chooses tokens, and knows no graph and no request."""
 
 import enum
+import functools
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 
@@ -28,19 +28,39 @@ class Kind(enum.Enum):
     EMBEDDING = enum.auto()
 
 
-class Scores(Protocol):
-    """What a step says of the next token, after each token that a task fed."""
+def log_sum_exp(logits: np.ndarray) -> np.ndarray:
+    peak = logits.max(axis=-1, keepdims=True)
+    if not np.isfinite(peak).all():
+        raise NotANumber
+    shifted = logits - peak
+    # Far below this, exp gives denormal numbers, which are slow and add nothing.
+    np.maximum(shifted, -80, out=shifted)
+    return peak + np.log(np.exp(shifted, out=shifted).sum(axis=-1, keepdims=True))
 
-    def best(self, index: int) -> int: ...
+
+class Scores:
+    """What a step says of the next token, after each token that a task fed. A task asks in one way only."""
+
+    def best(self, index: int) -> int:
+        raise NotImplementedError
 
     def logits(self) -> np.ndarray:
-        """[fed tokens, vocabulary], which the task may overwrite."""
+        """[fed tokens, vocabulary]"""
+        raise NotImplementedError
+
+    def log_probs(self) -> tuple[np.ndarray, np.ndarray]:
+        """[fed tokens, vocabulary], which the task may overwrite, and what to add to each for its logits."""
+        logits = self.logits()
+        log_totals = log_sum_exp(logits)
+        logits -= log_totals
+        return logits, log_totals
 
 
 class Task:
     slots = 1  # The decoder's rows that it takes. They share the input's memory.
     longest = 0  # The most tokens that any of those rows will cache.
-    wants_only_the_best = False  # It never asks `Scores` for logits.
+    wants_only_the_best = False  # It asks `Scores` for nothing else.
+    suits_the_shortlist = True
 
     def __init__(self, input_ids: Ids) -> None:
         self.input_ids = input_ids
@@ -51,6 +71,10 @@ class Task:
     @property
     def kind(self) -> Kind:
         return Kind.HEAVY if len(self.input_ids) + self.slots * self.longest > _HEAVY_TOKENS else Kind.LIGHT
+
+    @functools.cached_property
+    def distinct_input_ids(self) -> np.ndarray:
+        return np.unique(self.input_ids)
 
     def begin(self, states: np.ndarray) -> None:
         """Is shown the encoder's final states, [tokens, d_model]."""
