@@ -48,6 +48,11 @@ EVERYWHERE = [
     "tqdm>=4.66",
 ]
 
+DASK = ["dask[distributed]>=2024.1"]
+METRICS = ["rouge-score>=0.1.2", "sacrebleu>=2.3,<3"]
+# From 26 on, pyarrow installs beside TensorFlow 2.15's NumPy 1 but refuses to be imported.
+PARQUET = ["pyarrow>=14.0.1", "pyarrow<26; python_version < '3.12'"]
+
 SETTINGS = dict(  # noqa: C408
     name="t5-export",
     version="0.1.0",
@@ -71,7 +76,13 @@ SETTINGS = dict(  # noqa: C408
             "torch>=2.6",  # Earlier releases can run code even in weights-only mode.
             "transformers>=4.56",
         ],
+        "dask": DASK,
+        "evaluate": METRICS,
+        "parquet": PARQUET,
         "test": [
+            *DASK,
+            *METRICS,
+            *PARQUET,
             "build",
             "hypothesis",
             "ipykernel",
@@ -84,7 +95,6 @@ SETTINGS = dict(  # noqa: C408
             "pytest",
             "pytest-xdist>=3.8",
             "ruff",
-            "sacrebleu",
             "tensorflow-hub",
             "tensorflow-serving-api",
             "transformers==4.57.6",  # The tests build their models with it. Version 5 has tests of its own.

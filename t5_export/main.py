@@ -1,15 +1,17 @@
 """The entry point: `python -m t5_export.main [COMMAND] [FLAGS]`."""
 
 import errno
+import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from t5_export.cli import export, inspect, predict, repair, serve, upload, verify
+from t5_export.cli import evaluate, export, inspect, predict, repair, serve, upload, verify
 from t5_export.cli.command import Command, Paths
 from t5_export.errors import ExportError, InputError
 from t5_export.system import packages, streams
 
+_INTERRUPTED = 130
 _DEFAULT = Command(
     "export", export, "read a checkpoint, write a model, verify it and publish it (the default)", Paths.NONE
 )
@@ -17,7 +19,8 @@ COMMANDS = {
     command.name: command
     for command in (
         _DEFAULT,
-        Command("predict", predict, "run an export on lines of text"),
+        Command("predict", predict, "run an export on lines of text or a table"),
+        Command("evaluate", evaluate, "score exports against references, and compare them", Paths.SEVERAL),
         Command("inspect", inspect, "describe a checkpoint or a SavedModel, and check it against a platform"),
         Command("repair", repair, "rewrite anyone's SavedModel so that servers accept it"),
         Command("verify", verify, "check an export's files, and compare it with its checkpoint again"),
@@ -30,7 +33,7 @@ COMMANDS = {
 def _help(command: Command) -> str:
     if command is not _DEFAULT:
         return command.help()
-    listing = "\n".join(f"  {other.name:<9}{other.summary}" for other in COMMANDS.values())
+    listing = "\n".join(f"  {other.name:<10}{other.summary}" for other in COMMANDS.values())
     return command.help(f"Commands (each has its own --help, and --version prints the version):\n{listing}")
 
 
@@ -82,11 +85,14 @@ def main(arguments: Sequence[str]) -> int:
         return InputError.exit_status
     except KeyboardInterrupt:
         streams.warn("\nInterrupted.")
-        return 130
+        return _INTERRUPTED
 
 
 def run() -> None:
-    sys.exit(main(sys.argv[1:]))
+    status = main(sys.argv[1:])
+    if status == _INTERRUPTED:  # Files are tidied by now, and a model's threads may be in a long step.
+        os._exit(status)
+    sys.exit(status)
 
 
 if __name__ == "__main__":

@@ -49,21 +49,3 @@ def test_json_that_is_nested_too_deeply_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"a":' * 100_000)
     with pytest.raises(t5_export.InputError, match="nested too deeply"):
         files.read_json(str(tmp_path / "config.json"))
-
-
-def test_predict_reads_a_long_file_only_as_fast_as_it_answers(exports, monkeypatch, tmp_path):
-    from t5_export.bulk import predict
-
-    output = tmp_path / "out.txt"
-
-    def lines(_):
-        for number in range(1500):
-            if number == 1024:
-                assert output.read_text().count("\n") == 1024
-            yield "a"
-
-    monkeypatch.setattr(text_lines, "read_lines", lines)
-    predict.predict_lines(
-        exports["onnx"].path, predict.PredictSettings(input_file=__file__, output_file=str(output))
-    )
-    assert output.read_text().count("\n") == 1500

@@ -7,10 +7,10 @@ import argparse
 import contextlib
 import io
 import random
-import re
 import sys
 from collections.abc import Callable
 
+from t5_export.bulk import tables
 from t5_export.errors import InputError
 from t5_export.models import decoding
 from t5_export.runtime.interface import Signature, TensorSpec
@@ -20,6 +20,7 @@ from t5_export.sources.formats import gin_syntax
 from t5_export.sources.mesh import bindings as mesh_bindings
 from t5_export.sources.mesh import operative_config
 from t5_export.system import files, text_lines
+from t5_export.system.tally import Tally
 
 _CONFIG = b"""import t5.data.sentencepiece_vocabulary
 include 'other.gin'
@@ -71,10 +72,19 @@ def _read_config(content: bytes) -> None:
 
 
 def _read_input_file(content: bytes) -> None:
-    lines = list(text_lines.read_lines(io.BytesIO(content)))
-    expected = re.split(r"\r\n|\r|\n", content.decode(files.encoding_of(content), errors="replace"))
-    # A byte order mark that breaks off is the only text that may go missing.
-    assert lines == (expected if expected[-1] else expected[:-1]) or len(content) < 3
+    with contextlib.suppress(InputError), contextlib.redirect_stderr(io.StringIO()):
+        lines = list(text_lines.read_lines(io.BytesIO(content)))
+        encoding = "utf-32" if content.startswith(b"\xff\xfe\0\0") else files.encoding_of(content)
+        text = content.decode(encoding, errors="replace")
+        expected = text.split("\n" if "\n" in text else "\r")
+        assert lines == [line.rstrip("\r") for line in (expected if expected[-1] else expected[:-1])]
+
+
+def _read_table(content: bytes) -> None:
+    with contextlib.suppress(InputError):
+        table = tables.read(io.BytesIO(content), None, None, ["text"], Tally())
+        rows = list(table.rows())
+        tables.writer(table, io.BytesIO(), None, "output", Tally()).write(rows, ["a"] * len(rows))
 
 
 def _read_request(content: bytes) -> None:
@@ -90,6 +100,10 @@ def _read_options(content: bytes) -> None:
 
 PARSERS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
     "config": (_read_config, [_CONFIG]),
+    "table": (
+        _read_table,
+        [b'Title\r\nid;text\r\n1;"a\nb"\r\n', b'id\ttext\n1\t"a" b\n', b'{"text": "a", "n": 1.0}\n'],
+    ),
     "input_file": (
         _read_input_file,
         ["Größe\r\n\r\n日本語\nlast".encode(code) for code in ("utf-8", "utf-8-sig", "utf-16")],

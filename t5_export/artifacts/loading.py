@@ -1,12 +1,15 @@
 """Finds an export below a path and loads it with the runtime that it needs."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from t5_export.artifacts import layout, manifest, publishing
+from t5_export.artifacts import layout, publishing
+from t5_export.artifacts.references import OncePerProcess, Reference
 from t5_export.errors import InputError
-from t5_export.runtime.interface import LoadedExport
+from t5_export.runtime.interface import Arrays, LoadedExport
+from t5_export.runtime.service import Service
 from t5_export.system import files, isolation
 
 _STDERR = 2
@@ -32,22 +35,53 @@ def find_version(path: str) -> str:
 
 def load(path: str, threads: int | None = None, providers: Sequence[Any] | None = None) -> LoadedExport:
     version = find_version(path)
-    manifest.read(version)  # Refuses a format from the future.
-    return load_version(version, threads, providers)
+    reference = Reference.to(version, threads, providers)  # Refuses a format from the future.
+    model = load_version(version, threads, providers)
+    # On the instance, because the runtimes' classes know nothing of versions and manifests.
+    model.__reduce_ex__ = _Unpickled(reference).__reduce_ex__  # type: ignore[method-assign]
+    return model
 
 
-def load_quietly(path: str, threads: int | None) -> LoadedExport:
+_models = OncePerProcess(lambda export: load_version(export.version, export.threads, export.providers))
+
+
+class _Unpickled(LoadedExport):
+    """Loads at its first use: a scheduler only passes it on, and a pool hangs on an error in unpickling."""
+
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Unpickled, (self._reference,)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Libraries probe objects for their own hooks.
+            raise AttributeError(name)
+        return getattr(_models.get(self._reference), name)
+
+    def _run(self, signature: str, inputs: Mapping[str, Any]) -> Arrays:
+        return _models.get(self._reference).run(signature, inputs)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
     """For commands, which own stderr. A current TensorFlow logs as it loads, whatever its log level."""
     if os.environ.get(isolation.VERBOSE_VARIABLE):
-        return load(path, threads)
+        yield
+        return
     original = os.dup(_STDERR)
     try:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), _STDERR)
-        return load(path, threads)
+        yield
     finally:
         os.dup2(original, _STDERR)
         os.close(original)
+
+
+def load_quietly(path: str, threads: int | None) -> LoadedExport:
+    with quietly():
+        return load(path, threads)
 
 
 def load_version(
@@ -59,12 +93,26 @@ def load_version(
         from t5_export.tf_files.session import SavedModelSession
 
         return SavedModelSession(version, threads)
-    if files.is_remote(version):
-        raise InputError(f"ONNX Runtime cannot read {version}.\nCopy it to a local directory first.")
     from t5_export.runtime import OnnxT5
 
-    try:
+    with _loading_onnx(version):
         return OnnxT5(version, threads=threads, providers=providers)
+
+
+def load_service(version: str, threads: int | None = None) -> Service:
+    """Of an ONNX export."""
+    from t5_export.runtime.onnx.service import OnnxService
+
+    with _loading_onnx(version):
+        return OnnxService(version, threads)
+
+
+@contextlib.contextmanager
+def _loading_onnx(version: str) -> Iterator[None]:
+    if files.is_remote(version):
+        raise InputError(f"ONNX Runtime cannot read {version}.\nCopy it to a local directory first.")
+    try:
+        yield
     except Exception as error:  # ONNX Runtime's errors have no narrower base.
         raise InputError(
             f"{version} does not load: {str(error).strip()}\n"

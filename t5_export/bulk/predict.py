@@ -1,131 +1,140 @@
-"""Streams lines of text through an export."""
+"""Streams lines or a table through an export."""
 
 import contextlib
 import dataclasses
-import itertools
-import json
+import functools
 import os
-import re
-import sys
-import zipfile
 from collections.abc import Iterator
 from typing import IO, Any
 
-import numpy as np
 from tqdm import tqdm
 
-from t5_export.artifacts import loading
+from t5_export.artifacts import loading, references
+from t5_export.bulk import answering, batches, inputs, journal, output_file, runners, tables, task, writers
+from t5_export.bulk.answering import Answered
 from t5_export.errors import InputError
-from t5_export.runtime.instance_key import KEY, with_key, without_key
-from t5_export.runtime.interface import Arrays, LoadedExport, to_rows, without_padding
-from t5_export.runtime.options import OptionError
-from t5_export.system import files, text_lines
-
-# The runtimes sort a request by length, so a large one wastes less; vectors are kept small for memory's sake.
-_TEXT_LINES_PER_REQUEST = 512
-_VECTOR_LINES_PER_REQUEST = 32
+from t5_export.system.tally import Tally
 
 
 @dataclasses.dataclass(frozen=True)
 class PredictSettings:
-    input_file: str | None = None
+    source: inputs.InputSettings
+    task: task.TaskSettings
     output_file: str | None = None
-    as_json: bool = False
-    signature: str | None = None
-    options: str = ""
+    output_column: str | None = None
+    resume: bool = False
     threads: int | None = None
+    scheduler: str | None = None
+
+    @property
+    def writes_arrays(self) -> bool:
+        return (self.output_file or "").endswith(".npz")
 
 
-def predict_lines(path: str, settings: PredictSettings) -> None:
-    source, output = settings.input_file, settings.output_file
-    if source and output and os.path.realpath(source) == os.path.realpath(output):
-        raise InputError(f"{output} is the input file too.\nChoose another --output_file.")
-    with text_lines.open_lines(source) as lines:
-        model = loading.load_quietly(path, settings.threads)
-        signature = _signature(model, settings)
-        try:
-            model.run(signature, _request(model, signature, ["\t"], settings.options, 0))
-        except OptionError as error:  # Found before an earlier output file is replaced.
-            raise InputError(f"{error}.\nChange the options.") from error
-        answers = _answers(model, signature, lines, settings)
-        with (
-            files.open_binary(output, "wb") if output else contextlib.nullcontext(sys.stdout.buffer) as stream
-        ):
-            if output and output.endswith(".npz"):
-                _write_arrays(answers, stream)
-            else:
-                _write_lines(answers, stream, settings.as_json)
+def predict(path: str, settings: PredictSettings) -> None:
+    tally, output = Tally(), settings.output_file
+    version, journal_path = loading.find_version(path), _journal_path(settings)
+    _check_flags(settings)
+    with contextlib.ExitStack() as stack:
+        source = stack.enter_context(inputs.open_source(settings.source, tally))
+        output_file.check(output, settings.source.file, source.status, version)
+        runner = stack.enter_context(runners.start(version, settings.threads, settings.scheduler))
+        chosen = choose_task(runner, settings.task, settings.writes_arrays)
+        if any(chosen.fixed.values()):
+            answering.try_out(runner, chosen)
+        rows, size = source.rows(chosen.second_input), answering.batch_size(runner, chosen)
+        in_batches = batches.of_pipe(rows, size) if source.can_pause else batches.of_file(rows, size)
+        answer = functools.partial(answering.answer, runner, chosen)
+        stream = stack.enter_context(output_file.open_whole(output))
+        if journal_path and output:
+            job = _job(version, settings, chosen, size)
+            record = stack.enter_context(journal.open_journal(journal_path, job, output, settings.resume))
+            answers = record.around(answer, in_batches)
+        else:
+            answers = answer(in_batches)
+        stack.callback(answers.close)  # type: ignore[attr-defined]
+        hides_bar = True if source.is_terminal else None  # None asks stderr.
+        bar = stack.enter_context(tqdm(unit=" rows", delay=2, leave=False, disable=hides_bar))
+        _write(_counted(answers, tally, bar), stream, source.table, settings, tally)
+    if journal_path:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(journal_path)
+    tally.report()
 
 
-def _signature(model: LoadedExport, settings: PredictSettings) -> str:
-    wants_details = settings.options or (settings.as_json and "generate" in model.signatures)
-    name = settings.signature or ("generate" if wants_details else "serving_default")
-    if name not in model.signatures:
+def choose_task(
+    runner: runners.Runner, settings: task.TaskSettings, writes_arrays: bool = False
+) -> task.Task:
+    chosen = task.choose(runner.signatures, settings)
+    wants_only_text = not (settings.wants_details or settings.signature or writes_arrays or chosen.classifies)
+    if runner.counts_only_in_generate and wants_only_text:
+        return task.choose(runner.signatures, dataclasses.replace(settings, signature="generate"))
+    return chosen
+
+
+def _check_flags(settings: PredictSettings) -> None:
+    if settings.source.is_table:
+        tables.check_can_write(settings.output_file)
+    elif settings.output_column is not None:
+        raise InputError("--output_column is for tables.\nName the input's column with --column.")
+    elif tables.kind_of(settings.output_file) == ".parquet":
+        raise InputError("only a table is written as Parquet.\nName the input's column with --column.")
+
+
+def _journal_path(settings: PredictSettings) -> str | None:
+    source = settings.source.file
+    can_read_again = source and os.path.exists(source) and not output_file.is_stream(source)
+    path = output_file.beside(settings.output_file, "resume") if can_read_again else None
+    if settings.resume and not path:
         raise InputError(
-            f"this export has no {name} signature{', which options need' if settings.options else ''}.\n"
-            f"Its signatures are {', '.join(model.signatures)}."
+            "--resume needs an --input_file that exists and an --output_file in a directory that may be "
+            "written, both on a local disk.\nName them, or leave out --resume."
         )
-    inputs = model.signatures[name].inputs
-    if "inputs" not in inputs or inputs.keys() - {"inputs", "targets", "options", KEY}:
-        raise InputError(f"{name} takes {', '.join(inputs)}, which lines of text cannot fill.\nUse `serve`.")
-    if settings.options and "options" not in inputs:
-        raise InputError(f"{name} takes no decoding options.\nLeave them out.")
-    return name
+    return path
 
 
-def _request(
-    model: LoadedExport, signature: str, lines: list[str], options: str, before: int
-) -> dict[str, Any]:
-    wanted = model.signatures[signature].inputs
-    columns = {"inputs": lines, "options": [options] * len(lines)}
-    if "targets" in wanted:
-        for number, line in enumerate(lines, before + 1):
-            if line.strip() and line.count("\t") != 1:
-                raise InputError(f"line {number} must have one tab.\nWrite an input, a tab and its target.")
-        columns["inputs"], _, columns["targets"] = map(
-            list, zip(*(x.partition("\t") for x in lines), strict=True)
-        )
-    return with_key({name: column for name, column in columns.items() if name in wanted}, wanted)
+def _job(version: str, settings: PredictSettings, chosen: task.Task, size: int) -> dict[str, Any]:
+    """All that decides the output, by the names that a refusal gives it."""
+    source = settings.source
+    assert source.file
+    return {
+        "the input": [journal.digest_of(source.file), tables.kind_of(source.file)],
+        "the export": references.fingerprint(version),
+        "the options": [chosen.name, chosen.fixed, settings.task.wants_details],
+        "the columns": [source.column, source.template, settings.output_column],
+        "--encoding": source.encoding,
+        "the batch size": size,
+    }
 
 
-def _answers(
-    model: LoadedExport, signature: str, lines: Iterator[str], settings: PredictSettings
-) -> Iterator[Arrays]:
-    gives_text = "outputs" in model.signatures[signature].outputs
-    size = _TEXT_LINES_PER_REQUEST if gives_text else _VECTOR_LINES_PER_REQUEST
-    is_typed = not settings.input_file and sys.stdin.isatty()
-    done = 0
-    with tqdm(unit=" lines", delay=2, leave=False, disable=True if is_typed else None) as bar:
-        while chunk := list(itertools.islice(lines, 1 if is_typed else size)):
-            outputs = model.run(signature, _request(model, signature, chunk, settings.options, done))
-            yield without_key(outputs)
-            done += len(chunk)
-            bar.update(len(chunk))
+def _counted(answers: Iterator[Answered], tally: Tally, bar: Any) -> Iterator[Answered]:
+    for rows, reply in answers:
+        answering.count(rows, reply, tally)
+        yield rows, reply
+        bar.update(len(rows))
 
 
-def _write_lines(answers: Iterator[Arrays], stream: IO[bytes], as_json: bool) -> None:
-    for outputs in answers:
-        for row in map(without_padding, to_rows(outputs)):
-            plain = row.get("outputs", row.get("scores"))
-            if as_json or plain is None:
-                line = json.dumps(row, ensure_ascii=False)
-            else:
-                # A byte-level model can emit a line break, which would shift every later line.
-                line = re.sub(r"[\r\n]", " ", str(plain[0] if isinstance(plain, list) else plain))
-            stream.write(line.encode() + b"\n")
-        stream.flush()
+def _write(
+    answers: Iterator[Answered],
+    stream: IO[bytes],
+    table: tables.Table | None,
+    settings: PredictSettings,
+    tally: Tally,
+) -> None:
+    wants_details = settings.task.wants_details
+    if settings.writes_arrays:
+        writers.write_arrays(answers, stream)
+    elif table is None:
+        writers.write_lines(answers, stream, wants_details)
+    else:
+        kind = _output_kind(table, settings)
+        writer = tables.writer(table, stream, kind, settings.output_column or "output", tally)
+        writers.write_table(answers, stream, writer, wants_details)
 
 
-def _write_arrays(answers: Iterator[Arrays], stream: IO[bytes]) -> None:
-    """Writes the array `NAME/I` for each output and each line, counted from 0."""
-    with zipfile.ZipFile(stream, "w") as archive:
-        rows = (
-            dict(zip(part, row, strict=True)) for part in answers for row in zip(*part.values(), strict=True)
-        )
-        for number, row in enumerate(rows):
-            for name, value in without_padding(row).items():
-                array = np.asarray(value)
-                if array.dtype.kind in "OS":
-                    array = np.char.decode(array.astype(bytes), "utf-8", "replace")
-                with archive.open(f"{name}/{number}.npy", "w") as entry:
-                    np.lib.format.write_array(entry, array, allow_pickle=False)
+def _output_kind(table: tables.Table, settings: PredictSettings) -> str:
+    named = tables.kind_of(settings.output_file)
+    if named:  # A .csv file may hold tabs, and then so does the .csv file that is made of it.
+        return table.kind if named == tables.kind_of(settings.source.file) else named
+    is_unreadable = table.kind == ".parquet" and not settings.output_file
+    return ".jsonl" if settings.task.wants_details or is_unreadable else table.kind

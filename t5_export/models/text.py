@@ -64,6 +64,7 @@ class TextModel(Model):
             "vocabulary": {
                 "convention": self.vocabulary.convention,
                 "size": self.vocabulary.size,
+                "unknown_id": self.vocabulary.special.unknown,
                 "sha256": self.vocabulary.digest(),
             },
             "decoding": dataclasses.asdict(self.policy),

@@ -1,15 +1,16 @@
 """Runs any SavedModel the way TensorFlow Serving does: in a session, by signature name."""
 
+import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.saved_model import loader_impl
 
-from t5_export.errors import InputError
+from t5_export.errors import ExportError, InputError
 from t5_export.runtime.interface import Arrays, LoadedExport
 from t5_export.runtime.options import OptionError
 from t5_export.tf_files.names import ROW_ERROR, ROW_ERROR_SIGNATURES
@@ -27,7 +28,11 @@ def _cause(error: tf.errors.OpError) -> str:
 
 
 class SavedModelSession(LoadedExport):
+    _first_process: int | None = None  # The one that started TensorFlow's threads.
+
     def __init__(self, directory: str, threads: int | None = None) -> None:
+        self._check_process()
+        SavedModelSession._first_process = os.getpid()
         config = tf.compat.v1.ConfigProto(
             intra_op_parallelism_threads=threads or 0, inter_op_parallelism_threads=threads or 0
         )
@@ -44,7 +49,23 @@ class SavedModelSession(LoadedExport):
         self._definitions = definitions_of(meta_graph)
         self.signatures = signatures_of(meta_graph)
 
+    def close(self) -> None:
+        """Cancels what is running, and frees the model."""
+        self._session.close()
+
+    def _check_process(self) -> None:
+        if self._first_process not in (None, os.getpid()):
+            raise ExportError(
+                "this process was forked after a SavedModel was loaded, and TensorFlow would hang in it.\n"
+                'Start workers with multiprocessing.get_context("spawn"), or load only after the fork.'
+            )
+
     def _run(self, signature: str, inputs: Mapping[str, Any]) -> Arrays:
+        return self.run_part(signature, inputs, self.signatures[signature].outputs)
+
+    def run_part(self, signature: str, inputs: Mapping[str, Any], outputs: Iterable[str]) -> Arrays:
+        """Computes only what these outputs need."""
+        self._check_process()
         definition = self._definitions[signature]
         feeds = {}
         for name, value in inputs.items():
@@ -52,7 +73,7 @@ class SavedModelSession(LoadedExport):
             feeds[definition.inputs[name].name] = (
                 _to_bytes(np.array(value, dtype=object)) if is_text else value
             )
-        fetches = {name: definition.outputs[name].name for name in self.signatures[signature].outputs}
+        fetches = {name: definition.outputs[name].name for name in outputs}
         try:
             outputs = {name: np.asarray(value) for name, value in self._session.run(fetches, feeds).items()}
         except tf.errors.InvalidArgumentError as error:

@@ -1,0 +1,15 @@
+"""Imports what only an extra installs."""
+
+import importlib
+from typing import Any
+
+from t5_export.errors import InputError
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{purpose} needs {module.partition('.')[0]} ({error}).\nRun `pip install 't5-export[{extra}]'`."
+        ) from error

@@ -1,0 +1,96 @@
+"""Runs one or several exports on your inputs, and scores their outputs against your references.
+
+Each export after the first is compared with the first, on the same rows, with a 95% interval.
+`t5-export predict --help` lists the decoding options."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from t5_export.cli import bulk_flags
+from t5_export.cli.flags import Flag
+from t5_export.errors import CheckFailed, InputError
+from t5_export.system import files
+
+if TYPE_CHECKING:
+    from t5_export.bulk.evaluate import Result, Score
+
+FLAGS = (
+    *bulk_flags.INPUT,
+    Flag("reference_file", list, (), "The right answer to each input, one a line. Repeat it for several."),
+    Flag("reference_column", list, (), "The table's column of right answers. Repeat it for several."),
+    Flag(
+        "metric",
+        list,
+        (),
+        "bleu, chrf, rouge (or one of rouge1, rouge2 and rougeL) or accuracy; repeatable. By default "
+        "bleu and chrf, or accuracy where there are choices.",
+    ),
+    Flag("max_drop", float, None, "Exit with 1 if an export is more points than this below the first."),
+    Flag("json", bool, False, "Print the results as JSON."),
+    *bulk_flags.MODEL,
+)
+
+
+def run(paths: Sequence[str], options: Mapping[str, Any]) -> int:
+    from t5_export.bulk import evaluate
+
+    max_drop = options["max_drop"]
+    if max_drop is not None and len(paths) < 2:
+        raise InputError("--max_drop compares exports with the first.\nName at least two.")
+    if max_drop is not None and not max_drop >= 0:
+        raise InputError(f"--max_drop cannot be {max_drop}.\nGive points out of 100, as in --max_drop=0.5.")
+    settings = evaluate.EvaluateSettings(
+        bulk_flags.input_settings(options),
+        bulk_flags.task_settings(options),
+        reference_files=[os.path.expanduser(path) for path in options["reference_file"]],
+        reference_columns=options["reference_column"],
+        metrics=[name.strip() for names in options["metric"] for name in names.split(",")],
+        threads=bulk_flags.threads(options),
+    )
+    results = evaluate.evaluate(paths, settings)
+    drops = [] if max_drop is None else _drops(results, max_drop)
+    if options["json"]:
+        print(json.dumps({"exports": list(map(dataclasses.asdict, results)), "passed": not drops}, indent=2))
+    else:
+        print(_table(results))
+    if drops:
+        raise CheckFailed(
+            f"{'; '.join(drops)}, which is more than --max_drop={max_drop:g}.\n"
+            "Use a more precise export, or allow a larger drop."
+        )
+    return 0
+
+
+def _drops(results: Sequence["Result"], max_drop: float) -> list[str]:
+    return [
+        f"{result.path} loses {-score.difference:.2f} points of {name}"
+        for result in results
+        for name, score in result.metrics.items()
+        if score.difference is not None and round(-score.difference, 9) > max_drop
+    ]
+
+
+def _table(results: Sequence["Result"]) -> str:
+    first = results[0]
+    rows = [["export", *first.metrics, "same as first", "rows/s", "size"]]
+    for result in results:
+        same = "" if result is first else f"{result.same_as_first:,}"
+        speed, size = f"{result.rows_per_second:,.1f}", files.format_size(result.bytes)
+        rows.append([result.path, *map(_cell, result.metrics.values()), same, speed, size])
+    if len(results) == 1:
+        rows = [[*row[:-3], *row[-2:]] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    legend = " In brackets: the difference from the first export, and its 95% interval."
+    notes = [f"{first.rows:,} rows.{legend if len(results) > 1 else ''}"]
+    return "\n".join([*lines, "", *notes, *(f"{name}: {x.signature}" for name, x in first.metrics.items())])
+
+
+def _cell(score: "Score") -> str:
+    if score.interval is None:
+        return f"{score.score:.2f}"
+    low, high = score.interval
+    return f"{score.score:.2f} ({score.difference:+.2f}, {low:+.2f} to {high:+.2f})"

@@ -1,0 +1,74 @@
+import io
+import subprocess
+import sys
+from typing import NamedTuple
+
+import pytest
+
+from t5_export import main
+
+TEXTS = [
+    "Good morning.",
+    "The house is small, but old.",
+    'She said "no" twice',
+    "Thank you very much",
+    "Why not?",
+]
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: bytes
+    err: str
+
+    @property
+    def lines(self):
+        assert self.status == 0, self.err
+        return self.out.decode().split("\n")[:-1]
+
+
+@pytest.fixture
+def t5(capfdbinary, monkeypatch, tmp_path):
+    """Runs a command in this process, in an empty directory."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, stdin=b""):
+        capfdbinary.readouterr()
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        status = main.main([str(argument) for argument in arguments])
+        out, err = capfdbinary.readouterr()
+        return Outcome(status, out, err.decode())
+
+    return run
+
+
+@pytest.fixture
+def predict(t5, exports):
+    return lambda *flags, stdin=b"", target="onnx": t5("predict", exports[target].path, *flags, stdin=stdin)
+
+
+@pytest.fixture(scope="session")
+def answers(reference):
+    """What transformers says to TEXTS. They all differ, so a shifted row shows."""
+    found = reference.generate(TEXTS)[0]
+    assert len(set(found)) == len(TEXTS)
+    return found
+
+
+def command_line(*arguments):
+    return [sys.executable, "-m", "t5_export.main", *map(str, arguments)]
+
+
+@pytest.fixture
+def spawn():
+    """Starts processes that end with the test."""
+    started = []
+
+    def start(arguments, **options):
+        started.append(subprocess.Popen(list(map(str, arguments)), **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()

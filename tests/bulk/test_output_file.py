@@ -1,0 +1,209 @@
+"""An output appears whole or not at all, and a killed run can go on."""
+
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from t5_export.artifacts import manifest
+from t5_export.bulk import answering, output_file
+from tests.bulk.conftest import TEXTS, command_line
+from tests.bulk.processes import batches_done, numbered_table, wait_until
+from tests.fixtures.exports import TARGETS
+
+STDIN = "\n".join(TEXTS).encode()
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_another_name_for_the_input_is_refused(predict, link):
+    Path("a.txt").write_text("kept\n")
+    link("a.txt", "b.txt")
+    done = predict("--input_file=a.txt", "--output_file=b.txt")
+    assert done.status == 2 and "input file too" in done.err and Path("a.txt").read_text() == "kept\n"
+
+
+@pytest.mark.parametrize(
+    ("redirection", "message"),
+    [
+        ("--output_file=a.txt < a.txt", "input file too"),
+        ("--input_file=a.txt >> a.txt", "input file too"),
+        ("<&-", "stdin is closed"),
+        ("< a.txt >&-", "stdout is closed"),
+        ("--input_file=a.txt --output_file=/dev/full", "No space left"),
+    ],
+)
+def test_a_shell_s_redirection_loses_nothing(exports, tmp_path, redirection, message):
+    (tmp_path / "a.txt").write_text("kept\n")
+    arguments = ["sh", "-c", f'"$@" {redirection}', "sh", *command_line("predict", exports["onnx"].path)]
+    done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+    assert (tmp_path / "a.txt").read_text() == "kept\n"
+
+
+def test_a_file_of_the_export_is_not_overwritten(t5, exports):
+    shutil.copytree(exports["onnx"].path, "1")
+    assert "part of the export" in t5("predict", "1", "--output_file=1/weights.bin").err
+    assert t5("verify", "1").status == 0
+
+
+def test_a_late_bad_line_keeps_the_earlier_output_and_leaves_nothing(predict):
+    Path("in.txt").write_text("a\tb\n" * 200 + "no tab\n")
+    Path("out.txt").write_text("kept")
+    done = predict("--signature=score", "--input_file=in.txt", "--output_file=out.txt")
+    assert done.status == 2 and "line 201" in done.err
+    assert Path("out.txt").read_text() == "kept" and sorted(os.listdir()) == ["in.txt", "out.txt"]
+
+
+def test_a_full_disk_keeps_the_earlier_output(exports, tmp_path):
+    (tmp_path / "out.txt").write_text("kept")
+    done = subprocess.run(
+        command_line("predict", exports["onnx"].path, f"--output_file={tmp_path}/out.txt"),
+        input=b"Good morning.\n" * 300,
+        capture_output=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
+    )
+    assert done.returncode == 2 and b"too large" in done.stderr
+    assert (tmp_path / "out.txt").read_text() == "kept" and os.listdir(tmp_path) == ["out.txt"]
+
+
+def test_a_link_stays_a_link_and_permissions_are_kept(predict, answers):
+    Path("real.txt").touch(0o600)
+    os.symlink("real.txt", "link.txt")
+    assert predict("--output_file=link.txt", stdin=STDIN).status == 0
+    assert Path("link.txt").is_symlink() and Path("real.txt").read_text().splitlines() == answers
+    assert Path("real.txt").stat().st_mode & 0o777 == 0o600
+
+
+def test_pipes_and_devices_are_written_in_place(predict, answers):
+    os.mkfifo("pipe")
+    received = []
+    reader = threading.Thread(target=lambda: received.append(Path("pipe").read_text()), daemon=True)
+    reader.start()
+    assert predict("--output_file=pipe", stdin=STDIN).status == 0
+    reader.join(60)
+    assert received[0].splitlines() == answers and Path("pipe").is_fifo()
+    assert predict("--output_file=/dev/stdout", stdin=STDIN).lines == answers
+
+
+def test_two_runs_cannot_write_one_output(predict):
+    with output_file.open_whole("out.txt") as stream:
+        stream.write(b"first")
+        assert "another run is writing" in predict("--output_file=out.txt", stdin=STDIN).err
+    assert Path("out.txt").read_text() == "first"
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_ctrl_c_ends_hours_of_work_and_keeps_the_earlier_output(spawn, exports, tmp_path, target):
+    source, output = numbered_table(tmp_path / "in.csv", 5000), tmp_path / "out.csv"
+    output.write_text("kept")
+    flags = ["--column=text", "--options=beam_size=32,min_decode_length=300,max_decode_length=300"]
+    process = spawn(
+        command_line(
+            "predict", exports[target].path, f"--input_file={source}", f"--output_file={output}", *flags
+        ),
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
+    )
+    partial = tmp_path / ".out.csv.partial"
+    wait_until(lambda: partial.exists() and partial.stat().st_size, process)
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(0.5)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(30) == 130
+    assert output.read_text() == "kept" and sorted(os.listdir(tmp_path)) == ["in.csv", "out.csv"]
+
+
+def test_a_killed_run_resumes_to_the_same_output(spawn, predict, exports, tmp_path):
+    source, output = numbered_table(tmp_path / "in.csv", 2000), tmp_path / "out.csv"
+    flags = [f"--input_file={source}", "--column=text", "--max_decode_length=4"]
+    process = spawn(command_line("predict", exports["onnx"].path, *flags, f"--output_file={output}"))
+    wait_until(lambda: batches_done(output) >= 1, process)
+    process.kill()
+    process.wait()
+    assert not output.exists()
+    with open(tmp_path / ".out.csv.resume", "ab") as journal:
+        journal.write(b'1f {"torn')
+    resumed, whole = predict(*flags, f"--output_file={output}", "--resume"), predict(*flags)
+    assert resumed.status == 0 and "Resuming after" in resumed.err and resumed.err.endswith(whole.err)
+    assert output.read_bytes() == whole.out and sorted(os.listdir()) == ["in.csv", "out.csv"]
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Makes the next run end by Ctrl-C once this many batches are answered."""
+
+    def after(batches):
+        count, seen = answering.count, []
+
+        def counting(*arguments):
+            seen.append(count(*arguments))
+            if len(seen) == batches:
+                monkeypatch.setattr(answering, "count", count)
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(answering, "count", counting)
+
+    return after
+
+
+def test_resuming_keeps_the_answers_that_it_has(predict, interrupt):
+    """Samples without a seed would differ if they were drawn again."""
+    Path("in.txt").write_text("a\n" * 600)
+    flags = [
+        "--input_file=in.txt",
+        "--output_file=out.txt",
+        "--temperature=5",
+        "--max_decode_length=4",
+        "--resume",
+    ]
+    interrupt(1)
+    assert "--resume to go on" in predict(*flags).err
+    interrupt(2)
+    assert predict(*flags).status == 130
+    shutil.copy(".out.txt.resume", "saved")
+    outputs = []
+    for _ in range(2):
+        shutil.copy("saved", ".out.txt.resume")
+        assert "after 512 rows" in predict(*flags).err
+        outputs.append(Path("out.txt").read_text().split("\n"))
+    assert len(outputs[0]) == 601 and outputs[0][:512] == outputs[1][:512] and outputs[0] != outputs[1]
+
+
+def test_arrays_resume_too(predict, interrupt, runtimes):
+    texts = [f"the {number}" for number in range(70)]
+    Path("in.txt").write_text("\n".join(texts))
+    flags = ["--input_file=in.txt", "--output_file=out.npz", "--signature=embed"]
+    interrupt(1)
+    assert (predict(*flags).status, predict(*flags, "--resume").status) == (130, 0)
+    arrays = np.load("out.npz")
+    found = [arrays[f"embeddings/{number}"] for number in range(70)]
+    np.testing.assert_allclose(found, runtimes["onnx"].embed(texts), atol=1e-5)
+
+
+def test_resume_refuses_a_change_and_loses_nothing_by_it(t5, predict, exports, interrupt):
+    original = "a,b\n" + "x,y\n" * 300
+    Path("in.csv").write_text(original)
+    flags = [
+        "--input_file=in.csv",
+        "--output_file=out.csv",
+        "--column=a",
+        "--max_decode_length=2",
+        "--resume",
+    ]
+    interrupt(1)
+    assert predict(*flags).status == 130
+    assert "the options changed" in predict(*flags, "--beam_size=2").err
+    assert "the columns changed" in predict(*flags, "--column=b").err
+    other = shutil.copytree(exports["onnx"].path, "other")
+    Path(other, "notes.txt").write_text("another export")
+    manifest.write(other, {})
+    assert "the export changed" in t5("predict", other, *flags).err
+    Path("in.csv").write_text(original[:-2] + "z\n")
+    assert "the input changed" in predict(*flags).err
+    Path("in.csv").write_text(original)
+    assert "after 256 rows" in predict(*flags, "--threads=1").err
