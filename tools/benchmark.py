@@ -2,7 +2,8 @@
 
     python tools/benchmark.py --model=google-t5/t5-small --text=news.txt
 
-Needs `pip install '.[benchmark,torch]'`. Only ratios within one run mean anything.
+Needs `pip install '.[benchmark,torch]'`. Only ratios within one run mean anything. A contender such as
+onnx-int8@../old is that export as another checkout makes and runs it.
 """
 
 import argparse
@@ -12,7 +13,9 @@ import os
 import platform
 import re
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -26,10 +29,13 @@ from t5_export.sources.request import SourceRequest  # noqa: E402
 from t5_export.system import files  # noqa: E402
 from tools.benchmarking import workloads  # noqa: E402
 from tools.benchmarking.contenders import CONTENDERS  # noqa: E402
-from tools.benchmarking.worker import Worker, prepared  # noqa: E402
+from tools.benchmarking.worker import ENVIRONMENT, Worker, contender_of, prepared  # noqa: E402
 
 # Thread pools spin for up to 200 ms after their work, and would slow the next contender.
 _SETTLE_SECONDS = 0.25
+_WARM_UP_REQUESTS = 32
+_USUAL_COLUMNS = ["short", "long", "batch", "beam", "file", "load", "start"]
+_ONLY_OURS = ["rank", "score", "alone", "beside", "after"]
 
 
 def _cpu_name() -> str:
@@ -48,14 +54,13 @@ def _time(
     workload: workloads.Workload, workers: dict[str, Worker], rounds: int, tokenizer: Tokenizer
 ) -> dict[str, Any]:
     times: dict[str, list[float]] = {name: [] for name in workers}
-    tokens = {}
-    is_file = len(workload.requests) == 1
+    tokens, how = {}, (workload.beam_size, workload.job)
     for worker in workers.values():
-        worker.ask([workload.requests[0][:32]] if is_file else workload.requests, workload.beam_size)
+        worker.ask([request[:64] for request in workload.requests[:_WARM_UP_REQUESTS]], *how)
     for number in range(rounds):
         for name in list(workers)[:: -1 if number % 2 else 1]:
             time.sleep(_SETTLE_SECONDS)
-            seconds, outputs = workers[name].ask(workload.requests, workload.beam_size)
+            seconds, outputs = workers[name].ask(workload.requests, *how)
             times[name].append(1000 * seconds / len(workload.requests))
             tokens[name] = sum(len(tokenizer.encode(text, 1024)[0]) for text in outputs) / len(
                 workload.requests
@@ -82,6 +87,29 @@ def _time_start_up(
     }
 
 
+def _time_exports(names: list[str], model: str, rounds: int) -> dict[str, Any]:
+    times: dict[str, list[float]] = {
+        name: [] for name in names if name in CONTENDERS and CONTENDERS[name].command
+    }
+    for _ in range(rounds):
+        for name in times:
+            with tempfile.TemporaryDirectory() as scratch:
+                words = [
+                    word.format(model=model, directory=f"{scratch}/out") for word in CONTENDERS[name].command
+                ]
+                start = time.perf_counter()
+                subprocess.run(
+                    [sys.executable, "-m", *words], check=True, capture_output=True, env=ENVIRONMENT
+                )
+                times[name].append(1000 * (time.perf_counter() - start))
+    return {name: _spread(found) for name, found in times.items()}
+
+
+def _takes_part(name: str, label: str) -> bool:
+    contender = contender_of(name)
+    return label not in contender.skips and (contender.is_ours or label not in _ONLY_OURS)
+
+
 def _table(results: dict[str, dict[str, Any]], names: list[str]) -> str:
     def cell(found: dict[str, float] | None) -> str:
         if found is None:
@@ -89,6 +117,8 @@ def _table(results: dict[str, dict[str, Any]], names: list[str]) -> str:
         timing = f"{found['median']:.0f} ({found['low']:.0f}-{found['high']:.0f})"
         if "tokens" in found:
             return f"{timing}, {found['tokens']:.0f} tok"
+        if "file_bytes" not in found:
+            return timing
         resident, stored = (files.format_size(found[key]) for key in ("resident_bytes", "file_bytes"))
         return f"{timing}, {resident} for {stored} of files"
 
@@ -104,9 +134,9 @@ def main() -> None:
     parser.add_argument("--model", default="google-t5/t5-small")
     parser.add_argument("--text", help="English sentences, one a line; a small built-in text by default")
     parser.add_argument("--document_ids", help="each line's document; 20 lines make a document by default")
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    columns = ["short", "long", "batch", "beam", "file", "start"]
-    parser.add_argument("--workloads", nargs="*", choices=columns, default=columns)
+    parser.add_argument("--contenders", nargs="+", default=list(CONTENDERS), help=" ".join(CONTENDERS))
+    columns = [*_USUAL_COLUMNS, "summary", *_ONLY_OURS, "export"]
+    parser.add_argument("--workloads", nargs="*", choices=columns, default=_USUAL_COLUMNS)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--file_rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
@@ -127,15 +157,15 @@ def main() -> None:
         }
         for label in filter(requests.__contains__, given.workloads):
             print(f"Timing {label} ...", file=sys.stderr)
-            entrants = {
-                name: worker for name, worker in workers.items() if label not in CONTENDERS[name].skips
-            }
-            rounds = given.file_rounds if label == "file" else given.rounds
+            entrants = {name: worker for name, worker in workers.items() if _takes_part(name, label)}
+            rounds = given.file_rounds if label in ("file", "load") else given.rounds
             results[label] = _time(requests[label], entrants, rounds, Tokenizer(model.vocabulary))
     if "start" in given.workloads:
         results["start"] = _time_start_up(
             directories, requests["short"].requests[0], given.threads, given.rounds
         )
+    if "export" in given.workloads:
+        results["export"] = _time_exports(given.contenders, given.model, given.file_rounds)
     if given.json:
         print(
             json.dumps(

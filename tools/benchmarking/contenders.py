@@ -2,17 +2,19 @@
 
 import dataclasses
 import functools
+import json
 import os
 import subprocess
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from tools.benchmarking.workloads import BATCH_SIZE, MAX_DECODE_LENGTH, MAX_INPUT_LENGTH
+Answer = Callable[[list[str], int | None], list[str]]  # Texts, and a beam size or None for its own settings.
 
-Answer = Callable[[list[str], int], list[str]]  # Texts and a beam size.
-
+MAX_INPUT_LENGTH, MAX_DECODE_LENGTH = 512, 128
+BATCH_SIZE = 16
 _FILE_BATCH_SIZE = 64
+_OWN_INPUT_LENGTH = 1024  # BART's and Pegasus's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,27 +22,35 @@ class Contender:
     prepare: Callable[[str, str], None]  # The model's name, and a directory to fill.
     load: Callable[[str, int], Answer]  # That directory, and the thread count.
     skips: tuple[str, ...] = ()
+    is_ours: bool = False
+    # The module and the flags that a user would convert a {model} into a {directory} with.
+    command: tuple[str, ...] = ()
 
 
 def _export(model: str, directory: str, **options: Any) -> None:
+    import transformers
+
     import t5_export
 
-    t5_export.export(
-        model, directory, max_input_length=MAX_INPUT_LENGTH, max_decode_length=MAX_DECODE_LENGTH, **options
-    )
+    if transformers.GenerationConfig.from_pretrained(model).num_beams == 1:  # Or it has settings of its own.
+        options |= {"max_input_length": MAX_INPUT_LENGTH, "max_decode_length": MAX_DECODE_LENGTH}
+    t5_export.export(model, directory, **options)
 
 
 def _load_export(directory: str, threads: int) -> Answer:
     import t5_export
 
     loaded = t5_export.load(directory, threads=threads)
-    return lambda texts, beams: loaded.predict(texts, beam_size=beams) if beams > 1 else loaded.predict(texts)
+    return lambda texts, beams: (
+        loaded.predict(texts) if beams in (1, None) else loaded.predict(texts, beam_size=beams)
+    )
 
 
 def _save_tokenizer(model: str, directory: str) -> None:
     import transformers
 
     transformers.AutoTokenizer.from_pretrained(model).save_pretrained(directory)
+    transformers.GenerationConfig.from_pretrained(model).save_pretrained(directory)
 
 
 def _convert_to_ctranslate2(model: str, directory: str, quantization: str) -> None:
@@ -59,7 +69,6 @@ def _load_ctranslate2(directory: str, threads: int) -> Answer:
     import tokenizers
 
     tokenizer = tokenizers.Tokenizer.from_file(os.path.join(directory, "tokenizer.json"))
-    tokenizer.enable_truncation(MAX_INPUT_LENGTH)
 
     @functools.cache
     def translator(is_file: bool) -> Any:
@@ -67,12 +76,13 @@ def _load_ctranslate2(directory: str, threads: int) -> Answer:
         within, between = (1, threads) if is_file else (threads, 1)
         return ctranslate2.Translator(directory, intra_threads=within, inter_threads=between)
 
-    def answer(texts: list[str], beams: int) -> list[str]:
+    def answer(texts: list[str], beams: int | None) -> list[str]:
+        tokenizer.enable_truncation(MAX_INPUT_LENGTH if beams else _OWN_INPUT_LENGTH)
+        settings = {"beam_size": beams, "max_decoding_length": MAX_DECODE_LENGTH}
         results = translator(len(texts) > BATCH_SIZE).translate_batch(
             [tokenizer.encode(text).tokens for text in texts],
-            beam_size=beams,
-            max_decoding_length=MAX_DECODE_LENGTH,
             max_batch_size=_FILE_BATCH_SIZE,
+            **(settings if beams else _own_ctranslate2_settings(directory)),
         )
         return [
             tokenizer.decode([tokenizer.token_to_id(piece) or 0 for piece in r.hypotheses[0]])
@@ -80,6 +90,19 @@ def _load_ctranslate2(directory: str, threads: int) -> Answer:
         ]
 
     return answer
+
+
+def _own_ctranslate2_settings(directory: str) -> dict[str, Any]:
+    with open(os.path.join(directory, "generation_config.json"), encoding="utf-8") as text:
+        own = json.load(text)
+    return {
+        "beam_size": own["num_beams"],
+        "length_penalty": own["length_penalty"],
+        "no_repeat_ngram_size": own["no_repeat_ngram_size"],
+        # transformers counts the start token.
+        "min_decoding_length": own["min_length"] - 1,
+        "max_decoding_length": own["max_length"] - 1,
+    }
 
 
 def _model_class(library: str) -> Any:
@@ -113,16 +136,18 @@ def _load_pretrained(directory: str, threads: int, library: str) -> Answer:
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(directory)
 
-    def answer(texts: list[str], beams: int) -> list[str]:
+    def answer(texts: list[str], beams: int | None) -> list[str]:
+        longest = MAX_INPUT_LENGTH if beams else _OWN_INPUT_LENGTH
+        settings = (
+            {"num_beams": beams, "do_sample": False, "max_new_tokens": MAX_DECODE_LENGTH} if beams else {}
+        )
         answers: dict[str, str] = {}
         ordered = sorted(texts, key=len)
         # It keeps finished rows to the end, so smaller batches serve it better.
         for start in range(0, len(texts), _FILE_BATCH_SIZE // 2):
             batch = ordered[start : start + _FILE_BATCH_SIZE // 2]
-            inputs = tokenizer(
-                batch, return_tensors="pt", padding=True, truncation=True, max_length=MAX_INPUT_LENGTH
-            )
-            ids = model.generate(**inputs, num_beams=beams, do_sample=False, max_new_tokens=MAX_DECODE_LENGTH)
+            inputs = tokenizer(batch, return_tensors="pt", padding=True, truncation=True, max_length=longest)
+            ids = model.generate(**inputs, **settings)
             outputs = tokenizer.batch_decode(
                 ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
             )
@@ -173,14 +198,17 @@ def _load_upstream(directory: str, threads: int) -> Answer:
 
 
 def _ours(**options: Any) -> Contender:
-    return Contender(functools.partial(_export, **options), _load_export)
+    flags = (f"--{name}={value}" for name, value in options.items())
+    command = ("t5_export.main", *flags, "--model_dir={model}", "--export_dir={directory}")
+    return Contender(functools.partial(_export, **options), _load_export, is_ours=True, command=command)
 
 
 def _ctranslate2(quantization: str, on_one_thread: bool = False) -> Contender:
     convert = functools.partial(_convert_to_ctranslate2, quantization=quantization)
     if on_one_thread:  # Where waking a thread is slow, as in some virtual machines, this is its best.
         return Contender(convert, lambda directory, _: _load_ctranslate2(directory, 1), skips=("file",))
-    return Contender(convert, _load_ctranslate2)
+    flags = (f"--quantization={quantization}", "--model={model}", "--output_dir={directory}")
+    return Contender(convert, _load_ctranslate2, command=("ctranslate2.converters.transformers", *flags))
 
 
 def _pretrained(library: str) -> Contender:
@@ -201,5 +229,5 @@ CONTENDERS = {
     "ctranslate2-float32-1-thread": _ctranslate2("float32", on_one_thread=True),
     "optimum": _pretrained("optimum"),
     "transformers": _pretrained("transformers"),
-    "mtf-model-export": Contender(_export_upstream, _load_upstream, skips=("beam", "file")),
+    "mtf-model-export": Contender(_export_upstream, _load_upstream, skips=("beam", "file", "load")),
 }

@@ -6,17 +6,17 @@ import itertools
 from t5_export.quantization import calibration_text
 from t5_export.system import text_lines
 from t5_export.verification import prompts
+from tools.benchmarking.contenders import BATCH_SIZE
 
-TRANSLATE = "translate English to German: "
-MAX_INPUT_LENGTH, MAX_DECODE_LENGTH = 512, 128
-BATCH_SIZE = 16
+TRANSLATE, SUMMARIZE = "translate English to German: ", "summarize: "
 _DOCUMENT_LINES = 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
     requests: list[list[str]]
-    beam_size: int = 1
+    beam_size: int | None = 1  # None is the checkpoint's own settings.
+    job: str = "in_turn"  # A method of `worker.Jobs`.
 
 
 def read_lines(path: str) -> list[str]:
@@ -32,16 +32,24 @@ def build(text_file: str | None, document_ids: str | None) -> dict[str, Workload
         lines = [text.partition(": ")[2] for text, _ in pairs if text.startswith("translate")]
     ids = read_lines(document_ids) if document_ids else [str(n // _DOCUMENT_LINES) for n in range(len(lines))]
     groups = itertools.groupby(zip(ids, lines, strict=True), key=lambda pair: pair[0])
-    documents = ["summarize: " + " ".join(line for _, line in group) for _, group in groups]
+    documents = [" ".join(line for _, line in group) for _, group in groups]
     sentences = [TRANSLATE + line for line in lines if line.strip()]
     short = [[sentence] for sentence in _spread(sentences, 8)]
     mixed = _spread(sentences, 2 * BATCH_SIZE)
+    long = [[SUMMARIZE + document] for document in _spread(documents, 4)]
     return {
         "short": Workload(short),
-        "long": Workload([[document] for document in _spread(documents, 4)]),
+        "long": Workload(long),
         "batch": Workload([mixed[:BATCH_SIZE], mixed[BATCH_SIZE:]]),
         "beam": Workload(short, beam_size=4),
         "file": Workload([_spread(sentences, 512)]),
+        "load": Workload([[sentence] for sentence in _spread(sentences, 192)], job="from_many_clients"),
+        "summary": Workload([[document] for document in _spread(documents, 3)], beam_size=None),
+        "rank": Workload(long, job="rank"),
+        "score": Workload(long, job="score"),
+        "alone": Workload(short, job="served_alone"),
+        "beside": Workload(short, job="served_beside_a_heavy_request"),
+        "after": Workload(short, job="served_after_a_heavy_request"),
     }
 
 

@@ -1,6 +1,5 @@
 """An export's graphs, loaded: one set that splits each op among the cores, and one for a core each."""
 
-import contextlib
 import os
 import threading
 from collections.abc import Sequence
@@ -52,8 +51,12 @@ class Engine:
         )
         self._lock = threading.Lock()
 
+    @property
+    def most_lanes(self) -> int:
+        return self.cores if self._may_copy else 1
+
     def lanes_for(self, slots: int) -> int:
-        return self.cores if self._may_copy and slots >= _SLOTS_FOR_A_LANE * self.cores else 1
+        return self.most_lanes if slots >= _SLOTS_FOR_A_LANE * self.cores else 1
 
     def new_cache(self) -> Cache:
         return Cache(self.config)
@@ -81,9 +84,10 @@ class Engine:
         if self._apart is None:
             with self._lock:
                 if self._apart is None and self._may_copy:
-                    self._may_copy = False
-                    with contextlib.suppress(OSError):  # The export may have been deleted or replaced.
-                        self._apart, self._may_copy = self._open(1), True
+                    try:
+                        self._apart = self._open(1)
+                    except OSError:  # The export has been deleted or replaced.
+                        self._may_copy = False
         return self._apart or self._together
 
     def _open(self, threads: int) -> _Sessions:

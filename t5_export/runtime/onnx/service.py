@@ -23,7 +23,7 @@ from .tasks import Task
 
 _SLOTS = 32
 _BATCH_BYTES = 2**29
-# One ordinary and one heavy batch for each core may together take a half of the memory.
+# For one batch on each lane. A lane has more only while heavy and light requests meet.
 _SHARE_OF_MEMORY = 1 / 4
 
 _services: "weakref.WeakSet[OnnxService]" = weakref.WeakSet()
@@ -40,7 +40,7 @@ class OnnxService(Service):
         slots: int | None = None,
     ) -> None:
         """`slots` is how many decoder rows may share a step."""
-        self._config = config = Config.load(directory)
+        config = Config.load(directory)
         self.policy, self.signatures = config.policy, config.signatures()
         self._slots, cores = slots or _SLOTS, threads or machine.usable_cores()
         self._load_engine = functools.partial(Engine, os.path.abspath(directory), config, cores, providers)
@@ -87,12 +87,8 @@ class OnnxService(Service):
         self._scheduler = None
 
     def _start(self) -> Engine:
-        engine, config = self._load_engine(), self._config
-        share = machine.usable_memory() * _SHARE_OF_MEMORY / engine.cores
-        token_bytes = 4 * 2 * max(config.decoder_layers, 1) * config.num_heads * config.head_size
-        limits = Limits(
-            self._slots, int(min(max(_BATCH_BYTES, 4 * engine.weights.size), share)) // token_bytes
-        )
+        engine = self._load_engine()
+        limits = Limits(self._slots, _batch_tokens(engine))
         self._scheduler = Scheduler(functools.partial(Batch, engine, limits), engine.lanes_for)
         return engine
 
@@ -111,6 +107,13 @@ class OnnxService(Service):
                 future.set_exception(failure)
             else:
                 future.set_result(reply)
+
+
+def _batch_tokens(engine: Engine) -> int:
+    """How many tokens one batch may cache."""
+    config, share = engine.config, machine.usable_memory() * _SHARE_OF_MEMORY / engine.most_lanes
+    token_bytes = 4 * 2 * max(config.decoder_layers, 1) * config.num_heads * config.head_size
+    return int(min(max(_BATCH_BYTES, 4 * engine.weights.size), share)) // token_bytes
 
 
 def _texts(name: str, values: Any) -> list[Text]:

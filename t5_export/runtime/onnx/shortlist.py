@@ -85,7 +85,7 @@ class Estimated(Shortlist):
         return self._best_of(np.append(_largest(estimates, _WIDENING * self._count), token), centred), False
 
     def _best_of(self, tokens: np.ndarray, centred: np.ndarray) -> int:
-        logits = self._table.take(tokens, axis=0).astype(np.float32) @ centred * self._scales[tokens]
+        logits = np.einsum("ij,j->i", self._table.take(tokens, axis=0), centred) * self._scales[tokens]
         return int(tokens[logits.argmax()])
 
 
