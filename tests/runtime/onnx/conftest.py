@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+import t5_export
 from t5_export.runtime.onnx.service import OnnxService
 from t5_export.runtime.service import Activity
+from tests.fixtures.workers import no_workers
 
 
 def without_step_graph(version, directory):
@@ -27,9 +29,6 @@ def wait_until_idle(service):
 
 @pytest.fixture(scope="module")
 def tiny_export(checkpoint, tmp_path_factory):
-    import t5_export
-    from tests.fixtures.exports import no_workers
-
     with no_workers():
         return t5_export.export(
             checkpoint, tmp_path_factory.mktemp("onnx"), target="onnx", max_decode_length=16

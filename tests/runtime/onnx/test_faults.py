@@ -17,6 +17,7 @@ from t5_export.runtime.onnx import machine
 from t5_export.runtime.onnx.tasks import NotANumber
 from tests.builders import families, huggingface
 from tests.builders.huggingface import PROMPTS
+from tests.fixtures.workers import no_workers
 from tests.runtime.onnx.conftest import without_step_graph
 
 
@@ -116,8 +117,6 @@ def test_one_long_target_among_many_short_ones_is_refused_or_split(tiny_export):
 
 @pytest.fixture(scope="module")
 def for_long_inputs(checkpoint, tmp_path_factory):
-    from tests.fixtures.exports import no_workers
-
     with no_workers():
         return t5_export.export(
             checkpoint, tmp_path_factory.mktemp("long"), target="onnx", max_input_length=8192
@@ -139,7 +138,8 @@ def test_attention_in_blocks_works_with_absolute_positions(tmp_path, in_process)
 def test_a_row_of_8000_tokens_fits_in_a_small_memory(for_long_inputs):
     code = """
 import re, sys, t5_export
-assert t5_export.load(sys.argv[1]).generate(["the lazy dog " * 4000], max_decode_length=2)[0]["input_tokens"] > 8000
+[row] = t5_export.load(sys.argv[1]).generate(["the lazy dog " * 4000], max_decode_length=2)
+assert row["input_tokens"] > 8000
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
     if not os.path.exists("/proc/self/status"):
