@@ -58,7 +58,7 @@ class Batch:
     def _has_room_for(self, task: Task) -> bool:
         arrivals, tasks = [*self._arrivals, task], [*self._seats, *self._arrivals, task]
         slots = sum(other.slots for other in tasks)
-        if slots > self._limits.slots or not self._stepper.can_join(task, self._arrivals, bool(self._seats)):
+        if slots > self._limits.slots or not self._stepper.can_join(task, tasks[:-1]):
             return False
         if (
             len(arrivals) > 1

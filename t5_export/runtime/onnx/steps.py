@@ -26,7 +26,7 @@ class Stepper(abc.ABC):
         self._session, self._head = session, head
         self._binding: Binding | None = None
 
-    def can_join(self, task: Task, arrivals: Sequence[Task], is_running: bool) -> bool:
+    def can_join(self, task: Task, others: Sequence[Task]) -> bool:
         return True
 
     def takes_guesses(self, slots: int) -> bool:
@@ -131,8 +131,9 @@ def _layout(fed: Mapping[Task, list[Ids]], seats: Mapping[Task, Seat]) -> dict[s
 class UniformStepper(Stepper):
     """For `decoder.onnx`, whose rows are all alike. Tasks leave at any step, but join only at first."""
 
-    def can_join(self, task: Task, arrivals: Sequence[Task], is_running: bool) -> bool:
-        return not is_running and task.kind is not Kind.FORCING and task.slots == arrivals[0].slots
+    def can_join(self, task: Task, others: Sequence[Task]) -> bool:
+        is_like_them = task.slots == others[0].slots and not any(other.cached for other in others)
+        return is_like_them and task.kind is not Kind.FORCING
 
     def takes_guesses(self, slots: int) -> bool:
         return slots == 1
