@@ -10,7 +10,7 @@ import pytest
 import t5_export
 from t5_export.cli import export, gin_job
 from tests import public_surface
-from tests.runtime.server.test_serve import call, serving
+from tests.runtime.server.harness import serving
 
 RELEASED = json.loads((Path(public_surface.__file__).parent / "data" / "surface_1.json").read_text())
 CONFIGURABLES = [name for name in RELEASED["callables"] if name[0].isupper()]
@@ -146,9 +146,9 @@ def test_the_documented_graphs_keep_their_inputs_and_outputs(exports):
 
 def test_the_server_keeps_its_routes(exports):
     models = ["/v1/models/t5", "/v1/models/t5/versions/1"]
-    with serving(exports["onnx"].path, "--port=0") as (_, address):
+    with serving(exports["onnx"].path, "--port=0") as server:
         for path in ["/health", *models, *(f"{model}/metadata" for model in models)]:
-            assert call(address, path)[0] == 200, path
+            assert server.call(path)[0] == 200, path
         for path in ["/predict", *(f"{model}:predict" for model in models)]:
-            assert "outputs" in call(address, path, {"instances": ["a"]})[1]["predictions"][0]
-            assert "outputs" in call(address, path, {"inputs": ["a"]})[1]["outputs"]
+            assert "outputs" in server.call(path, {"instances": ["a"]})[1]["predictions"][0]
+            assert "outputs" in server.call(path, {"inputs": ["a"]})[1]["outputs"]

@@ -55,7 +55,13 @@ def test_one_layer_imports_the_training_libraries(package):
 
 def test_the_runtime_needs_only_what_its_requirements_name():
     packages = {name.partition(".")[0] for layer, name in imports_by_layer() if layer == "runtime"}
-    assert packages - sys.stdlib_module_names == {"aiohttp", "numpy", "onnxruntime", "sentencepiece"}
+    assert packages - sys.stdlib_module_names == {
+        "aiohttp",
+        "numpy",
+        "onnxruntime",
+        "prometheus_client",
+        "sentencepiece",
+    }
 
 
 def test_the_numpy_pass_shares_no_code_with_the_graphs():

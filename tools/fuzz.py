@@ -6,16 +6,20 @@ python tools/fuzz.py --cases=100000 --seed=1
 import argparse
 import contextlib
 import io
+import json
 import random
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from t5_export.bulk import tables
 from t5_export.errors import InputError
 from t5_export.models import decoding
 from t5_export.runtime.interface import Signature, TensorSpec
 from t5_export.runtime.options import OptionError, Policy
-from t5_export.runtime.server import rest
+from t5_export.runtime.server import openai_requests, rest, stop_sequences, tgi
+from t5_export.runtime.server.errors import BadRequest
+from t5_export.runtime.server.generation import Task
 from t5_export.sources.formats import gin_syntax
 from t5_export.sources.mesh import bindings as mesh_bindings
 from t5_export.sources.mesh import operative_config
@@ -53,6 +57,24 @@ _SPLICES = [
     ),
     *(b"9" * 5000, b"[" * 2000, b"{[1]: 2}", b"%length", b"'''"),
 ]
+_JSON_VALUES: list[Any] = [
+    *(None, True, False, 0, 1, -1, 0.5, 2.0, 129, 2**64, 10**400, 1e-300, float("nan"), float("inf")),
+    *(
+        "",
+        "a",
+        "1",
+        "a,b=1",
+        "\ud800",
+        [],
+        [[]],
+        [1],
+        [None],
+        ["a"] * 5,
+        {},
+        {"type": None},
+        {"role": "user"},
+    ),
+]
 _TEXTS = TensorSpec("string", (None,))
 _SIGNATURES = {
     "serving_default": Signature({"inputs": _TEXTS}, {}),
@@ -88,9 +110,57 @@ def _read_table(content: bytes) -> None:
 
 
 def _read_request(content: bytes) -> None:
-    with contextlib.suppress(rest.BadRequest):
+    with contextlib.suppress(BadRequest):
         request = rest.parse_request(content, _SIGNATURES)
         assert all(isinstance(text, bytes) for text in request.inputs.get("inputs", ()))
+
+
+def _check_task(task: Task) -> None:
+    """What a parser lets through must be sound for the model."""
+    assert task.prompts and all(prompt.encode() is not None for prompt in task.prompts)
+    assert all(task.stops) and task.copies >= 1
+    options = Policy().options(task.decoding.for_copy(task.copies - 1))
+    assert options.n_best == 1 and (options.temperature > 0) == task.decoding.samples
+
+
+def _read_tgi_request(content: bytes) -> None:
+    with contextlib.suppress(BadRequest):
+        tgi.parse_request(content, policy=None)  # As for a stranger's model, whose limits are not known.
+        _check_task(tgi.parse_request(content, Policy()).task)
+
+
+def _read_completion_request(content: bytes) -> None:
+    with contextlib.suppress(BadRequest):
+        request = openai_requests.parse_completion(content, Policy())
+        _check_task(request.task)
+        assert 1 <= request.choices <= request.task.copies
+
+
+def _read_chat_request(content: bytes) -> None:
+    with contextlib.suppress(BadRequest):
+        _check_task(openai_requests.parse_chat(content, Policy()).task)
+
+
+def _read_embedding_request(content: bytes) -> None:
+    with contextlib.suppress(BadRequest):
+        texts = openai_requests.parse_embedding(content).texts
+        assert texts and all(text.encode() is not None for text in texts)
+
+
+def _cut_at_stop_sequences(content: bytes) -> None:
+    """The text comes in the pieces between its commas, and the stop sequences follow it after bars."""
+    written, *stops = content.decode(errors="replace").split("|")
+    pieces, stops = written.split(","), [stop[: stop_sequences.MAX_STOP_LENGTH] for stop in stops[:4] if stop]
+    text = "".join(pieces)
+    end = next((end for end in range(len(text) + 1) if text.endswith(tuple(stops), 0, end)), None)
+    kept = text[:end]
+    dropped = min((kept.removesuffix(stop) for stop in stops), key=len, default=kept)
+    for keeps_stop, expected in ((True, kept), (False, dropped)):
+        cutter = stop_sequences.StopFilter(stops, keeps_stop)
+        shown = "".join(cutter.feed(piece) for piece in pieces if not cutter.has_stopped)
+        assert cutter.has_stopped == (end is not None)
+        assert shown == expected if cutter.has_stopped else text.startswith(shown)
+        assert stop_sequences.until_stop(text, stops, keeps_stop) == (expected, cutter.has_stopped)
 
 
 def _read_options(content: bytes) -> None:
@@ -115,6 +185,36 @@ PARSERS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
             b'{"signature_name": "tokens", "inputs": {"tokens": [["a", "b"]], "sequence_len": [2]}}',
         ],
     ),
+    "tgi_request": (
+        _read_tgi_request,
+        [
+            b'{"inputs": "a", "stream": true, "parameters": {"max_new_tokens": 9, "stop": ["."]}}',
+            b'{"inputs": "a", "parameters": {"do_sample": true, "top_p": 0.5, "seed": 7, "best_of": 2}}',
+            b'{"inputs": "a", "parameters": {"num_beams": 2, "early_stopping": "never", "watermark": false}}',
+        ],
+    ),
+    "completion_request": (
+        _read_completion_request,
+        [
+            b'{"prompt": ["a", "b"], "max_tokens": 9, "temperature": 0.5, "n": 2, "best_of": 3}',
+            b'{"prompt": "a", "stream": true, "stream_options": {"include_usage": true}, "stop": "."}',
+        ],
+    ),
+    "chat_request": (
+        _read_chat_request,
+        [
+            b'{"messages": [{"role": "system", "content": "a"}], "max_completion_tokens": 9, "tools": []}',
+            b'{"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}], "top_k": 2}',
+        ],
+    ),
+    "embedding_request": (
+        _read_embedding_request,
+        [b'{"model": "t5", "input": ["a", "b"], "encoding_format": "base64", "dimensions": 8}'],
+    ),
+    "stop_sequences": (
+        _cut_at_stop_sequences,
+        [b"a,ab,,a,bab,c d,e|abc|bc d|ababe", b"x,xx,xy,z|xxz|xyz|yz"],
+    ),
     "options": (
         _read_options,
         [b"beam_size=4, n_best=2,early_stopping=never", b"temperature=.7,top_p=9e-1,seed=3"],
@@ -122,7 +222,18 @@ PARSERS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
 }
 
 
+def _with_another_value(value: Any, chooser: random.Random) -> Any:
+    """Sound JSON of the wrong shape gets past the syntax check, where most changes of bytes end."""
+    if not isinstance(value, dict | list) or not value or chooser.random() < 0.1:
+        return chooser.choice(_JSON_VALUES)
+    place: Any = chooser.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    value[place] = _with_another_value(value[place], chooser)
+    return value
+
+
 def _mutated(content: bytes, chooser: random.Random) -> bytes:
+    if content.startswith(b'{"') and chooser.random() < 0.5:
+        return json.dumps(_with_another_value(json.loads(content), chooser)).encode()
     for _ in range(chooser.choice((1, 1, 2, 4))):
         start, other = (chooser.randrange(len(content) + 1) for _ in range(2))
         splice = chooser.choice(

@@ -2,16 +2,17 @@
 
 import os
 
+from t5_export.runtime import versions
 from t5_export.system import files
 from t5_export.tf_files import names
 
-MANIFEST = "t5_export.json"
+MANIFEST = versions.MANIFEST
 SAVED_MODEL_MANIFEST = f"{names.EXTRA_ASSETS}/{MANIFEST}"
 ELMO_MIX = f"{names.EXTRA_ASSETS}/elmo_mix.json"
 RUNTIME_PACKAGE = "t5_runtime"
-REQUIREMENTS = "requirements.txt"
-DOCKERFILE = "Dockerfile"
-DOCKERIGNORE = ".dockerignore"
+REQUIREMENTS = versions.REQUIREMENTS
+DOCKERFILE = versions.DOCKERFILE
+DOCKERIGNORE = versions.DOCKERIGNORE
 TRITON_CONFIG = "config.pbtxt"
 TRITON_BACKEND = "model.py"
 # A version is taken for whole once one of these is there, so on an object store they go last.

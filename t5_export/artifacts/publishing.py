@@ -14,6 +14,7 @@ import filelock
 
 from t5_export.artifacts import layout
 from t5_export.errors import InputError
+from t5_export.runtime.versions import numbered
 from t5_export.system import files, progress
 
 _STAGING_PREFIX = ".t5_export-staging-"
@@ -24,9 +25,7 @@ _SERVER_PATIENCE_SECONDS = 300  # TensorFlow Serving tries a version six times, 
 
 def versions(directory: str) -> list[str]:
     """The numeric directories below `directory`, oldest first."""
-    names = files.list_dir(directory) if files.is_dir(directory) else []
-    numeric = sorted((name for name in names if name.isascii() and name.isdigit()), key=int)
-    return [os.path.join(directory, name) for name in numeric]
+    return numbered(directory, files)
 
 
 class Destination:

@@ -1,13 +1,18 @@
-"""Runs concurrent requests as one batch, and gives each the reply that it would have had alone."""
+"""A Service around a model that only runs whole batches, such as a SavedModel."""
 
-import asyncio
+import concurrent.futures
+import contextlib
 import dataclasses
-from collections.abc import Hashable
+import threading
+import time
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 
-from ..interface import Arrays, LoadedExport, Signature
-from ..options import NO_SCORE
+from ..interface import Arrays, LoadedExport, Signature, check_request
+from ..options import NO_SCORE, Policy
+from ..service import Activity, DeadlineExceeded, Listener, Reply, Service, Usage
 
 
 @dataclasses.dataclass(eq=False)
@@ -16,37 +21,93 @@ class _Job:
     inputs: Arrays
     rows: int
     group: Hashable | None  # Jobs of one group may share a batch; None runs alone.
-    reply: asyncio.Future[Arrays]
+    deadline: float | None
+    reply: "concurrent.futures.Future[Reply]"
+
+    def fail(self, error: Exception) -> None:
+        with contextlib.suppress(concurrent.futures.InvalidStateError):  # It was cancelled.
+            self.reply.set_exception(error)
 
 
-class Batcher:
-    """A batch is whatever came in while the last one ran, so a lone request never waits for company."""
+class BatchingService(Service):
+    """A batch is whatever came in while the last one ran, so a lone request never waits for company.
 
-    def __init__(self, model: LoadedExport, max_rows: int) -> None:
-        self._model = model
+    Each request gets the reply that it would have had alone. A batch that has begun runs to its end, and
+    listeners hear nothing, since the model gives no tokens.
+    """
+
+    def __init__(self, model: LoadedExport, max_rows: int, policy: Policy | None = None) -> None:
+        self.signatures = model.signatures
+        self.policy = policy
         self._max_rows = max_rows
+        self._changed = threading.Condition()
         self._waiting: list[_Job] = []
-        self._worker: asyncio.Task[None] | None = None
+        self._running: list[_Job] = []
+        self._running_since = 0.0
+        self._is_closed = False
+        # Only the thread holds the model, which is therefore freed when the thread ends.
+        self._worker = threading.Thread(target=self._work, args=(model,), name="batches", daemon=True)
+        self._worker.start()
 
-    async def run(self, signature: str, inputs: Arrays) -> Arrays:
-        leading = {value.shape[:1] for value in inputs.values()}
+    def submit(
+        self,
+        signature: str,
+        inputs: Mapping[str, Any],
+        *,
+        deadline: float | None = None,
+        listener: Listener | None = None,
+    ) -> "concurrent.futures.Future[Reply]":
+        check_request(self.signatures, signature, inputs)
+        specs = self.signatures[signature].inputs
+        arrays = {
+            name: np.asarray(value, object if specs[name].dtype == "string" else None)
+            for name, value in inputs.items()
+        }
+        leading = {value.shape[:1] for value in arrays.values()}
         rows = sum(leading.pop()) if len(leading) == 1 else 0
         group = None
-        if rows and _can_merge(signature, self._model.signatures[signature]):
-            group = (signature, *(value.shape[1:] for _, value in sorted(inputs.items())))
-        job = _Job(signature, inputs, rows, group, asyncio.get_running_loop().create_future())
-        self._waiting.append(job)
-        if self._worker is None or self._worker.done():
-            self._worker = asyncio.create_task(self._work())
-        try:
-            return await job.reply
-        finally:
-            if job in self._waiting:  # Its client has gone.
-                self._waiting.remove(job)
+        if rows and _can_merge(signature, self.signatures[signature]):
+            group = (signature, *(value.shape[1:] for _, value in sorted(arrays.items())))
+        job = _Job(signature, arrays, rows, group, deadline, concurrent.futures.Future())
+        job.reply.add_done_callback(self._drop_finished)
+        with self._changed:
+            if self._is_closed:
+                raise RuntimeError("the model has been closed")
+            self._waiting.append(job)
+            self._changed.notify()
+        return job.reply
 
-    async def _work(self) -> None:
-        while self._waiting:
-            await self._answer(self._take_batch())
+    def activity(self) -> Activity:
+        with self._changed:
+            return Activity(
+                waiting_rows=sum(job.rows for job in self._waiting),
+                slots_in_use=sum(job.rows for job in self._running),
+                stalled_seconds=time.monotonic() - self._running_since if self._running else 0.0,
+            )
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            left = [*self._waiting, *self._running]
+            self._changed.notify()
+        for job in left:
+            job.reply.cancel()
+        self._worker.join()
+
+    def _drop_finished(self, reply: "concurrent.futures.Future[Reply]") -> None:
+        if reply.cancelled():
+            with self._changed:
+                self._waiting = [job for job in self._waiting if job.reply is not reply]
+
+    def _work(self, model: LoadedExport) -> None:
+        while True:
+            with self._changed:
+                self._running = []
+                self._changed.wait_for(lambda: self._waiting or self._is_closed)
+                if self._is_closed:
+                    return
+                self._running, self._running_since = self._take_batch(), time.monotonic()
+            self._answer(model, self._running)
 
     def _take_batch(self) -> list[_Job]:
         first, *others = self._waiting
@@ -58,41 +119,65 @@ class Batcher:
         self._waiting = [job for job in others if job not in batch]
         return batch
 
-    async def _answer(self, batch: list[_Job]) -> None:
+    def _answer(self, model: LoadedExport, batch: list[_Job]) -> None:
+        for job in batch:
+            if job.deadline is not None and job.deadline <= time.monotonic():
+                job.fail(DeadlineExceeded("the deadline passed while the request waited"))
+        if not (batch := [job for job in batch if not job.reply.done()]):
+            return
         try:
-            replies = await asyncio.to_thread(self._run_together, batch)
+            outputs = _run_together(model, batch)
+            replies = [Reply(own, self._usage(job, own)) for job, own in zip(batch, outputs, strict=True)]
         except Exception as error:
-            if len(batch) > 1:
+            if len(batch) == 1:
+                batch[0].fail(error)
+            else:
                 # Halving finds the request at fault and still answers its batch-mates in batches.
-                await self._answer(batch[: len(batch) // 2])
-                await self._answer(batch[len(batch) // 2 :])
-            elif not batch[0].reply.done():
-                batch[0].reply.set_exception(error)
+                self._answer(model, batch[: len(batch) // 2])
+                self._answer(model, batch[len(batch) // 2 :])
             return
         for job, reply in zip(batch, replies, strict=True):
-            if not job.reply.done():
+            with contextlib.suppress(concurrent.futures.InvalidStateError):
                 job.reply.set_result(reply)
 
-    def _run_together(self, batch: list[_Job]) -> list[Arrays]:
-        signature = batch[0].signature
-        if len(batch) == 1:
-            return [self._model.run(signature, batch[0].inputs)]
-        merged = {name: np.concatenate([job.inputs[name] for job in batch]) for name in batch[0].inputs}
-        outputs = self._model.run(signature, merged)
-        ends = np.cumsum([job.rows for job in batch])
-        if any(value.shape[:1] != (ends[-1],) for value in outputs.values()):
-            raise ValueError(f"{signature} does not give one row for each row that it takes")
-        replies = [
-            {name: value[end - job.rows : end] for name, value in outputs.items()}
-            for job, end in zip(batch, ends, strict=True)
-        ]
-        if _is_n_best(signature, self._model.signatures[signature]):
-            return [_without_empty_slots(reply) for reply in replies]
-        return replies
+    def _usage(self, job: _Job, outputs: Arrays) -> tuple[Usage, ...]:
+        if self.policy is None or not {"input_tokens", "output_tokens", "truncated"} <= outputs.keys():
+            return ()
+        read, written = outputs["input_tokens"].tolist(), outputs["output_tokens"].tolist()
+        if "finished" in outputs:
+            hit_limit = (~outputs["finished"]).tolist()
+        else:  # Format 1 does not say.
+            texts = (x.decode(errors="replace") if isinstance(x, bytes) else x for x in job.inputs["options"])
+            limits = (self.policy.options(text).max_decode_length for text in texts)
+            hit_limit = [count >= limit for count, limit in zip(written, limits, strict=True)]
+        return tuple(
+            Usage(read[row], written[row], was_cut=bool(outputs["truncated"][row]), hit_limit=hit_limit[row])
+            for row in range(job.rows)
+        )
 
 
-def _is_n_best(name: str, signature: Signature) -> bool:
-    return name == "generate" and "options" in signature.inputs and "scores" in signature.outputs
+def _run_together(model: LoadedExport, batch: list[_Job]) -> list[Arrays]:
+    signature = batch[0].signature
+    if len(batch) == 1:
+        return [model.run(signature, batch[0].inputs)]
+    merged = {name: np.concatenate([job.inputs[name] for job in batch]) for name in batch[0].inputs}
+    outputs = model.run(signature, merged)
+    ends = np.cumsum([job.rows for job in batch])
+    if any(value.shape[:1] != (ends[-1],) for value in outputs.values()):
+        raise ValueError(f"{signature} does not give one row for each row that it takes")
+    replies = [
+        {name: value[end - job.rows : end] for name, value in outputs.items()}
+        for job, end in zip(batch, ends, strict=True)
+    ]
+    if _has_empty_slots(signature, model.signatures[signature]):
+        return [_without_empty_slots(reply) for reply in replies]
+    return replies
+
+
+def _has_empty_slots(name: str, signature: Signature) -> bool:
+    is_generate = name == "generate" and "options" in signature.inputs
+    is_rank = name == "rank" and "choices" in signature.inputs
+    return (is_generate or is_rank) and "scores" in signature.outputs
 
 
 def _can_merge(name: str, signature: Signature) -> bool:
@@ -101,10 +186,10 @@ def _can_merge(name: str, signature: Signature) -> bool:
     if any(not spec.shape or spec.shape[0] is not None for spec in specs):
         return False
     is_padded = any(None in (spec.shape or ())[1:] for spec in signature.outputs.values())
-    return not is_padded or _is_n_best(name, signature)
+    return not is_padded or _has_empty_slots(name, signature)
 
 
 def _without_empty_slots(reply: Arrays) -> Arrays:
     """Drops the slots that are there only because a neighbour asked for more results."""
-    width = max(1, int((reply["scores"] > NO_SCORE / 2).sum(axis=1).max()))
+    width = max(1, int((reply["scores"] != NO_SCORE).sum(axis=1).max()))
     return {name: value[:, :width] if value.ndim == 2 else value for name, value in reply.items()}

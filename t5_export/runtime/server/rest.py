@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from ..interface import Arrays, Signature, TensorSpec
-from ..options import MAX_ROWS, OPTION_NAMES, format_options
+from ..options import ALIASES, MAX_ROWS, OPTION_NAMES, OptionError, format_options
+from . import json_body
+from .errors import BadRequest, TooLarge
+from .json_body import quoted, type_name
 
-MAX_BODY_BYTES = 10 * 2**20  # Just above the most that Vertex AI forwards.
-MAX_NESTING = 32
 DEFAULT_SIGNATURE = "serving_default"
 
-_JSON_TYPES = {str: "text", bool: "true or false", int: "a number", float: "a number", list: "a list"}
+_KEYS = {"instances", "inputs", "signature_name", "parameters"}
+_PARAMETERS = {*OPTION_NAMES, *ALIASES, "do_sample"}
 # By NumPy's kind: the Python types of the JSON values that fit, and their name in a message.
 _ACCEPTED = {
     "b": ((bool,), "true or false"),
@@ -26,33 +28,26 @@ _ACCEPTED = {
 _PROTO_DTYPES = {"float16": "HALF", "float32": "FLOAT", "float64": "DOUBLE"}
 
 
-class BadRequest(ValueError):
-    status = 400
-
-
-class TooLarge(BadRequest):
-    status = 413
-
-
 @dataclasses.dataclass(frozen=True)
 class Request:
     signature: str
     inputs: Arrays  # Text is an object array of bytes.
     by_row: bool  # It came as "instances", so the reply is "predictions".
+    unknown_keys: tuple[str, ...] = ()  # Ignored, as TensorFlow Serving ignores them.
 
 
 def parse_request(body: bytes, signatures: Mapping[str, Signature]) -> Request:
     """Whatever the bytes, this returns tensors that fit the signature or raises BadRequest."""
-    fields = _load_json(body)
+    fields = json_body.load(body)
     if ("instances" in fields) == ("inputs" in fields):
         raise BadRequest('the request needs either "instances" (rows) or "inputs" (columns), and not both')
     name = fields.get("signature_name", "")
     if not isinstance(name, str):
-        raise BadRequest(f'"signature_name" must be text, not {_json_type(name)}')
+        raise BadRequest(f'"signature_name" must be text, not {type_name(name)}')
     options = _options(fields.get("parameters"))
     name = name or ("generate" if options else DEFAULT_SIGNATURE)
     if name not in signatures:
-        raise BadRequest(f"signature {_quoted(name)} not found: there are {', '.join(signatures)}")
+        raise BadRequest(f"signature {quoted(name)} not found: there are {', '.join(signatures)}")
     specs = dict(signatures[name].inputs)
     if options and (specs.pop("options", None) is None or not specs):
         raise BadRequest(f'{name} takes no options: leave out "parameters"')
@@ -61,7 +56,7 @@ def parse_request(body: bytes, signatures: Mapping[str, Signature]) -> Request:
     inputs = {tensor: _tensor(tensor, columns[tensor], spec) for tensor, spec in specs.items()}
     if options:
         inputs["options"] = np.full(next(iter(inputs.values())).shape[:1], options, dtype=object)
-    return Request(name, inputs, by_row)
+    return Request(name, inputs, by_row, tuple(fields.keys() - _KEYS))
 
 
 def format_reply(outputs: Arrays, by_row: bool) -> bytes:
@@ -103,42 +98,26 @@ def signature_metadata(signatures: Mapping[str, Signature]) -> dict[str, Any]:
     }
 
 
-def _load_json(body: bytes) -> dict[str, Any]:
-    too_deep = BadRequest(f"the JSON is nested deeper than the limit of {MAX_NESTING}")
-    try:
-        fields = json.loads(body)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise BadRequest(f"JSON parse error: {error}") from None
-    if not isinstance(fields, dict):
-        raise BadRequest(f"the request must be a JSON object, not {_json_type(fields)}")
-    level: list[Any] = [fields]
-    for _ in range(MAX_NESTING):
-        children = (item for outer in level for item in (outer.values() if type(outer) is dict else outer))
-        level = [item for item in children if isinstance(item, list | dict)]
-    if level:
-        raise too_deep
-    return fields
-
-
 def _options(parameters: Any) -> bytes:
     """Vertex AI's `predict` cannot name a signature, but it forwards "parameters"."""
     if parameters is None:
         return b""
     if not isinstance(parameters, dict):
-        raise BadRequest(f'"parameters" must be an object, not {_json_type(parameters)}')
+        raise BadRequest(f'"parameters" must be an object, not {type_name(parameters)}')
     for name, value in parameters.items():
-        if name not in OPTION_NAMES:
-            raise BadRequest(f"unknown parameter {_quoted(name)}: there are {', '.join(OPTION_NAMES)}")
+        if name not in _PARAMETERS:
+            raise BadRequest(f"unknown parameter {quoted(name)}: there are {', '.join(OPTION_NAMES)}")
         if not isinstance(value, int | float | str) or "," in str(value):
             raise BadRequest(f"parameter {name} must be one number")
-    return format_options(parameters).encode(errors="replace")
+    try:
+        return format_options(parameters).encode(errors="replace")
+    except OptionError as error:
+        raise BadRequest(str(error)) from None
 
 
 def _from_rows(instances: Any, specs: Mapping[str, TensorSpec]) -> dict[str, Any]:
     if not isinstance(instances, list):
-        raise BadRequest(f'"instances" must be a list, not {_json_type(instances)}')
+        raise BadRequest(f'"instances" must be a list, not {type_name(instances)}')
     if not instances:
         raise BadRequest('"instances" is empty')
     _limit_rows(len(instances))
@@ -149,12 +128,12 @@ def _from_rows(instances: Any, specs: Mapping[str, TensorSpec]) -> dict[str, Any
 def _named(value: Any, specs: Mapping[str, TensorSpec], where: str) -> dict[str, Any]:
     if isinstance(value, dict) and not _is_base64(value):
         if unknown := sorted(value.keys() - specs.keys()):
-            raise BadRequest(f"{where}: unknown input {_quoted(unknown[0])}; there are {', '.join(specs)}")
+            raise BadRequest(f"{where}: unknown input {quoted(unknown[0])}; there are {', '.join(specs)}")
         if missing := sorted(specs.keys() - value.keys()):
             raise BadRequest(f"{where}: input {missing[0]} is missing; the inputs are {', '.join(specs)}")
         return value
     if len(specs) != 1:
-        raise BadRequest(f"{where} must be an object with {', '.join(specs)}, not {_json_type(value)}")
+        raise BadRequest(f"{where} must be an object with {', '.join(specs)}, not {type_name(value)}")
     return dict.fromkeys(specs, value)
 
 
@@ -181,7 +160,7 @@ def _tensor(name: str, value: Any, spec: TensorSpec) -> np.ndarray:
 
 def _text(name: str, leaf: Any) -> bytes:
     if not isinstance(leaf, str) and not _is_base64(leaf):
-        raise BadRequest(f'input {name} takes text or {{"b64": ...}}, not {_json_type(leaf)}')
+        raise BadRequest(f'input {name} takes text or {{"b64": ...}}, not {type_name(leaf)}')
     try:
         return leaf.encode() if isinstance(leaf, str) else base64.b64decode(leaf["b64"], validate=True)
     except ValueError as error:
@@ -196,7 +175,7 @@ def _numbers(name: str, leaves: list[Any], dtype_name: str) -> np.ndarray:
     types, wanted = _ACCEPTED[dtype.kind]
     for leaf in leaves:
         if type(leaf) not in types:
-            found = leaf if type(leaf) is float else _json_type(leaf)
+            found = leaf if type(leaf) is float else type_name(leaf)
             raise BadRequest(f"input {name} takes {wanted}, not {found}")
     out_of_range = BadRequest(f"input {name} holds a number outside the range of {dtype_name}")
     if dtype.kind in "iu":  # NumPy 1 would wrap them around.
@@ -217,14 +196,6 @@ def _limit_rows(count: int) -> None:
 
 def _is_base64(value: Any) -> bool:
     return isinstance(value, dict) and value.keys() == {"b64"} and isinstance(value["b64"], str)
-
-
-def _json_type(value: Any) -> str:
-    return "null" if value is None else _JSON_TYPES.get(type(value), "an object")
-
-
-def _quoted(text: str) -> str:
-    return repr(text[:60])
 
 
 def _plain(value: Any, is_binary: bool) -> Any:

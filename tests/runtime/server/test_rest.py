@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from t5_export.runtime.interface import Signature, TensorSpec
 from t5_export.runtime.options import MAX_ROWS
 from t5_export.runtime.server import rest
+from t5_export.runtime.server.errors import BadRequest, TooLarge
 
 TEXT = TensorSpec("string", (None,))
 SIGNATURES = {
@@ -84,7 +85,7 @@ def test_vertex_parameters_become_options():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_request_gets_its_cause(fields, cause):
-    with pytest.raises(rest.BadRequest, match=cause) as refusal:
+    with pytest.raises(BadRequest, match=cause) as refusal:
         parse(fields)
     assert refusal.value.status == 400
 
@@ -92,7 +93,7 @@ def test_a_bad_request_gets_its_cause(fields, cause):
 @pytest.mark.parametrize("form", ["instances", "inputs"])
 def test_rows_are_limited(form):
     assert len(parse({form: [""] * MAX_ROWS}).inputs["inputs"]) == MAX_ROWS
-    with pytest.raises(rest.TooLarge):
+    with pytest.raises(TooLarge):
         parse({form: [""] * (MAX_ROWS + 1)})
 
 
@@ -107,7 +108,7 @@ def test_replies_have_tensorflow_servings_shapes():
     assert reply(one, False) == {"outputs": [1, 2]}
     assert reply(two, True)["predictions"][0] == {"y": 1, "raw_bytes": {"b64": "/w=="}}
     assert reply(two, False) == {"outputs": {"y": [1, 2], "raw_bytes": [{"b64": "/w=="}, {"b64": "YQ=="}]}}
-    with pytest.raises(rest.BadRequest, match="first dimension"):
+    with pytest.raises(BadRequest, match="first dimension"):
         reply(one | {"total": np.float32(3)}, True)
 
 
@@ -131,7 +132,7 @@ bodies = st.builds(
 def test_any_body_fits_its_signature_or_is_refused(body):
     try:
         request = parse(body)
-    except rest.BadRequest:
+    except BadRequest:
         return
     specs = SIGNATURES[request.signature].inputs
     assert set(request.inputs) == set(specs)

@@ -1,35 +1,25 @@
-"""The server around a model that the tests can hold still. test_serve.py has it around real exports."""
+"""TensorFlow Serving's routes, around a model that runs whole batches and that the tests can hold still."""
 
-import asyncio
-import concurrent.futures
 import contextlib
 import gzip
-import http.client
 import json
-import queue
-import shutil
 import threading
-import time
 
 import numpy as np
 import pytest
 
-from t5_export.errors import InputError
 from t5_export.runtime.interface import LoadedExport, Signature, TensorSpec
 from t5_export.runtime.options import NO_SCORE, Policy
-from t5_export.runtime.server.application import Server, Settings
-
-TEXT = TensorSpec("string", (None,))
-PREDICT = "/v1/models/t5:predict"
+from t5_export.runtime.server.batching import BatchingService
+from t5_export.runtime.server.loading import Model
+from t5_export.runtime.server.settings import Settings
+from tests.runtime.server.harness import GENERATE, PREDICT, TEXT, InThread, until
 
 
 class Shouter(LoadedExport):
     signatures = {
         "serving_default": Signature({"inputs": TEXT}, {"outputs": TEXT}),
-        "generate": Signature(
-            {"inputs": TEXT, "options": TEXT},
-            {"outputs": TensorSpec("string", (None, None)), "scores": TensorSpec("float32", (None, None))},
-        ),
+        "generate": GENERATE,
         "codes": Signature({"inputs": TEXT}, {"codes": TensorSpec("int32", (None, None))}),
     }
 
@@ -53,28 +43,16 @@ class Shouter(LoadedExport):
         counts = np.array([Policy().options(options.decode()).n_best for options in inputs["options"]])
         is_used = np.arange(counts.max()) < counts[:, None]
         outputs = np.where(is_used, np.array(texts, dtype=object)[:, None], b"")
-        return {"outputs": outputs, "scores": np.where(is_used, -1, NO_SCORE)}
+        return {
+            "outputs": outputs,
+            "scores": np.where(is_used, 2 * NO_SCORE, NO_SCORE),
+        }  # A real score may be lower.
 
 
-class Running:
-    def __init__(self, settings):
+class Shouting(InThread):
+    def __init__(self, version=1, max_rows=32, **settings):
         self.model = Shouter()
-        self.server = Server(self.model, settings)
-        self.pool = concurrent.futures.ThreadPoolExecutor(16)
-        ready = queue.Queue()
-        coroutine = self.server.run(lambda url: ready.put((url, asyncio.get_running_loop())))
-        self.finished = self.pool.submit(asyncio.run, coroutine)
-        self.url, self.loop = ready.get(timeout=60)
-
-    def connect(self):
-        return http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=60)
-
-    def call(self, path, body=None, headers=None):
-        with contextlib.closing(self.connect()) as connection:
-            content = json.dumps(body) if isinstance(body, dict) else body
-            connection.request("GET" if body is None else "POST", path, content, headers or {})
-            response = connection.getresponse()
-            return response.status, json.load(response)
+        super().__init__(Model(BatchingService(self.model, max_rows), version), Settings(port=0, **settings))
 
     def hold(self, *bodies):
         """Keeps the model busy with one request while the others line up behind it."""
@@ -83,8 +61,9 @@ class Running:
         until(lambda: self.model.batches)
         replies = []
         for body in bodies:
+            before = self.service.activity().waiting_rows
             replies.append(self.pool.submit(self.call, PREDICT, body))
-            until(lambda: len(self.server._batcher._waiting) == len(replies))
+            until(lambda before=before: self.service.activity().waiting_rows > before)
         return replies
 
     def together(self, *bodies):
@@ -92,35 +71,23 @@ class Running:
         self.model.open.set()
         return [reply.result() for reply in replies]
 
-    def stop(self):
-        self.loop.call_soon_threadsafe(self.server.stop)
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
 
 @pytest.fixture
-def start():
+def shouting():
     started = []
 
     def run(**settings):
-        started.append(Running(Settings(port=0, **settings)))
+        started.append(Shouting(**settings))
         return started[-1]
 
     yield run
     for running in started:
         running.model.open.set()
-        with contextlib.suppress(RuntimeError):  # The test has stopped it.
-            running.stop()
-        running.finished.result(60)
+        running.close()
 
 
-def test_tensorflow_servings_routes(start):
-    running = start(model_name="t5", version=7)
+def test_tensorflow_servings_routes(shouting):
+    running = shouting(version=7, model_name="t5")
     assert running.url.startswith("http://127.0.0.1:")
     assert running.call(PREDICT, {"instances": ["a"]}) == (200, {"predictions": ["A"]})
     assert running.call("/v1/models/t5/versions/7:predict", {"inputs": ["a"]}) == (200, {"outputs": ["A"]})
@@ -140,8 +107,8 @@ def test_tensorflow_servings_routes(start):
     assert running.call(PREDICT)[0] == 405
 
 
-def test_waiting_requests_run_together_up_to_the_batch_size(start):
-    running = start(max_batch_size=3)
+def test_waiting_requests_run_together_up_to_the_batch_size(shouting):
+    running = shouting(max_rows=3)
     replies = running.together({"instances": ["a", "b"]}, {"inputs": ["c"]}, {"instances": ["d"]})
     assert [body for _, body in replies] == [
         {"predictions": ["A", "B"]},
@@ -151,8 +118,8 @@ def test_waiting_requests_run_together_up_to_the_batch_size(start):
     assert running.model.batches == [[b"first"], [b"a", b"b", b"c"], [b"d"]]
 
 
-def test_a_bad_request_fails_alone(start):
-    replies = start().together(*({"instances": [text]} for text in ("a", "bad", "b", "crash", "c")))
+def test_a_bad_request_fails_alone(shouting):
+    replies = shouting().together(*({"instances": [text]} for text in ("a", "bad", "b", "crash", "c")))
     assert replies == [
         (200, {"predictions": ["A"]}),
         (400, {"error": "bad is not a word"}),
@@ -162,8 +129,8 @@ def test_a_bad_request_fails_alone(start):
     ]
 
 
-def test_no_reply_is_padded_for_a_neighbour(start):
-    running = start()
+def test_no_reply_is_padded_for_a_neighbour(shouting):
+    running = shouting()
     bodies = [
         {"instances": ["a"], "parameters": {"beam_size": 4, "n_best": 3}},
         {"instances": ["b"], "parameters": {"beam_size": 4}},
@@ -174,8 +141,8 @@ def test_no_reply_is_padded_for_a_neighbour(start):
     assert [b"a", b"b"] in running.model.batches
 
 
-def test_oversized_requests_get_413_however_they_are_sent(start):
-    running = start(max_request_bytes=1000)
+def test_oversized_requests_get_413_however_they_are_sent(shouting):
+    running = shouting(max_request_bytes=1000)
     body = json.dumps({"instances": ["a" * 2000]}).encode()
     for sent, headers in (
         (body, {}),
@@ -188,8 +155,8 @@ def test_oversized_requests_get_413_however_they_are_sent(start):
     assert running.call(PREDICT, {"instances": ["a" * 900]})[0] == 200
 
 
-def test_overload_gets_429_and_passes(start):
-    running = start(max_queue=2)
+def test_overload_gets_429_and_passes(shouting):
+    running = shouting(max_queue=2)
     [waiting] = running.hold({"instances": ["a"]})
     assert running.call(PREDICT, {"instances": ["b"]})[0] == 429
     assert running.call("/health")[0] == 200
@@ -197,25 +164,25 @@ def test_overload_gets_429_and_passes(start):
     assert waiting.result()[0] == running.call(PREDICT, {"instances": ["b"]})[0] == 200
 
 
-def test_a_request_whose_client_has_gone_is_not_run(start):
-    running = start()
+def test_a_request_whose_client_has_gone_is_not_run(shouting):
+    running = shouting()
     running.hold()
     with contextlib.closing(running.connect()) as connection:
         connection.request("POST", PREDICT, json.dumps({"instances": ["gone"]}))
-        until(lambda: running.server._batcher._waiting)
-    until(lambda: not running.server._batcher._waiting)
+        until(lambda: running.service.activity().waiting_rows)
+    until(lambda: not running.service.activity().waiting_rows)
     running.model.open.set()
     assert running.first.result()[0] == 200
     assert running.model.batches == [[b"first"]]
 
 
-def test_stopping_finishes_what_is_running_waiting_or_still_uploading(start):
-    running = start()
+def test_stopping_finishes_what_is_running_waiting_or_still_uploading(shouting):
+    running = shouting()
     [waiting] = running.hold({"instances": ["a"]})
     body = json.dumps({"instances": ["slow"]}).encode()
     uploading = running.connect()
     uploading.request("POST", PREDICT, body[:5], {"Content-Length": str(len(body))})
-    until(lambda: len(running.server._in_flight) == 3)
+    until(lambda: running.metric("t5_requests_in_flight") == 3)
 
     running.stop()
 
@@ -228,38 +195,24 @@ def test_stopping_finishes_what_is_running_waiting_or_still_uploading(start):
     running.finished.result(60)
 
 
-def test_a_port_in_use_is_an_input_error(start):
-    port = int(start().url.rsplit(":", 1)[1])
-    with pytest.raises(InputError, match=f"cannot listen on 127.0.0.1:{port}"):
-        asyncio.run(Server(Shouter(), Settings(port=port)).run(print))
+def test_a_request_that_times_out_in_the_queue_is_not_run(shouting):
+    running = shouting(request_timeout=0.2)
+    running.hold()
+    assert running.call(PREDICT, {"instances": ["late"]})[0] == running.first.result()[0] == 504
+    running.model.open.set()
+    until(lambda: not running.service.activity().slots_in_use)
+    assert running.model.batches == [[b"first"]]
 
 
-def test_the_page_in_a_real_browser_shows_markup_as_text(start):
-    playwright = pytest.importorskip("playwright.sync_api")
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        pytest.skip("chromium is not on PATH: run tools/install_test_programs.sh")
-    running = start(model_name="mine")
-    markup = "<script>document.title='run'</script><b>NaN</b>"
-    with playwright.sync_playwright() as driver:
-        offline = [
-            "--disable-background-networking",
-            "--disable-quic",
-            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        ]
-        page = driver.chromium.launch(executable_path=chromium, args=offline).new_page()
-        page.goto(running.url)
-        newest = page.locator("article").first
-
-        def send(text, options=""):
-            page.get_by_label("Text").fill(text)
-            page.get_by_label("Options").fill(options)
-            page.get_by_role("button", name="Send").click()
-            newest.locator("small, .error").wait_for()
-            return newest.locator("p").all_text_contents()
-
-        assert send(markup) == [markup, markup.upper()]
-        assert page.locator("article script, article b").count() == 0
-        assert page.title() == "t5_export"
-        assert send("a", "beam_size=2,n_best=2") == ["a", *["a   (score -1.00)"] * 2]
-        assert send("bad") == ["bad", "bad is not a word"]
+def test_a_model_without_options_speaks_the_other_protocols_as_far_as_it_can(shouting):
+    running = shouting()
+    running.service.signatures = {"serving_default": Shouter.signatures["serving_default"]}
+    assert running.call("/generate", {"inputs": "a. b", "parameters": {"stop": ["."]}}) == (
+        200,
+        {"generated_text": "A."},
+    )
+    [event] = running.events("/generate_stream", {"inputs": "ab"})
+    assert event["token"]["text"] == event["generated_text"] == "AB"
+    status, reply = running.call("/v1/completions", {"prompt": "a", "max_tokens": 3})
+    assert (status, reply["error"]["param"]) == (400, "max_tokens")
+    assert "no embed signature" in running.call("/v1/embeddings", {"input": "a"})[1]["error"]["message"]

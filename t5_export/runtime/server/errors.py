@@ -1,0 +1,24 @@
+"""What goes wrong, in terms that each protocol then puts in its own shape."""
+
+
+class CannotServe(Exception):
+    """A flag, an address or a version is unusable. The message names the cause and the fix."""
+
+
+class Refusal(Exception):
+    """A request that gets an error for its answer."""
+
+    def __init__(self, status: int, message: str, parameter: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.parameter = parameter  # The field at fault, by the client's name for it.
+
+
+class BadRequest(Refusal, ValueError):
+    def __init__(self, message: str, parameter: str | None = None) -> None:
+        super().__init__(400, message, parameter)
+
+
+class TooLarge(BadRequest):
+    def __init__(self, message: str, parameter: str | None = None) -> None:
+        Refusal.__init__(self, 413, message, parameter)

@@ -1,0 +1,121 @@
+"""Reads a JSON request. Whatever the bytes, the outcome is a value of the wanted type or a BadRequest."""
+
+import json
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from .errors import BadRequest
+
+MAX_NESTING = 32
+
+_JSON_TYPES = {str: "text", bool: "true or false", int: "a number", float: "a number", list: "a list"}
+
+
+def load(body: bytes) -> dict[str, Any]:
+    too_deep = f"the JSON is nested deeper than the limit of {MAX_NESTING}"
+    try:
+        fields = json.loads(body)
+    except RecursionError:
+        raise BadRequest(too_deep) from None
+    except ValueError as error:
+        raise BadRequest(f"JSON parse error: {error}") from None
+    if not isinstance(fields, dict):
+        raise BadRequest(f"the request must be a JSON object, not {type_name(fields)}")
+    level: list[Any] = [fields]
+    for _ in range(MAX_NESTING):
+        children = (item for outer in level for item in (outer.values() if type(outer) is dict else outer))
+        level = [item for item in children if isinstance(item, list | dict)]
+        if not level:
+            return fields
+    raise BadRequest(too_deep)
+
+
+def type_name(value: Any) -> str:
+    return "null" if value is None else _JSON_TYPES.get(type(value), "an object")
+
+
+def quoted(text: str) -> str:
+    return repr(text[:60])
+
+
+def checked_text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise BadRequest(f"{name} takes text, not {type_name(value)}", name)
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise BadRequest(f"{name} holds half of a surrogate pair", name) from None
+    return value
+
+
+class Fields:
+    """An object's fields. Each is taken once, so that what is left over can be refused. Null means absent."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._left = {name: value for name, value in values.items() if value is not None}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._left
+
+    def required(self, name: str) -> Any:
+        if name not in self._left:
+            raise BadRequest(f"{name} is missing", name)
+        return self._left.pop(name)
+
+    def text(self, name: str) -> str | None:
+        return checked_text(self._left.pop(name), name) if name in self else None
+
+    def texts(self, name: str) -> list[str]:
+        """One text counts as a list of one."""
+        value = self._left.pop(name, [])
+        return [checked_text(item, name) for item in (value if isinstance(value, list) else [value])]
+
+    def flag(self, name: str) -> bool | None:
+        return self._take(name, (bool,), "true or false")
+
+    def number(self, name: str) -> float | None:
+        value = self._take(name, (int, float), "a number")
+        if isinstance(value, float) and not math.isfinite(value):
+            raise BadRequest(f"{name} must be a finite number, not {value}", name)
+        return value
+
+    def whole_number(self, name: str) -> int | None:
+        if isinstance(value := self._left.get(name), float) and value.is_integer():
+            self._left[name] = int(value)
+        return self._take(name, (int,), "a whole number")
+
+    def count(self, name: str, limit: int) -> int | None:
+        value = self.whole_number(name)
+        if value is not None and not 1 <= value <= limit:
+            raise BadRequest(f"{name} must be from 1 to {limit}", name)
+        return value
+
+    def object(self, name: str) -> "Fields":
+        return Fields(self._take(name, (dict,), "an object") or {})
+
+    def ignore(self, names: Collection[str]) -> None:
+        for name in names:
+            self._left.pop(name, None)
+
+    def refuse_unsupported(self, neutral_values: Mapping[str, tuple[Any, ...]]) -> None:
+        """Clients fill in parameters that their users never set, so a value that changes nothing passes."""
+        for name, neutral in neutral_values.items():
+            if name not in self:
+                continue
+            value = self._left.pop(name)
+            # To Python 0 is False, but `logprobs: 0` asks for something and `logprobs: false` does not.
+            if not any(value == x and isinstance(value, bool) == isinstance(x, bool) for x in neutral):
+                raise BadRequest(f"{name} is not supported by this server: leave it out", name)
+
+    def refuse_the_rest(self) -> None:
+        if self._left:
+            name = next(iter(self._left))
+            raise BadRequest(f"unknown parameter {quoted(name)}: leave it out", name[:60])
+
+    def _take(self, name: str, types: tuple[type, ...], wanted: str) -> Any:
+        value = self._left.pop(name, None)
+        if value is not None and type(value) not in types:
+            found = value if type(value) is float else type_name(value)
+            raise BadRequest(f"{name} must be {wanted}, not {found}", name)
+        return value

@@ -1,0 +1,92 @@
+"""Finds a version, checks its files, and brings it to the point where it answers quickly."""
+
+import dataclasses
+import json
+import os
+import time
+from typing import Any
+
+from .. import versions
+from ..onnx.service import OnnxService
+from ..service import Service
+from .errors import CannotServe
+from .settings import PATH_VARIABLE, Settings
+
+_NOT_SERVED = (versions.REQUIREMENTS, versions.DOCKERFILE, versions.DOCKERIGNORE)
+_WARMED_SIGNATURES = ("serving_default", "generate")
+
+
+@dataclasses.dataclass(eq=False)
+class Model:
+    """One loaded version."""
+
+    service: Service
+    version: int = 1
+    gives_tokens: bool = True  # False where each batch runs to its end in one call.
+    loaded_at: float = dataclasses.field(default_factory=time.time)
+    users: int = 0  # The requests that began on it, and will end on it.
+
+
+class Loader:
+    """For local ONNX exports. The installed package extends it to every other kind."""
+
+    files: versions.Files = versions.LocalFiles()
+
+    def find(self, path: str) -> str:
+        """`path` itself if it is an export, and else the newest version below it."""
+        if not os.path.isdir(path):
+            raise CannotServe(
+                f"{path} is not a local directory.\n"
+                f"Name one, or give neither PATH nor {PATH_VARIABLE} to serve this code's own export."
+            )
+        for version in (path, *reversed(versions.numbered(path, self.files))):
+            if self.is_complete(version):
+                return version
+        raise CannotServe(f"{path} holds no ONNX export.\nFor any other kind, use `t5-export serve`.")
+
+    def is_complete(self, version: str) -> bool:
+        return os.path.exists(os.path.join(version, versions.MANIFEST))
+
+    def load(self, version: str, settings: Settings) -> Model:
+        manifest = self._manifest(version) or {}
+        hashes = {name: value for name, value in manifest.get("files", {}).items() if name not in _NOT_SERVED}
+        if damaged := versions.damaged_files(version, hashes, self.files):
+            raise CannotServe(f"{version} is damaged: {', '.join(damaged)}.\nCopy or export it again.")
+        model = self._open(version, manifest, settings)
+        number = versions.number_of(version)
+        model.version = 1 if number is None else number
+        if manifest.get("family"):  # A stranger's model may refuse our text.
+            try:
+                _warm_up(model.service)
+            except Exception as error:
+                model.service.close()
+                raise CannotServe(
+                    f"{version} loads, but does not answer: {error}\nExport it again."
+                ) from error
+        return model
+
+    def _manifest(self, version: str) -> dict[str, Any] | None:
+        path = os.path.join(version, versions.MANIFEST)
+        try:
+            with open(path, "rb") as stream:
+                manifest = json.load(stream)
+        except (OSError, ValueError, RecursionError) as error:
+            raise CannotServe(f"cannot read {path}: {error}.\nCopy or export it again.") from error
+        if fault := versions.manifest_fault(manifest):
+            raise CannotServe(f"{path} {fault}")
+        return manifest
+
+    def _open(self, version: str, record: dict[str, Any], settings: Settings) -> Model:
+        try:
+            return Model(OnnxService(version, threads=settings.threads, slots=settings.max_batch_size))
+        except Exception as error:  # ONNX Runtime's errors have no narrower base.
+            raise CannotServe(
+                f"{version} does not load: {str(error).strip()}\n"
+                f"Check that the packages in its {versions.REQUIREMENTS} are installed."
+            ) from error
+
+
+def _warm_up(service: Service) -> None:
+    for name in _WARMED_SIGNATURES:
+        if name in service.signatures and (request := service.signatures[name].warm_up_request()):
+            service.submit(name, request).result()

@@ -1,0 +1,163 @@
+"""Servers for the tests: in a thread around a model that can be held still, or as a user starts one."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import http.client
+import json
+import os
+import queue
+import re
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+from t5_export.runtime.interface import Signature, TensorSpec
+from t5_export.runtime.options import Policy
+from t5_export.runtime.server.process import Server
+from t5_export.runtime.service import Activity, Reply, Service, Token, Usage
+
+TEXT = TensorSpec("string", (None,))
+PREDICT = "/v1/models/t5:predict"
+GENERATE = Signature(
+    {"inputs": TEXT, "options": TEXT},
+    {"outputs": TensorSpec("string", (None, None)), "scores": TensorSpec("float32", (None, None))},
+)
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+class Client:
+    def __init__(self, address):
+        self.address = address
+        self.url = f"http://{address}"
+
+    def connect(self):
+        return http.client.HTTPConnection(self.address, timeout=120)
+
+    def raw(self, path, body=None, headers=None):
+        with contextlib.closing(self.connect()) as connection:
+            content = json.dumps(body) if isinstance(body, dict) else body
+            connection.request("GET" if body is None else "POST", path, content, headers or {})
+            response = connection.getresponse()
+            return response, response.read()
+
+    def call(self, path, body=None, headers=None):
+        response, content = self.raw(path, body, headers)
+        return response.status, json.loads(content)
+
+    def events(self, path, body):
+        response, content = self.raw(path, body)
+        assert (response.status, response.headers["Content-Type"]) == (200, "text/event-stream"), content
+        data = [event.removeprefix("data: ") for event in content.decode().split("\n\n")[:-1]]
+        return [event if event == "[DONE]" else json.loads(event) for event in data]
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.raw("/metrics")[1].decode())
+        samples = (sample for family in families for sample in family.samples)
+        return sum(x.value for x in samples if x.name == name and labels.items() <= x.labels.items())
+
+
+class InThread(Client):
+    def __init__(self, model, settings, watcher=None):
+        self.service = model.service
+        self.server = Server(model, settings, watcher)
+        self.pool = concurrent.futures.ThreadPoolExecutor(16)
+        ready = queue.Queue()
+        coroutine = self.server.run(lambda url: ready.put((url, asyncio.get_running_loop())))
+        self.finished = self.pool.submit(asyncio.run, coroutine)
+        url, self.loop = ready.get(timeout=60)
+        super().__init__(url.removeprefix("http://"))
+
+    def stop(self):
+        with contextlib.suppress(RuntimeError):  # It has already ended.
+            self.loop.call_soon_threadsafe(self.server.stopping.set)
+
+    def close(self):
+        self.stop()
+        self.finished.result(60)
+        self.pool.submit(asyncio.run, self.server.models.close()).result(60)
+
+
+class Process(Client):
+    def __init__(self, process):
+        self.process = process
+        self.log = []
+        self._reader = threading.Thread(
+            target=lambda: [self.log.append(x) for x in process.stderr], daemon=True
+        )
+        self._reader.start()
+        super().__init__(self.wait_for(r"Serving on http://(127\.0\.0\.1:\d+)")[1])
+
+    def wait_for(self, pattern):
+        until(lambda: re.search(pattern, "".join(self.log)) or not self._reader.is_alive())
+        assert (found := re.search(pattern, "".join(self.log))), "".join(self.log)
+        return found
+
+
+@contextlib.contextmanager
+def started(command, **options):
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
+        try:
+            yield Process(process)
+        finally:
+            process.kill()
+            process.wait()
+
+
+def serving(*arguments, **environment):
+    return started(
+        [sys.executable, "-m", "t5_export.main", "serve", *arguments], env=os.environ | environment
+    )
+
+
+class Typist(Service):
+    """Writes its input back, a character to a token. At a `~` it waits for `go`, and at a `!` it fails."""
+
+    signatures = {"serving_default": Signature({"inputs": TEXT}, {"outputs": TEXT}), "generate": GENERATE}
+    policy = Policy(max_input_length=60)
+
+    def __init__(self):
+        self.go = threading.Event()
+        self.futures = []
+        self.stalled_seconds = 0.0
+
+    def submit(self, signature, inputs, *, deadline=None, listener=None):
+        future = concurrent.futures.Future()
+        self.futures.append(future)
+        threading.Thread(target=self._type, args=(signature, inputs, listener, future), daemon=True).start()
+        return future
+
+    def _type(self, signature, inputs, listener, future):
+        [text] = [x.decode() if isinstance(x, bytes) else x for x in inputs["inputs"]]
+        kept, first_token_time = text[: self.policy.max_input_length], time.monotonic()
+        for position, character in enumerate(kept, 1):
+            while character == "~" and not self.go.wait(0.005):
+                if future.cancelled():
+                    return
+            if character == "!":
+                future.set_exception(MemoryError("no room"))
+                return
+            if listener and listener(0, Token(ord(character), character, -1.0, False, position == len(kept))):
+                break
+        outputs = {"outputs": np.array([kept.encode()], object)}
+        if signature == "generate":
+            outputs = {"outputs": outputs["outputs"][None], "scores": np.float32([[-1]])}
+        with contextlib.suppress(concurrent.futures.InvalidStateError):
+            future.set_result(Reply(outputs, (Usage(len(kept), len(kept), kept != text),), first_token_time))
+
+    def activity(self):
+        return Activity(0, sum(not future.done() for future in self.futures), self.stalled_seconds)
+
+    def close(self):
+        for future in self.futures:
+            future.cancel()

@@ -1,0 +1,193 @@
+"""Times an ONNX export's own server, then keeps it under rough traffic across two reloads.
+
+python -m tools.soak exports/t5 --input_file=english.txt --prefix='translate English to German: '
+
+Use a float32 export: each answer must be exactly the one that `load()` gives. Exits with 1 if a check fails.
+"""
+
+import argparse
+import asyncio
+import collections
+import contextlib
+import json
+import os
+import random
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import aiohttp
+import numpy as np
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+import t5_export
+from t5_export.artifacts import loading
+from tools.soak_traffic import HANG_UP_ROUTES, Case, Traffic
+
+_START_SECONDS = 300
+_MAX_GROWTH = 1.1
+
+
+class Server:
+    """`python -m t5_runtime.serve --reload`, on a copy of the export."""
+
+    def __init__(self, export: str, directory: Path) -> None:
+        self._export, self._directory = export, directory
+        self.log = directory / "log"
+        self.url = ""
+        self.publish(1)
+        flags = ["--host=127.0.0.1", "--port=0", "--reload", "--log_requests", "--request_timeout=120"]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "t5_runtime.serve", ".", *flags], cwd=directory / "1", stderr=log
+            )
+
+    def publish(self, version: int) -> None:
+        shutil.copytree(self._export, self._directory / "staged")
+        os.rename(self._directory / "staged", self._directory / str(version))
+
+    async def ready(self) -> None:
+        async with asyncio.timeout(_START_SECONDS):
+            while not (found := re.search(r"Serving on (\S+)\n", self.log.read_text())):
+                if self.process.poll() is not None:
+                    sys.exit(self.log.read_text())
+                await asyncio.sleep(0.1)
+        self.url = found[1]
+
+    async def metrics(self, session: aiohttp.ClientSession) -> collections.Counter:
+        """By name, and by name and labels."""
+        async with session.get(f"{self.url}/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        found: collections.Counter = collections.Counter()
+        for sample in (sample for family in families for sample in family.samples):
+            found[sample.name] += sample.value  # type: ignore[assignment]
+            found[sample.name, *sample.labels.values()] += sample.value  # type: ignore[assignment]
+        return found
+
+
+@contextlib.asynccontextmanager
+async def _serving(export: str) -> AsyncIterator[Server]:
+    with tempfile.TemporaryDirectory() as directory:
+        server = Server(export, Path(directory))
+        try:
+            await server.ready()
+            yield server
+        finally:
+            server.process.kill()
+            server.process.wait()
+
+
+async def _time_clients(traffic: Traffic, clients: int, seconds: float) -> None:
+    latencies, start = [], time.monotonic()
+
+    async def client(chooser: random.Random) -> None:
+        while (sent := time.monotonic()) < start + seconds:
+            await traffic.predict(chooser.choice(traffic.cases))
+            latencies.append(1000 * (time.monotonic() - sent))
+
+    await asyncio.gather(*(client(random.Random(seed)) for seed in range(clients)))
+    median, p99 = np.percentile(latencies, [50, 99])
+    print(f"| {clients} | {len(latencies) / (time.monotonic() - start):.1f} | {median:.0f} | {p99:.0f} |")
+
+
+async def _soak(server: Server, traffic: Traffic, clients: int, seconds: float) -> list[int]:
+    """Returns the server's resident memory at each hundredth of the time."""
+    start, memory = time.monotonic(), []
+
+    async def client(chooser: random.Random) -> None:
+        while time.monotonic() < start + seconds:
+            await traffic.any_request(chooser)
+
+    async def watch() -> None:
+        for percent in range(1, 101):
+            await asyncio.sleep(start + seconds * percent / 100 - time.monotonic())
+            memory.append(psutil.Process(server.process.pid).memory_info().rss)
+            if percent in (33, 66):
+                await asyncio.to_thread(server.publish, 1 + percent // 33)
+
+    await asyncio.gather(watch(), *(client(random.Random(seed)) for seed in range(clients)))
+    return memory
+
+
+def _checks(
+    server: Server, traffic: Traffic, metrics: collections.Counter, memory: list[int]
+) -> dict[str, bool]:
+    log = server.log.read_text().splitlines()
+    logged = [json.loads(line) for line in log if line.startswith("{")]
+    # A client that hangs up cannot know whether its answer was ready first. The log does.
+    finished = [x for x in logged if x["route"] in HANG_UP_ROUTES and x["status"] == 200]
+    answered = traffic.answered + [traffic.abandoned[line["id"]] for line in finished]
+    sent = {200: len(answered), 499: len(traffic.abandoned) - len(finished), **traffic.refused}
+    counted: collections.Counter = collections.Counter()
+    for key, count in metrics.items():
+        if isinstance(key, tuple) and key[0] == "t5_requests_total":
+            counted[int(key[-1])] += int(count)
+    tokens = (sum(case.input_tokens for case in answered), sum(case.output_tokens for case in answered))
+    counted_tokens = (int(metrics["t5_input_tokens_total"]), int(metrics["t5_output_tokens_total"]))
+    busy = [metrics[name] for name in ("t5_requests_in_flight", "t5_queue_depth", "t5_slots_in_use")]
+    before, after = (statistics.median(part) / 1e6 for part in (memory[20:33], memory[87:]))
+    peak, faults = max(memory) / 1e6, f"{len(traffic.faults)} faults {traffic.faults[:3]}"
+    return {
+        f"{len(traffic.answered)} good requests, {faults}": not traffic.faults,
+        f"by status, sent {sent} and counted {dict(counted)}": counted == collections.Counter(sent),
+        f"{len(logged)} lines in the log": len(logged) == sum(sent.values()),
+        "no traceback in the log": not any(line.startswith("Traceback") for line in log),
+        f"tokens in and out, expected {tokens} and counted {counted_tokens}": tokens == counted_tokens,
+        f"{metrics['t5_reloads_total', 'switched']:.0f} reloads": metrics["t5_reloads_total", "switched"]
+        == 2,
+        f"in flight, waiting and running at the end: {busy}": not any(busy),
+        f"memory {before:.0f} MB before the reloads, {after:.0f} MB at the end, {peak:.0f} MB at most": (
+            after <= before * _MAX_GROWTH
+        ),
+    }
+
+
+async def run(export: str, cases: list[Case], given: argparse.Namespace) -> bool:
+    connector = aiohttp.TCPConnector(limit=0)
+    async with _serving(export) as server, aiohttp.ClientSession(connector=connector) as session:
+        traffic = Traffic(session, server.url, cases)
+        print("| clients | requests a second | median, ms | 99th percentile, ms |\n|---|---|---|---|")
+        for clients in (1, 16, 64):
+            await _time_clients(traffic, clients, given.timing_seconds)
+        memory = await _soak(server, traffic, given.clients, given.seconds)
+        await asyncio.sleep(1)  # For the server to notice the last hang-ups.
+        checks = _checks(server, traffic, await server.metrics(session), memory)
+        server.process.terminate()
+        checks["exit status 0 after SIGTERM"] = await asyncio.to_thread(server.process.wait, 60) == 0
+    for line, has_passed in checks.items():
+        print(f"{'ok    ' if has_passed else 'FAILED'} {line}")
+    return all(checks.values())
+
+
+def _cases(export: str, given: argparse.Namespace) -> list[Case]:
+    lines = Path(given.input_file).read_text("utf-8-sig").splitlines()
+    texts = [given.prefix + line for line in lines if line.strip()][: given.texts]
+    rows = t5_export.load(export).generate(texts)
+    print(f"{len(texts)} texts, with {len({row['outputs'][0] for row in rows})} different answers")
+    return [
+        Case(text, row["outputs"][0], row["input_tokens"], row["output_tokens"])
+        for text, row in zip(texts, rows, strict=True)
+    ]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("export")
+    parser.add_argument("--input_file", required=True, help="one text a line")
+    parser.add_argument("--prefix", default="")
+    parser.add_argument("--texts", type=int, default=256, help="how many of the lines to use")
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--timing_seconds", type=float, default=20, help="for each of 1, 16 and 64 clients")
+    arguments = parser.parse_args()
+    found_export = loading.find_version(arguments.export)
+    sys.exit(not asyncio.run(run(found_export, _cases(found_export, arguments), arguments)))

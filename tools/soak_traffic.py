@@ -1,0 +1,113 @@
+"""The soak's clients: good requests on every protocol, hang-ups and malformed requests."""
+
+import asyncio
+import collections
+import dataclasses
+import json
+import random
+import urllib.parse
+from typing import Any
+
+import aiohttp
+
+# No other request uses these, so the log tells the hang-ups apart.
+HANG_UP_ROUTES = ("/", "/predict")
+
+_PREDICT = "/v1/models/t5:predict"
+_MALFORMED = (
+    (_PREDICT, b'{"instances": ["a",', 400),
+    (_PREDICT, b'{"instances": ["a"], "parameters": {"beam_size": 0}}', 400),
+    ("/generate", b'{"inputs": 7}', 422),
+    ("/generate_stream", b"\xff\xfe\x00", 422),
+    ("/v1/completions", b"[" * 5000, 400),
+    ("/v1/chat/completions", b'{"messages": [{"role": "user", "content": "a"}], "logprobs": true}', 400),
+    ("/nowhere", b"{}", 404),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    text: str
+    answer: str
+    input_tokens: int
+    output_tokens: int
+
+
+class Traffic:
+    def __init__(self, session: aiohttp.ClientSession, url: str, cases: list[Case]) -> None:
+        self._session, self._url = session, url
+        self.cases = cases
+        self.answered: list[Case] = []
+        self.abandoned: dict[str, Case] = {}  # By request id.
+        self.refused: collections.Counter[int] = collections.Counter()
+        self.faults: list[str] = []
+
+    async def any_request(self, chooser: random.Random) -> None:
+        case, kind = chooser.choice(self.cases), chooser.random()
+        try:
+            if kind < 0.1:
+                await self._hang_up(case, chooser)
+            elif kind < 0.2:
+                await self._malformed(*chooser.choice(_MALFORMED))
+            else:
+                await chooser.choice(
+                    (self.predict, self._tgi, self._tgi_stream, self._completion, self._chat_stream)
+                )(case)
+        except (aiohttp.ClientError, OSError, LookupError) as error:
+            self.faults.append(repr(error))
+
+    async def predict(self, case: Case) -> None:
+        reply = json.loads(await self._post(_PREDICT, {"instances": [case.text]}))
+        self._compare(case, reply["predictions"][0]["outputs"])
+
+    async def _tgi(self, case: Case) -> None:
+        self._compare(
+            case, json.loads(await self._post("/generate", {"inputs": case.text}))["generated_text"]
+        )
+
+    async def _tgi_stream(self, case: Case) -> None:
+        events = _events(await self._post("/generate_stream", {"inputs": case.text}))
+        self._compare(case, "".join(event["token"]["text"] for event in events))
+
+    async def _completion(self, case: Case) -> None:
+        self._compare(
+            case, json.loads(await self._post("/v1/completions", {"prompt": case.text}))["choices"][0]["text"]
+        )
+
+    async def _chat_stream(self, case: Case) -> None:
+        body = {"messages": [{"role": "user", "content": case.text}], "stream": True}
+        events = _events(await self._post("/v1/chat/completions", body))
+        self._compare(case, "".join(event["choices"][0]["delta"]["content"] for event in events))
+
+    async def _hang_up(self, case: Case, chooser: random.Random) -> None:
+        """In mid-stream, or a moment after asking."""
+        name, streams = f"gone-{len(self.abandoned)}", chooser.random() < 0.5
+        self.abandoned[name] = case
+        path = HANG_UP_ROUTES[0] if streams else HANG_UP_ROUTES[1]
+        body = json.dumps({"inputs": case.text, "stream": True} if streams else {"instances": [case.text]})
+        address = urllib.parse.urlsplit(self._url)
+        reader, writer = await asyncio.open_connection(address.hostname, address.port)
+        head = f"POST {path} HTTP/1.1\r\nHost: soak\r\nX-Request-Id: {name}\r\nContent-Length: {len(body)}"
+        writer.write(f"{head}\r\n\r\n{body}".encode())
+        await (reader.read(1) if streams else asyncio.sleep(chooser.uniform(0, 0.1)))
+        writer.close()
+
+    async def _malformed(self, path: str, body: bytes, status: int) -> None:
+        self.refused[status] += 1
+        async with self._session.post(self._url + path, data=body) as response:
+            if response.status != status or not (await response.json())["error"]:
+                self.faults.append(f"{body[:60]!r} got status {response.status}")
+
+    async def _post(self, path: str, body: dict[str, Any]) -> str:
+        async with self._session.post(self._url + path, json=body, raise_for_status=True) as response:
+            return await response.text()
+
+    def _compare(self, case: Case, answer: str) -> None:
+        self.answered.append(case)
+        if answer != case.answer:
+            self.faults.append(f"{answer!r} is not {case.answer!r}")
+
+
+def _events(body: str) -> list[Any]:
+    events = (event.removeprefix("data: ") for event in body.split("\n\n"))
+    return [json.loads(event) for event in events if event not in ("", "[DONE]")]
