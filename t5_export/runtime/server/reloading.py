@@ -1,6 +1,7 @@
 """The version that is being served, and the switch to a newer one."""
 
 import asyncio
+import ctypes
 import dataclasses
 import gc
 import os
@@ -45,14 +46,22 @@ class Models:
     def _close_if_unused(self, model: Model) -> None:
         if model is not self.current and not model.users:
             self.loaded.remove(model)
-            task = asyncio.create_task(asyncio.to_thread(_free, model))
+            task = asyncio.create_task(_free(model))
             self._closing.add(task)
             task.add_done_callback(self._closing.discard)
 
 
-def _free(model: Model) -> None:
-    model.service.close()
-    gc.collect()  # A TensorFlow graph is full of cycles, and a quiet server seldom collects them.
+async def _free(model: Model) -> None:
+    await asyncio.to_thread(model.service.close)
+    del model
+    await asyncio.to_thread(_return_memory)
+
+
+def _return_memory() -> None:
+    gc.collect()  # A model may be part of a cycle, and a quiet server seldom collects those.
+    # glibc keeps freed memory for the thread that used it, so each reload would leave the process larger.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 
 import pytest
 
@@ -114,6 +115,22 @@ def test_reload_refuses_a_damaged_version_and_switches_to_a_sound_one(copy, tmp_
         assert [server.metric("t5_reloads_total", result=x) for x in ("refused", "switched")] == [1, 1]
         server.process.terminate()
         assert server.process.wait(60) == 0
+
+
+def test_an_earlier_version_is_freed(copy, monkeypatch):
+    monkeypatch.setattr(reloading, "POLL_SECONDS", 0.01)
+    chosen, loader = settings.Settings(port=0, threads=1), AnyExportLoader()
+    server = InThread(loader.load(str(copy), chosen), chosen, Watcher(str(copy), loader, chosen))
+    del server.service
+    try:
+        for version in (2, 3):
+            earlier = weakref.ref(server.server.models.current.service)
+            assert server.events("/generate_stream", {"inputs": PROMPT})
+            assert server.call("/predict", {"instances": ["a"], "parameters": {"beam_size": 0}})[0] == 400
+            shutil.copytree(copy, copy.parent / "staged").rename(copy.parent / str(version))
+            until(lambda earlier=earlier: earlier() is None)
+    finally:
+        server.close()
 
 
 def test_a_request_ends_on_the_version_that_it_began_on(exports, tmp_path, monkeypatch):
