@@ -9,6 +9,7 @@ from t5_export.artifacts import layout, publishing
 from t5_export.artifacts.references import OncePerProcess, Reference
 from t5_export.errors import InputError
 from t5_export.runtime.interface import Arrays, LoadedExport
+from t5_export.runtime.onnx.providers import ProviderError
 from t5_export.runtime.service import Service
 from t5_export.system import files, isolation
 
@@ -113,6 +114,8 @@ def _loading_onnx(version: str) -> Iterator[None]:
         raise InputError(f"ONNX Runtime cannot read {version}.\nCopy it to a local directory first.")
     try:
         yield
+    except ProviderError as error:
+        raise InputError(f"{version} does not load: {error}") from error
     except Exception as error:  # ONNX Runtime's errors have no narrower base.
         raise InputError(
             f"{version} does not load: {str(error).strip()}\n"

@@ -4,6 +4,7 @@ import dataclasses
 from typing import ClassVar
 
 from t5_export import quantization
+from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter, Plan, Writer, Written
 from t5_export.models.base import Model
 from t5_export.models.text import Seq2SeqModel, require_seq2seq
@@ -17,12 +18,13 @@ class OnnxWriter(Writer):
 
     model: Seq2SeqModel
     precision: Precision
+    is_portable: bool = False
 
     def write(self, directory: str) -> Written:
         from t5_export.exporters.onnx import saving
 
         kept = quantization.matrices_kept_in_float(self.model, self.precision)
-        saving.save(self.model, directory, self.precision.bits, kept)
+        saving.save(self.model, directory, self.precision.bits, kept, self.is_portable)
         return Written(signatures_of(directory), quantization.notes_on(kept))
 
     def needs(self) -> tuple[int, int]:
@@ -35,9 +37,21 @@ class OnnxExporter(Exporter):
     target: ClassVar[str] = "onnx"
 
     quantize: str = "none"
+    # Standard ops only, for GPUs and other runtimes. By keyword, since a subclass's arguments follow it.
+    portable: bool = dataclasses.field(default=False, kw_only=True)
 
     def plan(self, model: Model) -> Plan:
         model = require_seq2seq(model)
         attempts = quantization.attempts(self.quantize)
-        writers = tuple(OnnxWriter(model, precision) for precision in attempts)
+        if self._is_portable() and attempts[0].bits:
+            raise InputError(
+                f"portable graphs cannot be {self.quantize}: they hold only standard ops that CUDA has, and "
+                "our quantized products are not among them.\n"
+                "For a GPU, leave out --quantize, which gives float32. "
+                "For a CPU, leave out --portable, and give Triton kind='KIND_CPU'."
+            )
+        writers = tuple(OnnxWriter(model, precision, self._is_portable()) for precision in attempts)
         return Plan(writers, is_quantized=attempts[0].bits is not None)
+
+    def _is_portable(self) -> bool:
+        return self.portable

@@ -123,7 +123,8 @@ class Graph:
         needed = {value for node in nodes for value in _inputs_of(node)}
         initializers = [tensor for name, tensor in self._initializers.items() if name in needed]
         graph = helper.make_graph(nodes, self._name, self._inputs, self._outputs, initializers)
-        opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items()]
+        domains = sorted({node.domain for node in nodes})
+        opsets = [helper.make_opsetid(domain, _OPSETS[domain]) for domain in domains]
         model = helper.make_model(
             graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="t5_export"
         )

@@ -9,6 +9,7 @@ from t5_export.exporters.onnx import packaging, weights
 from t5_export.exporters.onnx.decoder import Decoder
 from t5_export.exporters.onnx.encoder import Encoder
 from t5_export.exporters.onnx.graph import Graph, WeightFile
+from t5_export.exporters.onnx.portable import saving as portable
 from t5_export.exporters.onnx.step import Step
 from t5_export.models.text import Seq2SeqModel
 from t5_export.quantization import balancing, shortlists
@@ -22,14 +23,46 @@ from t5_export.runtime.onnx.config import (
 )
 
 
-def save(model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: Collection[str]) -> None:
+def save(
+    model: Seq2SeqModel,
+    directory: str,
+    bits: int | None,
+    kept_in_float: Collection[str],
+    is_portable: bool = False,
+) -> None:
     architecture = model.architecture
     with open(os.path.join(directory, WEIGHTS_FILE), "wb") as stream:
         file = WeightFile(stream)
         stored, final_states = balancing.balance(model) if bits else (model, None)
         weights.write(stored, file, bits, kept_in_float)
-        if shortlists.is_worthwhile(architecture):
+        if shortlists.is_worthwhile(architecture) and not is_portable:
             weights.write_shortlist(stored, file, final_states)
+    if is_portable:
+        portable.save_graphs(architecture, file, directory)
+    else:
+        _save_graphs(model, file, directory)
+    config = Config(
+        policy=model.policy,
+        vocab_size=architecture.vocab_size,
+        d_model=architecture.d_model,
+        d_ff=architecture.d_ff,
+        num_heads=architecture.num_heads,
+        head_size=weights.head_size(architecture),
+        decoder_layers=architecture.decoder_layers,
+        pooling=architecture.pooling,
+        has_step_graph=architecture.decoder_layers > 0 and not is_portable,
+        is_portable=is_portable,
+        shortlisted_table=weights.shortlisted_table(architecture, file),
+        arrays={name: file.places[name] for name in weights.held_by_the_runtime(architecture, file)},
+    )
+    with open(os.path.join(directory, CONFIG_FILE), "w", encoding="utf-8") as text:
+        json.dump(dataclasses.asdict(config), text, indent=2)
+    model.vocabulary.save(directory)
+    packaging.add_runtime(directory)
+
+
+def _save_graphs(model: Seq2SeqModel, file: WeightFile, directory: str) -> None:
+    architecture = model.architecture
     encoder = Graph("encoder", file)
     Encoder(architecture, encoder, model.policy.max_input_length).build()
     encoder.save(os.path.join(directory, ENCODER_FILE))
@@ -40,20 +73,3 @@ def save(model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: C
         step = Graph("step", file)
         Step(architecture, step).build()
         step.save(os.path.join(directory, STEP_FILE))
-    config = Config(
-        policy=model.policy,
-        vocab_size=architecture.vocab_size,
-        d_model=architecture.d_model,
-        d_ff=architecture.d_ff,
-        num_heads=architecture.num_heads,
-        head_size=weights.head_size(architecture),
-        decoder_layers=architecture.decoder_layers,
-        pooling=architecture.pooling,
-        has_step_graph=architecture.decoder_layers > 0,
-        shortlisted_table=weights.shortlisted_table(architecture, file),
-        arrays={name: file.places[name] for name in weights.held_by_the_runtime(architecture, file)},
-    )
-    with open(os.path.join(directory, CONFIG_FILE), "w", encoding="utf-8") as text:
-        json.dump(dataclasses.asdict(config), text, indent=2)
-    model.vocabulary.save(directory)
-    packaging.add_runtime(directory)

@@ -74,7 +74,8 @@ class Batch:
 
     def _encode(self, is_alone: bool, left: dict[Task, Exception | None]) -> None:
         lengths = [len(task.input_ids) for task in self._arrivals]
-        states, memory = self._engine.encode([task.input_ids for task in self._arrivals], is_alone)
+        inputs, kind = [task.input_ids for task in self._arrivals], self._arrivals[0].kind
+        states, memory = self._engine.encode(inputs, is_alone, wants_states=kind is Kind.EMBEDDING)
         rows = {}
         for row, (task, own) in enumerate(
             zip(self._arrivals, np.split(states, np.cumsum(lengths)[:-1]), strict=True)

@@ -12,6 +12,8 @@ from ..pooling import Pooling
 
 CONFIG_FILE, WEIGHTS_FILE, MANIFEST_FILE = "runtime.json", "weights.bin", "t5_export.json"
 ENCODER_FILE, DECODER_FILE, STEP_FILE = "encoder.onnx", "decoder.onnx", "step.onnx"
+# What a portable export has in place of step.onnx.
+DEVICE_STEP_FILE, COPY_FILE, CLEAR_FILE = "device_step.onnx", "copy_cache.onnx", "clear_cache.onnx"
 
 Place = tuple[int, str, Any]  # A tensor's offset in the weight file, its type and its shape.
 
@@ -29,6 +31,7 @@ class Config:
     decoder_layers: int
     pooling: Pooling = Pooling()
     has_step_graph: bool = False
+    is_portable: bool = False
     shortlisted_table: str | None = None  # The output projection, if step.onnx only estimates its logits.
     # The tensors that the runtime holds itself: those that it computes with, and those that graphs share.
     arrays: Mapping[str, Place] = dataclasses.field(default_factory=dict)

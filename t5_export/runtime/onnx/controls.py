@@ -5,7 +5,7 @@ import numpy as np
 from .. import randomness
 from ..options import Options
 from ..special_tokens import SpecialTokens
-from .tasks import NotANumber
+from .tasks import NotANumber, Rule
 
 
 def constrain(
@@ -24,22 +24,26 @@ def constrain(
     if len(history) <= options.min_decode_length:
         scores[list(special.stops)] = -np.inf
     if special.has_rules:
-        _apply_rules(scores, history, special, limit)
+        banned, forced = rule_after(history, special, limit)
+        scores[banned] = -np.inf
+        if forced:
+            scores.fill(-np.inf)
+            scores[forced] = 0
 
 
-def _apply_rules(scores: np.ndarray, history: list[int], special: SpecialTokens, limit: int) -> None:
+def rule_after(history: list[int], special: SpecialTokens, limit: int) -> Rule:
     length = len(history)
-    for *before, token in special.banned:
-        if len(before) < length and history[length - len(before) :] == before:
-            scores[token] = -np.inf
+    banned = [
+        token
+        for *before, token in special.banned
+        if len(before) < length and history[length - len(before) :] == before
+    ]
     if length == (1 if special.forced_first is None else 2):
-        scores[list(special.banned_first)] = -np.inf
+        banned += special.banned_first
     forced = [special.forced_first] if length == 1 and special.forced_first is not None else []
     if length == limit and special.forced_last:
         forced = list(special.forced_last)
-    if forced:
-        scores.fill(-np.inf)
-        scores[forced] = 0
+    return Rule(banned, forced)
 
 
 def choose(scores: np.ndarray, options: Options, key: int, step: int) -> int:

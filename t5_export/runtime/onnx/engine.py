@@ -11,6 +11,7 @@ from . import denormals, sessions
 from .caches import Cache
 from .config import DECODER_FILE, ENCODER_FILE, STEP_FILE, Config
 from .head import Head, SplitHead
+from .providers import refuse_gpus
 from .sessions import Session
 from .shortlist import Estimated, Proven, Shortlist
 from .steps import MixedStepper, Stepper, UniformStepper
@@ -33,11 +34,13 @@ class _Sessions(NamedTuple):
 class Engine:
     def __init__(self, directory: str, config: Config, cores: int, providers: Sequence[Any] | None) -> None:
         self.config, self.cores, self._providers = config, cores, providers
-        release = tuple(map(int, sessions.import_onnxruntime().__version__.split(".")[:2]))
-        self.mixes_rows = config.has_step_graph and release >= _FIRST_RELEASE_FOR_MIXED_STEPS
+        if not config.is_portable:
+            refuse_gpus(providers)
+        decoder_file = self._decoder_file()
+        self.mixes_rows = decoder_file != DECODER_FILE
         self._graphs = [_read(directory, ENCODER_FILE)]
         if config.decoder_layers:
-            self._graphs.append(_read(directory, STEP_FILE if self.mixes_rows else DECODER_FILE))
+            self._graphs.append(_read(directory, decoder_file))
         self.weights = Weights(directory, config)
         with self.weights.checked():
             self._together = self._open(cores)
@@ -66,14 +69,19 @@ class Engine:
             return MixedStepper(self._decoder, SplitHead(self.config, self._shortlist))
         return UniformStepper(self._decoder, Head(self.config.vocab_size))
 
-    def encode(self, inputs: Sequence[Sequence[int]], is_alone: bool) -> tuple[np.ndarray, list[np.ndarray]]:
+    def encode(
+        self, inputs: Sequence[Sequence[int]], is_alone: bool, wants_states: bool
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
         """The final states, [tokens, d_model], and every layer's keys and values for the decoder."""
-        ids = padded(inputs, np.int64)
-        mask = (np.arange(ids.shape[1]) < np.array([len(row) for row in inputs])[:, None]).astype(np.int64)
         session = self._sessions(is_alone).encoder
         with denormals.flushed():
-            states, *memory = session.run(None, {"input_ids": ids, "attention_mask": mask})
+            states, *memory = session.run(None, encoder_inputs(inputs))
         return states, memory
+
+    def _decoder_file(self) -> str:
+        release = tuple(map(int, sessions.import_onnxruntime().__version__.split(".")[:2]))
+        can_mix = self.config.has_step_graph and release >= _FIRST_RELEASE_FOR_MIXED_STEPS
+        return STEP_FILE if can_mix else DECODER_FILE
 
     def _decoder(self, is_alone: bool) -> Session:
         return self._sessions(is_alone).decoder
@@ -96,6 +104,12 @@ class Engine:
             for index, graph in enumerate(self._graphs)
         )
         return _Sessions(encoder, decoders[0] if decoders else None)
+
+
+def encoder_inputs(inputs: Sequence[Sequence[int]]) -> dict[str, np.ndarray]:
+    ids = padded(inputs, np.int64)
+    mask = np.arange(ids.shape[1]) < np.array([len(row) for row in inputs])[:, None]
+    return {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
 
 
 def padded(sequences: Sequence[Sequence[Any] | np.ndarray], dtype: type, filler: float = 0) -> np.ndarray:

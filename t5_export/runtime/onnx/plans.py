@@ -45,7 +45,7 @@ class Planner:
         prefix, limit = self._policy.prefix.encode(), self._policy.max_input_length
         encoded = [self._tokenizer.encode(prefix + _as_bytes(text), limit) for text in columns["inputs"]]
         inputs, was_cut = [ids for ids, _ in encoded], [cut for _, cut in encoded]
-        if not self._config.has_step_graph and self._config.decoder_layers:
+        if self._config.is_portable or (not self._config.has_step_graph and self._config.decoder_layers):
             _check_attention_fits(self._config, inputs)
         if signature == "generate":
             return self._generate(inputs, was_cut, columns["options"], listener)
@@ -192,10 +192,11 @@ class Planner:
 
 
 def _check_attention_fits(config: Config, inputs: list[Ids]) -> None:
-    """The encoder of format 1 holds several copies of a long input's whole attention."""
+    """A portable encoder, like that of format 1, holds several copies of a long input's whole attention."""
     longest = max(map(len, inputs), default=0)
     if longest > _SURELY_FITS and 24 * config.num_heads * longest**2 > machine.usable_memory() / 2:
-        raise OptionError(f"an input of {longest} tokens would fill the memory: export the model again")
+        remedy = "export the model without --portable" if config.is_portable else "export the model again"
+        raise OptionError(f"an input of {longest} tokens would fill the memory: {remedy}")
 
 
 def _real_scores(scores: Sequence[float] | np.ndarray) -> np.ndarray:

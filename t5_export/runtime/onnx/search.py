@@ -10,7 +10,7 @@ from .. import randomness
 from ..options import MAX_SEED, Options
 from ..special_tokens import SpecialTokens
 from . import controls
-from .tasks import Ids, Move, Scores, Task
+from .tasks import Ids, Move, Picks, Rule, Scores, Task
 
 _DRAFT_CONTEXT = 2
 
@@ -23,6 +23,11 @@ class Hypothesis:
     ids: Ids  # Leading with the start token.
     score: float = 0.0
     log_probs: list[float] = dataclasses.field(default_factory=list)  # Of each new token, where scored.
+
+    def add(self, token: int, log_prob: float) -> None:
+        self.ids.append(token)
+        self.log_probs.append(log_prob)
+        self.score += log_prob
 
 
 class Search(Task):
@@ -75,8 +80,15 @@ class Sampling(Search):
         self._draft = self._guess(min(spare, self.longest - len(ids))) if spare else []
         return [[ids[-1], *self._draft]]
 
+    def greedy_rules(self) -> list[Rule] | None:
+        if self.slots > 1 or not self.options.is_plain_greedy:
+            return None
+        histories = (self._found[0].ids + self._draft[:count] for count in range(len(self._draft) + 1))
+        return [controls.rule_after(history, self.special, self.longest) for history in histories]
+
     def advance(self, scores: Scores) -> Sequence[Move]:
-        distributions = [] if self.wants_only_the_best else list(zip(*scores.log_probs(), strict=True))
+        is_chosen = self.wants_only_the_best or isinstance(scores, Picks)
+        distributions = [] if is_chosen else list(zip(*scores.log_probs(), strict=True))
         if self.slots > 1:
             for sample, found in enumerate(self._found):
                 if not self._has_ended(found):
@@ -87,7 +99,9 @@ class Sampling(Search):
         # Keeps as much of the guess as would have been written anyway.
         found = self._found[0]
         for index, guess in enumerate([*self._draft, None]):
-            if self.wants_only_the_best:
+            if isinstance(scores, Picks):
+                found.add(*scores.pick(index))
+            elif self.wants_only_the_best:
                 found.ids.append(scores.best(index))
             else:
                 self._take(0, *distributions[index])
@@ -108,9 +122,7 @@ class Sampling(Search):
             scores = log_probs + log_total  # The repetition penalty depends on a logit's sign.
             controls.constrain(scores, found.ids, self.options, self.special, self.longest)
         token = controls.choose(scores, self.options, self._keys[sample], len(found.ids) - 1)
-        found.ids.append(token)
-        found.log_probs.append(float(log_probs[token]))
-        found.score += found.log_probs[-1]
+        found.add(token, float(log_probs[token]))
 
     def _guess(self, most: int) -> Ids:
         """What would follow if the output went on copying the input."""

@@ -16,6 +16,7 @@ from ..tokenizer import Vocabulary
 from . import machine
 from .batch import Batch, Limits
 from .config import Config
+from .device.engine import DeviceEngine
 from .engine import Engine
 from .plans import Plan, Planner
 from .scheduler import Scheduler
@@ -43,7 +44,8 @@ class OnnxService(Service):
         config = Config.load(directory)
         self.policy, self.signatures = config.policy, config.signatures()
         self._slots, cores = slots or _SLOTS, threads or machine.usable_cores()
-        self._load_engine = functools.partial(Engine, os.path.abspath(directory), config, cores, providers)
+        engine = DeviceEngine if config.is_portable else Engine
+        self._load_engine = functools.partial(engine, os.path.abspath(directory), config, cores, providers)
         self._scheduler: Scheduler[Task] | None = None
         self._is_closed = False
         self._planner = Planner(self._start(), Vocabulary.load(directory))

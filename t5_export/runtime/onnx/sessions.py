@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import denormals, saturation
+from .providers import check_started
 from .weights import Weights
 
 Session = Any
@@ -40,12 +41,7 @@ def open_session(
     with weights.lent_to(options), denormals.making_a_session(options):
         session = onnxruntime.InferenceSession(graph, options, providers=providers or [_CPU])
     session.disable_fallback()
-    # ONNX Runtime only warns of a provider that it lacks or cannot start, and goes on with the CPU.
-    asked = [provider if isinstance(provider, str) else provider[0] for provider in providers or ()]
-    if missing := [name for name in asked if name not in session.get_providers()]:
-        raise RuntimeError(
-            f"ONNX Runtime could not start {missing[0]}: install the build that has it, and its drivers"
-        )
+    check_started(session, providers)
     return session
 
 

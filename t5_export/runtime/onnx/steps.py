@@ -75,7 +75,7 @@ class MixedStepper(Stepper):
             [(task, seats[task], len(rows[0]), task.suits_the_shortlist) for task, rows in fed.items()],
         )
         if key != self._layout_key:
-            self._layout_key, self._inputs = key, _layout(fed, seats)
+            self._layout_key, self._inputs = key, layout(fed, seats)
             binding.inputs(self._inputs)
             self._head.prepare(binding, {task: task.slots * len(rows[0]) for task, rows in fed.items()})
         inputs = self._inputs
@@ -96,7 +96,7 @@ class MixedStepper(Stepper):
         return self._head.scores()
 
 
-def _layout(fed: Mapping[Task, list[Ids]], seats: Mapping[Task, Seat]) -> dict[str, np.ndarray]:
+def layout(fed: Mapping[Task, list[Ids]], seats: Mapping[Task, Seat]) -> dict[str, np.ndarray]:
     """Tokens lie end to end. Attention sees them in a grid by row, and in another by input."""
     slots = sum(task.slots for task in fed)
     new = max(len(rows[0]) for rows in fed.values())

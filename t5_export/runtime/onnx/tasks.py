@@ -2,7 +2,9 @@
 
 import enum
 import functools
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -56,6 +58,25 @@ class Scores:
         return logits, log_totals
 
 
+class Rule(NamedTuple):
+    """What a model's special tokens say about the next one."""
+
+    banned: Ids
+    forced: Ids  # If there are any, only these may be written.
+
+
+class Picks(Scores):
+    """The tokens that a graph chose under a task's `greedy_rules`, and their log-probabilities."""
+
+    def __init__(self, ids: np.ndarray, log_probs: np.ndarray) -> None:
+        self._ids, self._log_probs = ids, log_probs
+
+    def pick(self, index: int) -> tuple[int, float]:
+        if not math.isfinite(log_prob := float(self._log_probs[index])):
+            raise NotANumber
+        return int(self._ids[index]), log_prob
+
+
 class Task:
     slots = 1  # The decoder's rows that it takes. They share the input's memory.
     longest = 0  # The most tokens that any of those rows will cache.
@@ -82,6 +103,10 @@ class Task:
     def feed(self, spare: int) -> list[Ids]:
         """As many tokens for each of its rows. `spare` is how many guesses the step has room for."""
         raise NotImplementedError
+
+    def greedy_rules(self) -> list[Rule] | None:
+        """One for each token of the last `feed`, if the task can be answered with `Picks`."""
+        return None
 
     def advance(self, scores: Scores) -> Sequence[Move]:
         """Takes the answer to the last `feed`, and sets `cached` and `is_done`."""

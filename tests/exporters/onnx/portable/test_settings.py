@@ -1,0 +1,95 @@
+"""Which exports are portable, and what is refused."""
+
+import shutil
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import t5_export
+from t5_export.runtime.onnx import providers
+from t5_export.runtime.onnx.config import MANIFEST_FILE, Config
+from t5_export.runtime.onnx.device.binding import Device
+from tests.builders import huggingface
+from tests.builders.huggingface import PROMPTS
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+
+
+def test_a_gpu_repository_is_portable_without_being_asked(portable_of, tmp_path):
+    portable, exporter = portable_of("t5"), t5_export.TritonExporter(kind="KIND_GPU")
+    path = t5_export.export(portable.checkpoint, tmp_path, exporter=exporter).path
+    assert Path(path, "decoder.onnx").read_bytes() == Path(portable.path, "decoder.onnx").read_bytes()
+
+
+def test_an_encoder_alone_can_be_portable(tmp_path):
+    tokenizer = huggingface.tiny_tokenizer(tmp_path / "encoder", add_prefix_space=None)
+    tokenizer.save_pretrained(tmp_path / "encoder")
+    model = huggingface.tiny_model(len(tokenizer), head="EncoderModel")
+    model.save_pretrained(tmp_path / "encoder")
+    path = t5_export.export(tmp_path / "encoder", tmp_path / "out", target="onnx", portable=True).path
+    expected = model(**tokenizer(PROMPTS[0], return_tensors="pt")).last_hidden_state.detach().mean(1)
+    assert [file.name for file in Path(path).glob("*.onnx")] == ["encoder.onnx"]
+    np.testing.assert_allclose(t5_export.load(path).embed(PROMPTS)[:1], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("exporter", "alternative"),
+    [
+        (t5_export.OnnxExporter("int8", portable=True), "leave out --portable"),
+        (t5_export.OnnxExporter("int4", portable=True), "leave out --portable"),
+        (t5_export.TritonExporter(quantize="int8", kind="KIND_GPU"), "KIND_CPU"),
+    ],
+)
+def test_a_precision_that_cuda_lacks_is_refused(portable_of, tmp_path, exporter, alternative):
+    with pytest.raises(t5_export.InputError, match=f"(?s)CUDA.*float32.*{alternative}"):
+        t5_export.export(portable_of("t5").checkpoint, tmp_path / "out", exporter=exporter)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+@pytest.mark.parametrize("asked", [[CUDA], [CUDA, CPU], [(CUDA, {"device_id": 1}), CPU], ["cuda"]], ids=str)
+def test_a_provider_that_did_not_start_is_an_error(portable_of, asked):
+    import onnxruntime
+
+    if CUDA in onnxruntime.get_available_providers():
+        pytest.skip("this build of ONNX Runtime has CUDA")
+    with pytest.raises(t5_export.InputError, match=r"(?si)could not start cuda.*onnxruntime-gpu") as raised:
+        t5_export.load(portable_of("t5").path, providers=asked)
+    assert "intact" not in str(raised.value)
+
+
+def test_an_export_for_cpus_is_refused_on_cuda(portable_of, tmp_path):
+    path = t5_export.export(portable_of("t5").checkpoint, tmp_path, target="onnx").path
+    with pytest.raises(t5_export.InputError, match="again with --portable"):
+        t5_export.load(path, providers=[CUDA, CPU])
+
+
+def test_another_provider_takes_the_same_path(portable_of):
+    portable = portable_of("t5")
+    model = t5_export.load(portable.path, providers=["AzureExecutionProvider", CPU])
+    assert model.predict(PROMPTS) == portable.texts(PROMPTS)
+
+
+def test_cuda_multiplies_in_float32_unless_told_otherwise():
+    assert providers.in_full_precision([CUDA, CPU]) == [(CUDA, {"use_tf32": "0"}), (CPU, {})]
+    assert providers.in_full_precision([(CUDA, {"use_tf32": "1"})]) == [(CUDA, {"use_tf32": "1"})]
+
+
+def test_the_caches_go_to_the_gpu_that_the_session_got():
+    options = {CUDA: {"device_id": "2"}, CPU: {}}
+    session = types.SimpleNamespace(get_providers=lambda: [*options], get_provider_options=lambda: options)
+    assert Device.of(session) == ("cuda", 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"beam_size": 2}], ids=str)
+def test_nan_on_the_device_is_an_error_and_not_a_token(portable_of, tmp_path, options):
+    copy = shutil.copytree(portable_of("t5").path, tmp_path / "1")
+    (copy / MANIFEST_FILE).unlink()
+    offset, dtype, shape = Config.load(copy).arrays["embedding"]
+    np.memmap(copy / "weights.bin", dtype, "r+", offset, tuple(shape))[-1] = np.nan  # Spoils one logit.
+    with pytest.raises(ArithmeticError, match="NaN"):
+        t5_export.load(copy).predict(PROMPTS, **options)
