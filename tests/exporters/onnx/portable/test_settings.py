@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import t5_export
+from t5_export.runtime import OnnxT5
 from t5_export.runtime.onnx import providers
 from t5_export.runtime.onnx.config import MANIFEST_FILE, Config
 from t5_export.runtime.onnx.device.binding import Device
@@ -21,8 +22,9 @@ CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
 def test_a_gpu_repository_is_portable_without_being_asked(portable_of, tmp_path):
     portable, exporter = portable_of("t5"), t5_export.TritonExporter(kind="KIND_GPU")
-    path = t5_export.export(portable.checkpoint, tmp_path, exporter=exporter).path
-    assert Path(path, "decoder.onnx").read_bytes() == Path(portable.path, "decoder.onnx").read_bytes()
+    t5_export.export(portable.checkpoint, tmp_path, exporter=exporter)
+    (decoder,) = tmp_path.rglob("decoder.onnx")
+    assert decoder.read_bytes() == Path(portable.path, "decoder.onnx").read_bytes()
 
 
 def test_an_encoder_alone_can_be_portable(tmp_path):
@@ -92,4 +94,4 @@ def test_nan_on_the_device_is_an_error_and_not_a_token(portable_of, tmp_path, op
     offset, dtype, shape = Config.load(copy).arrays["embedding"]
     np.memmap(copy / "weights.bin", dtype, "r+", offset, tuple(shape))[-1] = np.nan  # Spoils one logit.
     with pytest.raises(ArithmeticError, match="NaN"):
-        t5_export.load(copy).predict(PROMPTS, **options)
+        OnnxT5(copy).predict(PROMPTS, **options)
