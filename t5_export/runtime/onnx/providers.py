@@ -36,5 +36,7 @@ def check_started(session: Any, providers: Sequence[Any] | None) -> None:
 
 def in_full_precision(providers: Sequence[Any] | None) -> list[Any]:
     """By default CUDA rounds the factors of a product to 10 bits, which no export was verified with."""
-    pairs: list[Any] = [(provider, {}) if isinstance(provider, str) else provider for provider in providers or ()]
+    pairs: list[Any] = [
+        (provider, {}) if isinstance(provider, str) else provider for provider in providers or ()
+    ]
     return [(name, {"use_tf32": "0", **options} if name == CUDA else options) for name, options in pairs]
