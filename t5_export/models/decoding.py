@@ -76,7 +76,7 @@ def resolve(decoding: Decoding, max_positions: int | None = None) -> Policy:
     policy = Policy(**(_fitting(decoding, max_positions) if max_positions else {}) | fixed)
     if not isinstance(policy.clean_up_spaces, bool):
         raise InputError(f"clean_up_spaces must be True or False, not {policy.clean_up_spaces!r}.")
-    if policy.beam_scoring not in _DEFAULT_LENGTH_PENALTY:
+    if policy.beam_scoring not in tuple(_DEFAULT_LENGTH_PENALTY):
         raise InputError(f"beam_scoring must be 'mesh' or 'transformers', not {policy.beam_scoring!r}.")
     if not isinstance(policy.prefix, str):
         raise InputError(f"prefix must be text, not {policy.prefix!r}.")

@@ -56,6 +56,8 @@ def kernel_of_this_interpreter(directory):
 @pytest.mark.both_tensorflows
 def test_the_example_runs_twice_in_one_kernel_and_training_goes_on(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()  # t5's gin files are named models/*.gin.
     example, code = nbformat.read(NOTEBOOK, 4), nbformat.v4.new_code_cell
     cells = [code("import tensorflow")]  # Hosted notebooks have often done so before the first cell.
     for on_tpu in (False, True):
@@ -70,6 +72,8 @@ def test_the_example_runs_twice_in_one_kernel_and_training_goes_on(tmp_path, mon
     client = nbclient.NotebookClient(notebook, km=kernel_of_this_interpreter(tmp_path), timeout=900)
     client.execute(cleanup_kc=True)
 
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
+    assert printed.count("\n") < 60, printed
     exports = [cell for cell in notebook.cells if "export" in cell.metadata.get("tags", ())]
     assert len(exports) == 2
     for cell in exports:

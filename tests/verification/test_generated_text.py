@@ -63,7 +63,6 @@ def export(tmp_path_factory):
 )
 def test_a_sound_export_passes_at_the_first_attempt(export, family, quantize, defaults):
     _, result = export(family, defaults, quantize)
-    print(result.report)
     assert result.report.oracle.startswith("transformers")
     assert any(check.name.startswith("serving_default") for check in result.report.checks)
     assert not [note for note in result.notes if "stay in float" in note]
