@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from t5_export.system import isolation
+from tests.fixtures import sharing
 
 os.environ.update(isolation.QUIET_ENVIRONMENT, NO_GCE_CHECK="true", TOKENIZERS_PARALLELISM="false")
 # Tests run side by side, and OpenMP's threads spin while they wait for a core.
@@ -26,7 +27,7 @@ SHARED_DATA = ROOT.parent / "shared" / "data"
 def pytest_configure(config):
     """xdist's workers start after this, and inherit the directory in which they share what they build."""
     if not hasattr(config, "workerinput"):
-        directory = os.environ["T5_EXPORT_TESTS_SHARE"] = tempfile.mkdtemp(prefix="t5-export-tests-")
+        directory = os.environ[sharing.ROOT_VARIABLE] = tempfile.mkdtemp(prefix="t5-export-tests-")
         config.add_cleanup(lambda: shutil.rmtree(directory, ignore_errors=True))
 
 

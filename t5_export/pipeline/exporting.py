@@ -35,6 +35,12 @@ def run(job: Job, live_model: Any = None) -> ExportResult:
             "an export needs a model and a place to go.\n"
             "Pass --model_dir and --export_dir, or --gin_file=export.gin for their defaults."
         )
+    with contextlib.closing(verification.start_ahead(job.source_request)) as head_start:
+        return _export(job, live_model, head_start)
+
+
+def _export(job: Job, live_model: Any, head_start: isolation.Worker) -> ExportResult:
+    settings = job.settings
     inputs = text_lines.as_lines(settings.verify_inputs)
     with progress.stage(f"Reading {settings.model_dir or 'the live model'}"):
         model = sources.read(job.source_request, live_model).with_decoding(settings.decoding)
@@ -47,7 +53,7 @@ def run(job: Job, live_model: Any = None) -> ExportResult:
     if settings.reuse and (version := _reusable(destination, fingerprint)):
         return ExportResult.of(version, destination.reported_path(version), reused=True)
     with destination.staging() as staged, _naming_a_full_disk(staged, settings.export_dir):
-        with contextlib.closing(verification.verifier_for(model, checks)) as verifier:
+        with contextlib.closing(verification.verifier_for(model, checks, head_start)) as verifier:
             record = _first_verified(plan, staged, verifier)
         if _fingerprint(model, exporter, checks) != fingerprint:
             raise InputError(

@@ -6,6 +6,9 @@ from t5_export.artifacts.manifest import Engine
 from t5_export.models.base import Model
 from t5_export.models.elmo import ElmoModel
 from t5_export.models.text import TextModel
+from t5_export.sources.huggingface import reader as huggingface_reader
+from t5_export.sources.request import SourceRequest
+from t5_export.system import isolation
 from t5_export.verification.elmo import ElmoVerifier
 from t5_export.verification.report import Report
 from t5_export.verification.seq2seq import TextVerifier
@@ -13,11 +16,20 @@ from t5_export.verification.settings import VerificationSettings
 from t5_export.verification.verifier import Verifier
 
 
-def verifier_for(model: Model, settings: VerificationSettings) -> Verifier:
+def start_ahead(request: SourceRequest) -> isolation.Worker:
+    """A worker that imports the likely oracle's library, which takes longer than reading the source."""
+    if huggingface_reader.recognizes(request):
+        return isolation.start("t5_export.verification.oracles.transformers_asking")
+    return isolation.start("tensorflow")
+
+
+def verifier_for(
+    model: Model, settings: VerificationSettings, head_start: isolation.Worker | None = None
+) -> Verifier:
     if isinstance(model, ElmoModel):
-        return ElmoVerifier(model, settings)
+        return ElmoVerifier(model, settings, head_start)
     assert isinstance(model, TextModel)
-    return TextVerifier(model, settings)
+    return TextVerifier(model, settings, head_start)
 
 
 def verify(model: Model, directory: str, engine: str, settings: VerificationSettings) -> Report:

@@ -13,7 +13,7 @@ from t5_export.models.elmo import ElmoModel, Mix
 from t5_export.reference.elmo import NumpyElmo
 from t5_export.runtime.instance_key import with_key, without_key
 from t5_export.runtime.interface import Arrays, LoadedExport
-from t5_export.system import files
+from t5_export.system import files, isolation
 from t5_export.verification.artifact import Broken
 from t5_export.verification.report import Check, Report
 from t5_export.verification.settings import VerificationSettings
@@ -34,8 +34,10 @@ _CAVEAT = "That pass shares the export's reader, so it cannot see a misread file
 
 
 class ElmoVerifier(Verifier):
-    def __init__(self, model: ElmoModel, settings: VerificationSettings) -> None:
-        super().__init__()
+    def __init__(
+        self, model: ElmoModel, settings: VerificationSettings, head_start: isolation.Worker | None
+    ) -> None:
+        super().__init__(head_start)
         self._model, self._sentences = model, (*_SENTENCES, *settings.inputs)
 
     def verify(self, directory: str, engine: Engine) -> Report:

@@ -35,8 +35,10 @@ class _Consultation:
 
 
 class TextVerifier(Verifier):
-    def __init__(self, model: TextModel, settings: VerificationSettings) -> None:
-        super().__init__()
+    def __init__(
+        self, model: TextModel, settings: VerificationSettings, head_start: isolation.Worker | None
+    ) -> None:
+        super().__init__(head_start)
         self._model, self._settings = model, settings
         self._consultations: dict[Engine, _Consultation] = {}
 

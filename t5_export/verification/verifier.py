@@ -13,8 +13,9 @@ _IDLE_WORKER_BYTES = 10**9
 class Verifier(abc.ABC):
     """Verifies the attempts of one export, which share the oracle's answers. It must be closed."""
 
-    def __init__(self) -> None:
-        self._workers = contextlib.ExitStack()
+    def __init__(self, head_start: isolation.Worker | None) -> None:
+        """`head_start` is a worker that has run nothing yet. It is the first to be used."""
+        self._workers, self._head_start = contextlib.ExitStack(), head_start
         self._idle_worker: isolation.Worker | None = None
 
     def prepare(self, engine: Engine, loader: str, memory_taken: int) -> None:
@@ -29,7 +30,8 @@ class Verifier(abc.ABC):
         self._workers.close()
 
     def _start(self, *modules: str) -> isolation.Worker:
-        return self._workers.enter_context(contextlib.closing(isolation.start(*modules)))
+        worker, self._head_start = self._head_start or isolation.start(*modules), None
+        return self._workers.enter_context(contextlib.closing(worker))
 
     def _unused_worker(self) -> isolation.Worker:
         """An artifact is loaded where nothing has run yet, as a server would load it."""

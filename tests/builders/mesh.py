@@ -12,12 +12,12 @@ import tempfile
 import zlib
 from pathlib import Path
 
-import filelock
 import numpy as np
 
 from t5_export.system.isolation import (
     run,  # Bound now: the `in_process` fixture must not bring t5 into pytest.
 )
+from tests.fixtures.sharing import built_once
 
 STEP = 100
 INPUT_LENGTH, TARGET_LENGTH = 48, 16
@@ -81,17 +81,11 @@ ARCHITECTURES = PLAIN | BEYOND_PLAIN
 
 def model_dir(name="t5.1.0"):
     """A directory that every test shares: copy it before changing it."""
-    return _all_model_dirs() / name
+    return built_once("mesh-models", _build_all) / name
 
 
-@functools.cache
-def _all_model_dirs():
-    root = Path(os.environ["T5_EXPORT_TESTS_SHARE"], "mesh-models")
-    with filelock.FileLock(f"{root}.lock"):
-        if not root.exists():
-            unfinished = tempfile.mkdtemp(dir=root.parent)
-            build(unfinished, ARCHITECTURES)
-            os.rename(unfinished, root)
+def _build_all(root):
+    build(root, ARCHITECTURES)
     return root
 
 

@@ -17,7 +17,8 @@ from t5_export.runtime.tokenizer import bytes_read
 from t5_export.verification.oracles import transformers_loading, transformers_text, transformers_tokenizer
 from t5_export.verification.oracles.question import Answer, Answers, Question
 
-_BATCH_ROWS = 16
+_BATCH_ROWS = 32
+_MOST_PADDING = 200  # Characters.
 # A large model's full search takes seconds for each prompt, and a few prompts show a wrong setting.
 _LARGE_MODEL, _SEARCHES_OF_A_LARGE_MODEL = 2 * 10**8, 4
 _DEFAULT_MAX_LENGTH = 20
@@ -30,6 +31,18 @@ _PLAIN = {
 }
 
 Fields = dict[str, Any]
+
+
+def _batches(prompts: Sequence[str]) -> list[list[int]]:
+    """The prompts' places, like lengths together, since a batch is padded to its longest."""
+    batches: list[list[int]] = []
+    for place in sorted(range(len(prompts)), key=lambda place: -len(prompts[place])):
+        fits = batches and len(batches[-1]) < _BATCH_ROWS
+        if fits and len(prompts[batches[-1][0]]) - len(prompts[place]) <= _MOST_PADDING:
+            batches[-1].append(place)
+        else:
+            batches.append([place])
+    return batches
 
 
 class Asker:
@@ -56,10 +69,11 @@ class Asker:
 
     @torch.no_grad()
     def answers(self, question: Question) -> Answers:
-        rows: list[Answer] = []
-        for start in range(0, len(question.prompts), _BATCH_ROWS):
-            part = slice(start, start + _BATCH_ROWS)
-            rows += self._rows(question.prompts[part], question.targets[part], question.greedy_length)
+        by_place: dict[int, Answer] = {}
+        for places in _batches(question.prompts):
+            prompts, targets = [question.prompts[i] for i in places], [question.targets[i] for i in places]
+            by_place |= zip(places, self._rows(prompts, targets, question.greedy_length), strict=True)
+        rows = [by_place[place] for place in sorted(by_place)]
         if self._should_search(question):
             count = _SEARCHES_OF_A_LARGE_MODEL if self._model.parameter_count > _LARGE_MODEL else len(rows)
             for index, text in enumerate(self._search(question.prompts[:count])):
