@@ -34,7 +34,8 @@ def read(path: str) -> Any:
 
 
 def serialized(model: Any) -> bytes:
-    model.ClearField("self_test_data")  # It describes the model before any change.
+    if hasattr(model, "self_test_data"):  # SentencePiece 0.2.3 no longer has it.
+        model.ClearField("self_test_data")  # It describes the model before any change.
     if not model.normalizer_spec.precompiled_charsmap:
         model.normalizer_spec.precompiled_charsmap = _idle_character_map()
     content = model.SerializeToString()
