@@ -11,7 +11,7 @@ from t5_export.artifacts.references import OncePerProcess, Reference
 from t5_export.bulk import extras, runners
 from t5_export.errors import ExportError, InputError
 from t5_export.runtime.service import Reply
-from t5_export.system import isolation, progress
+from t5_export.system import isolation, streams
 
 _runners = OncePerProcess(lambda export: runners.local(export.version, export.threads))
 
@@ -50,7 +50,7 @@ class ClusterRunner(runners.Runner):
         try:
             with self.explained():
                 if not self._client.nthreads():
-                    progress.say(f"Waiting for a worker: start one with `dask worker {address}`.")
+                    streams.warn(f"Waiting for a worker: start one with `dask worker {address}`.")
                 described = self._client.submit(_describe, self._export, pure=False).result()
         except BaseException:
             runners.in_background(self.close)

@@ -13,7 +13,7 @@ from t5_export.bulk.predict import choose_task
 from t5_export.bulk.rows import Row
 from t5_export.bulk.task import Task, TaskSettings
 from t5_export.errors import InputError
-from t5_export.system import files, progress, text_lines
+from t5_export.system import files, streams, text_lines
 from t5_export.system.tally import Tally, warn
 
 _NO_REFERENCE = "{count} of the rows had an empty reference ({where})."
@@ -63,7 +63,7 @@ def evaluate(paths: Sequence[str], settings: EvaluateSettings) -> list[Result]:
                 chosen = chosen or metrics.named(["accuracy"] if task.classifies else ["bleu", "chrf"])
                 _check_script(list(chosen), references)
             answering.try_out(runner, task)
-            progress.say(f"Running {version} on {len(rows):,} rows ...")
+            streams.warn(f"Running {version} on {len(rows):,} rows ...")
             start = time.perf_counter()
             outputs = _outputs(runner, task, rows, version)
             speed = len(rows) / (time.perf_counter() - start)

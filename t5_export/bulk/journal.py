@@ -20,7 +20,7 @@ from t5_export.bulk.answering import Answered
 from t5_export.bulk.rows import Row
 from t5_export.errors import InputError
 from t5_export.runtime.service import Reply, Usage
-from t5_export.system import progress
+from t5_export.system import streams
 
 Answerer = Callable[[Iterator[list[Row]]], Iterator[Answered]]
 
@@ -38,7 +38,7 @@ class Journal:
     def resume(self, job: Mapping[str, Any], output: str) -> None:
         earlier = self._read()
         if earlier is None:
-            progress.say(f"No interrupted run of {output} was found, so this one starts at the first row.")
+            streams.warn(f"No interrupted run of {output} was found, so this one starts at the first row.")
             self.start(job)
         elif changed := [
             name for name, now in json.loads(json.dumps(job)).items() if earlier.get(name) != now
@@ -54,7 +54,7 @@ class Journal:
             self.rows += len(rows)
             yield rows, _from_json(entry)
         if self.rows:
-            progress.say(f"Resuming after {self.rows:,} rows.")
+            streams.warn(f"Resuming after {self.rows:,} rows.")
         with contextlib.closing(answer(batches)) as answers:  # type: ignore[type-var]
             for rows, reply in answers:
                 self._append(_to_json(reply))
@@ -81,7 +81,7 @@ class Journal:
 def open_journal(path: str, job: Mapping[str, Any], output: str, resumes: bool) -> Iterator[Journal]:
     """The caller removes the file once the output is in place."""
     if not resumes and os.path.exists(path):
-        progress.say(f"Starting {output} again. --resume would have continued its interrupted run.")
+        streams.warn(f"Starting {output} again. --resume would have continued its interrupted run.")
     with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as stream:
         journal = Journal(stream)
         if resumes:
@@ -93,7 +93,7 @@ def open_journal(path: str, job: Mapping[str, Any], output: str, resumes: bool) 
         except BaseException as error:
             # A faulty input has to change, and then nothing can be resumed.
             if (journal.rows or resumes) and not isinstance(error, InputError):
-                progress.say("The answers so far are kept: run the same command with --resume to go on.")
+                streams.warn("The answers so far are kept: run the same command with --resume to go on.")
             elif not resumes:
                 os.remove(path)
             raise

@@ -2,7 +2,7 @@
 
 import collections
 
-from t5_export.system import progress
+from t5_export.system import streams
 
 _EXAMPLES = 5
 
@@ -29,4 +29,4 @@ class Tally:
 
 
 def warn(message: str) -> None:
-    progress.say(f"warning: {message}")
+    streams.warn(f"warning: {message}")
