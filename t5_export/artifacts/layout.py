@@ -15,6 +15,7 @@ DOCKERFILE = versions.DOCKERFILE
 DOCKERIGNORE = versions.DOCKERIGNORE
 TRITON_CONFIG = "config.pbtxt"
 TRITON_BACKEND = "model.py"
+TRITON_PACKAGE = "t5_triton"
 # A version is taken for whole once one of these is there, so on an object store they go last.
 MARKS_OF_COMPLETION = (MANIFEST, *names.GRAPHS)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import os
 import shlex
 from collections.abc import Mapping
 
@@ -27,6 +28,8 @@ class ExportResult:
         record = manifest.read(version)
         assert record is not None
         location, step = record["source"]["location"], record["source"]["step"]
+        # A Triton server is given the whole repository, whose path does not tell which version is new.
+        where = () if path == version else (f"This is version {os.path.basename(version)}, in {version}.",)
         return cls(
             path=path,
             report=Report.from_json(record["verification"]),
@@ -34,7 +37,7 @@ class ExportResult:
             engine=record["engine"],
             size=files.tree_size(version),
             signatures=record["signatures"],
-            notes=tuple(record["notes"]),
+            notes=(*record["notes"], *where),
             reused=reused,
             source=location if step is None else f"{location}, step {step}",
         )

@@ -4,6 +4,9 @@ import dataclasses
 import re
 
 from t5_export.errors import InputError
+from t5_export.exporters.onnx import packaging
+from t5_export.exporters.triton.backend import tensors
+from t5_export.exporters.triton.backend.tensors import Tensor
 from t5_export.runtime.options import MAX_ROWS, OPTION_NAMES, WHOLE_OPTIONS
 
 _KINDS = ("KIND_CPU", "KIND_GPU")
@@ -14,20 +17,16 @@ _RANGES = {
     "max_queue_delay_microseconds": (0, 10**7),
     "max_streams": (1, 1024),
 }
-# Name, type and dimensions after the batch. -1 is n_best.
-_TEXT_OUTPUT = ("text_output", "TYPE_STRING", -1)
-_OUTPUTS = (
-    _TEXT_OUTPUT,
-    ("scores", "TYPE_FP32", -1),
-    ("input_tokens", "TYPE_INT32", 1),
-    ("output_tokens", "TYPE_INT32", 1),
-    ("truncated", "TYPE_BOOL", 1),
+_TEXT_OUTPUT = Tensor("text_output", "TYPE_STRING", -1)
+_FORMAT_1_OUTPUTS = (_TEXT_OUTPUT, Tensor("scores", "TYPE_FP32", -1), *tensors.COUNTS)
+_OPTION_INPUTS = tuple(
+    Tensor(name, "TYPE_INT32" if name in WHOLE_OPTIONS else "TYPE_FP32", 1) for name in OPTION_NAMES
 )
 
-DOCKERFILE = """\
-# docker build -t t5-triton . && docker run --rm --shm-size=1g -p 8000:8000 -p 8001:8001 t5-triton
+_DOCKERFILE = """\
+# docker build -t t5-triton . && docker run --rm{gpus} --shm-size=1g -p 8000:8000 -p 8001:8001 t5-triton
 ARG RELEASE=25.03
-FROM nvcr.io/nvidia/tritonserver:${RELEASE}-py3
+FROM nvcr.io/nvidia/tritonserver:${{RELEASE}}-py3
 ENV ORT_DISABLE_TELEMETRY=1
 COPY requirements.txt /tmp/requirements.txt
 RUN pip install --no-cache-dir -r /tmp/requirements.txt
@@ -35,6 +34,7 @@ COPY . /models
 EXPOSE 8000 8001 8002
 CMD ["tritonserver", "--model-repository=/models"]
 """
+_FOR_THE_IMAGES_CUDA = ",<1.27  # Later ones need CUDA 13, and Triton's 25.03 image has CUDA 12.8."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,28 +74,34 @@ class Serving:
                 )
 
 
-def interface(serving: Serving) -> str:
+def interface(serving: Serving, format_1: bool = False) -> str:
     """The part of the config that a version depends on. All versions of a model share one config."""
-    return f"{_tensors(_OUTPUTS)}instance_group [{{ kind: {serving.kind} }}]\n"
+    return f"{_model_tensors(format_1)}instance_group [{{ kind: {serving.kind} }}]\n"
 
 
-def model_config(serving: Serving) -> str:
+def model_config(serving: Serving, format_1: bool = False) -> str:
+    """`format_1` gives, to the byte, the config that versions of that format were published with."""
     batching = (
         f"dynamic_batching {{ max_queue_delay_microseconds: {serving.max_queue_delay_microseconds} }}\n"
     )
-    return _config(serving, serving.model_name, serving.max_batch_size, _tensors(_OUTPUTS) + batching)
+    return _config(serving, serving.model_name, serving.max_batch_size, _model_tensors(format_1) + batching)
 
 
-def stream_config(serving: Serving) -> str:
-    body = _tensors((_TEXT_OUTPUT,)) + "model_transaction_policy { decoupled: true }\n"
+def stream_config(serving: Serving, format_1: bool = False) -> str:
+    outputs = (_TEXT_OUTPUT,) if format_1 else (_TEXT_OUTPUT, *tensors.STREAM_SUMMARY)
+    body = _declared(_OPTION_INPUTS, outputs) + "model_transaction_policy { decoupled: true }\n"
     settings = {"weights_of": serving.model_name, "max_streams": serving.max_streams}
     return _config(serving, serving.stream_name, 1, body, **settings)
 
 
-def requirements(of_runtime: str, serving: Serving) -> str:
-    lines = [line for line in of_runtime.splitlines() if not line.startswith("numpy")]
+def dockerfile(serving: Serving) -> str:
+    return _DOCKERFILE.format(gpus=" --gpus all" if serving.kind == "KIND_GPU" else "")
+
+
+def requirements(serving: Serving) -> str:
+    lines = [line for line in packaging.requirements(with_server=False) if not line.startswith("numpy")]
     if serving.kind == "KIND_GPU":
-        lines = [re.sub(r"^onnxruntime\b", "onnxruntime-gpu", line) for line in lines]
+        lines = [re.sub(r"^onnxruntime(>=.*)", rf"onnxruntime-gpu\1{_FOR_THE_IMAGES_CUDA}", x) for x in lines]
     return "\n".join([*lines, "numpy<2  # With NumPy 2, Triton's Python stub dies on the first request.", ""])
 
 
@@ -108,17 +114,17 @@ def _config(serving: Serving, name: str, max_batch_size: int, body: str, **setti
     return f'name: "{name}"\nmax_batch_size: {max_batch_size}\n{body}{instances}{parameters}'
 
 
-def _tensors(outputs: tuple[tuple[str, str, int], ...]) -> str:
-    def listed(tensors: list[tuple[str, str, int, str]]) -> str:
-        return ",\n".join(
-            f'  {{ name: "{name}" data_type: {kind} dims: [{size}]{extra} }}'
-            for name, kind, size, extra in tensors
-        )
+def _model_tensors(format_1: bool) -> str:
+    if format_1:
+        return _declared(_OPTION_INPUTS, _FORMAT_1_OUTPUTS)
+    return _declared(_OPTION_INPUTS + tensors.SIGNATURE_INPUTS, _FORMAT_1_OUTPUTS + tensors.SIGNATURE_OUTPUTS)
 
-    inputs = [("text_input", "TYPE_STRING", 1, "")]
-    inputs += [
-        (name, "TYPE_INT32" if name in WHOLE_OPTIONS else "TYPE_FP32", 1, " optional: true")
-        for name in OPTION_NAMES
-    ]
-    results = listed([(*output, "") for output in outputs])
-    return f'backend: "python"\ninput [\n{listed(inputs)}\n]\noutput [\n{results}\n]\n'
+
+def _declared(optional_inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> str:
+    def line(tensor: Tensor, extra: str = "") -> str:
+        return f'  {{ name: "{tensor.name}" data_type: {tensor.data_type} dims: [{tensor.size}]{extra} }}'
+
+    text_input = line(Tensor("text_input", "TYPE_STRING", 1))
+    inputs = ",\n".join([text_input, *(line(tensor, " optional: true") for tensor in optional_inputs)])
+    results = ",\n".join(map(line, outputs))
+    return f'backend: "python"\ninput [\n{inputs}\n]\noutput [\n{results}\n]\n'

@@ -1,48 +1,23 @@
 """Publishes into a Triton model repository, which a running server may be reading."""
 
 import contextlib
-import dataclasses
 import fcntl
-import hashlib
 import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Callable, Iterator
 
 from t5_export.artifacts import layout, publishing
 from t5_export.errors import InputError
 from t5_export.exporters.triton import config
+from t5_export.exporters.triton.generated import Generated
+from t5_export.runtime import signatures_of
 from t5_export.system import files, progress
 
 INTERFACE_FILE = "triton_interface.txt"
-_STAMP = "# Written by t5_export ({}). Later exports keep any edits made here.\n"
 _ELSEWHERE = "Choose another --export_dir or TritonExporter.model_name"
-
-
-@dataclasses.dataclass(frozen=True)
-class _Generated:
-    """A text file that we write and the user may edit. Its first line records what we wrote."""
-
-    path: str
-    body: str
-
-    @property
-    def text(self) -> str:
-        return _stamp(self.body) + self.body
-
-    def state(self) -> str:
-        """One of: absent; current (edited or not); outdated; and conflicting, if it is edited as well."""
-        if not files.exists(self.path):
-            return "absent"
-        stamp, _, body = files.read_text(self.path).partition("\n")
-        if f"{stamp}\n" == _stamp(self.body):
-            return "current"
-        return "outdated" if f"{stamp}\n" == _stamp(body) else "conflicting"
-
-
-def _stamp(body: str) -> str:
-    return _STAMP.format(hashlib.sha256(body.encode()).hexdigest()[:12])
 
 
 class Repository(publishing.Destination):
@@ -52,17 +27,8 @@ class Repository(publishing.Destination):
         self.versions_dir = os.path.join(export_dir, serving.model_name)
         self._stream_dir = os.path.join(export_dir, serving.stream_name)
         self._is_remote = files.is_remote(export_dir)
-        self._configs = [
-            _Generated(os.path.join(self.versions_dir, layout.TRITON_CONFIG), config.model_config(serving))
-        ]
         # Triton downloads each model of a remote repository apart, so one cannot reach another's weights.
         self._has_stream = serving.stream and not self._is_remote
-        if self._has_stream:
-            self._configs.append(
-                _Generated(
-                    os.path.join(self._stream_dir, layout.TRITON_CONFIG), config.stream_config(serving)
-                )
-            )
         if not self._is_remote:
             self.staging_parent = _out_of_sight(export_dir, self.versions_dir)
 
@@ -77,20 +43,25 @@ class Repository(publishing.Destination):
 
     def publish(self, staged: str) -> str:
         scratch = os.path.dirname(staged)
-        runtime_needs = files.read_text(os.path.join(staged, layout.REQUIREMENTS))
         extras = {
-            layout.REQUIREMENTS: config.requirements(runtime_needs, self._serving),
-            layout.DOCKERFILE: config.DOCKERFILE,
+            layout.REQUIREMENTS: config.requirements(self._serving),
+            layout.DOCKERFILE: config.dockerfile(self._serving),
         }
+        if "generate" not in signatures_of(staged):
+            self._has_stream = False
+        elif self._serving.stream and self._is_remote:
+            progress.say(f"  {self._serving.stream_name} is left out: it needs a local repository.")
         with self._locked():
             self._refuse_conflicts()
             version = self._publish_model(staged, scratch)
             if self._has_stream:
                 self._publish_stream(version, scratch)
-            elif self._serving.stream:
-                progress.say(f"  {self._serving.stream_name} is left out: it needs a local repository.")
             for name, body in extras.items():
-                self._refresh(_Generated(os.path.join(self._root, name), body), scratch)
+                extra = Generated(os.path.join(self._root, name), body)
+                self._refresh(extra, scratch)
+                if extra.state() == "conflicting":
+                    progress.say(f"  {extra.path} is edited, so it stays. This export would have written:")
+                    progress.say(textwrap.indent(body.rstrip(), "    "))
         if not self._is_remote and shlex.quote(path := os.path.abspath(self._root)) != path:
             progress.say(
                 "  Triton's Python backend cannot start from a path with spaces or shell characters:\n"
@@ -98,14 +69,32 @@ class Repository(publishing.Destination):
             )
         return version
 
+    def _model_config(self) -> Generated:
+        return self._config(self.versions_dir, config.model_config)
+
+    def _stream_config(self) -> Generated:
+        return self._config(self._stream_dir, config.stream_config)
+
+    def _config(self, directory: str, body_for: Callable[[config.Serving, bool], str]) -> Generated:
+        """A format 1 version fails on outputs that it does not know, so its config stays as it is.
+
+        Our versions declare what that config lacks as they load. It also stays while it holds edits.
+        """
+        path = os.path.join(directory, layout.TRITON_CONFIG)
+        ours, older = (Generated(path, body_for(self._serving, format_1)) for format_1 in (False, True))
+        interfaces = map(_interface_of, publishing.versions(self.versions_dir))
+        has_old_versions = config.interface(self._serving, format_1=True).splitlines() in interfaces
+        holds_edits = ours.state() == "conflicting" and older.state() == "current"
+        return older if has_old_versions or holds_edits else ours
+
     def _publish_model(self, staged: str, scratch: str) -> str:
         if files.exists(self.versions_dir) or self._is_remote:
-            self._refresh(self._configs[0], scratch)
+            self._refresh(self._model_config(), scratch)
             return super().publish(staged)
         # A model directory without its config or its first version would stop a server from starting.
         whole = os.path.join(scratch, "model")
         publishing.Destination(whole).publish(staged)
-        _write(os.path.join(whole, layout.TRITON_CONFIG), self._configs[0].text)
+        _write(os.path.join(whole, layout.TRITON_CONFIG), self._model_config().text)
         os.rename(whole, self.versions_dir)
         return os.path.join(self.versions_dir, "1")
 
@@ -115,10 +104,10 @@ class Repository(publishing.Destination):
             os.path.join(version, layout.TRITON_BACKEND), os.path.join(whole, number, layout.TRITON_BACKEND)
         )
         if not os.path.exists(self._stream_dir):
-            _write(os.path.join(whole, layout.TRITON_CONFIG), self._configs[1].text)
+            _write(os.path.join(whole, layout.TRITON_CONFIG), self._stream_config().text)
             os.rename(whole, self._stream_dir)
             return
-        self._refresh(self._configs[1], scratch)
+        self._refresh(self._stream_config(), scratch)
         # Deleting a version of the model leaves its twin here, with no weights to load.
         for twin in publishing.versions(self._stream_dir):
             name = os.path.basename(twin)
@@ -126,7 +115,7 @@ class Repository(publishing.Destination):
                 shutil.rmtree(twin)
         os.rename(os.path.join(whole, number), os.path.join(self._stream_dir, number))
 
-    def _refresh(self, generated: _Generated, scratch: str) -> None:
+    def _refresh(self, generated: Generated, scratch: str) -> None:
         """Touches nothing that is up to date, since a polling server would reload the model for it."""
         if generated.state() in ("absent", "outdated"):
             written = os.path.join(scratch, "text")
@@ -147,7 +136,10 @@ class Repository(publishing.Destination):
                     f"this export's config.pbtxt would break {version}: {cause}.\n"
                     f"{_ELSEWHERE}, or remove the old versions."
                 )
-        for generated in self._configs:
+        configs = (
+            [self._model_config(), self._stream_config()] if self._has_stream else [self._model_config()]
+        )
+        for generated in configs:
             if generated.state() == "conflicting":
                 raise InputError(
                     f"{generated.path} is edited or someone else's, and this export would replace it.\n"
@@ -156,20 +148,20 @@ class Repository(publishing.Destination):
         for twin in publishing.versions(self._stream_dir) if self._has_stream else ():
             if set(files.list_dir(twin)) - {layout.TRITON_BACKEND, "__pycache__"}:
                 raise InputError(f"{twin} is another model's version.\n{_ELSEWHERE}.")
-        if not self._serving.stream and files.exists(self._stream_dir):
+        if not (self._has_stream or self._is_remote) and files.exists(self._stream_dir):
             raise InputError(
                 f"{self._stream_dir} would go on streaming the old version's answers.\n"
-                "Remove it, or leave TritonExporter.stream on."
+                "Remove it, or export a model with a decoder and leave TritonExporter.stream on."
             )
 
     def _why_it_would_break(self, version: str) -> str:
-        path = os.path.join(version, INTERFACE_FILE)
-        if not files.exists(path):
+        theirs = _interface_of(version)
+        if theirs is None:
             return "t5_export did not write that version for Triton"
-        theirs, ours = files.read_text(path).splitlines(), config.interface(self._serving).splitlines()
-        if theirs == ours:
+        known = [config.interface(self._serving, format_1).splitlines() for format_1 in (False, True)]
+        if theirs in known:
             return ""
-        if theirs[:-1] == ours[:-1] and (kind := re.search(r"KIND_\w+", theirs[-1])):
+        if theirs[:-1] in (ours[:-1] for ours in known) and (kind := re.search(r"KIND_\w+", theirs[-1])):
             return f"it was exported for {kind[0]}, and this one is for {self._serving.kind}"
         return "it has other inputs or outputs"
 
@@ -187,6 +179,11 @@ class Repository(publishing.Destination):
             yield
         finally:
             os.close(descriptor)
+
+
+def _interface_of(version: str) -> list[str] | None:
+    path = os.path.join(version, INTERFACE_FILE)
+    return files.read_text(path).splitlines() if files.exists(path) else None
 
 
 def _out_of_sight(root: str, model_dir: str) -> str:

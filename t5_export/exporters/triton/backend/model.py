@@ -1,0 +1,60 @@
+"""Triton's entry point. Which of a repository's two models this copy is, its config says."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+# A polling server takes a new file in its repository for a reason to load the model again.
+sys.dont_write_bytecode = True
+
+
+class TritonPythonModel:
+    @staticmethod
+    def auto_complete_config(config: Any) -> Any:
+        """Declares, for this version alone, the tensors that config.pbtxt leaves out for older ones' sake."""
+        declared = config.as_dict()
+        sys.path.insert(0, str(_export_of(declared)))
+        from t5_triton import tensors
+
+        def missing(wanted: Any, side: str) -> list[dict[str, Any]]:
+            names = {tensor["name"] for tensor in declared[side]}
+            return [
+                {"name": name, "data_type": data_type, "dims": [size]}
+                for name, data_type, size in wanted
+                if name not in names
+            ]
+
+        is_stream = "weights_of" in _settings(declared)
+        for tensor in missing(() if is_stream else tensors.SIGNATURE_INPUTS, "input"):
+            config.add_input(tensor | {"optional": True})
+        for tensor in missing(tensors.STREAM_SUMMARY if is_stream else tensors.SIGNATURE_OUTPUTS, "output"):
+            config.add_output(tensor)
+        return config
+
+    def initialize(self, args: dict[str, str]) -> None:
+        config = json.loads(args["model_config"])
+        export, settings = _export_of(config), _settings(config)
+        sys.path.insert(0, str(export))
+        from t5_triton import answering, instance, streaming
+
+        kind = streaming.StreamingModel if "weights_of" in settings else answering.AnsweringModel
+        self._model = kind(instance.Instance.of(str(export), config, settings, args))
+
+    def execute(self, requests: list[Any]) -> None:
+        """Answers nothing itself, so that Triton goes on to the next requests while these run."""
+        for request in requests:
+            self._model.start(request)
+
+    def finalize(self) -> None:
+        self._model.close()
+
+
+def _settings(config: dict[str, Any]) -> dict[str, str]:
+    return {name: value["string_value"] for name, value in config.get("parameters", {}).items()}
+
+
+def _export_of(config: dict[str, Any]) -> Path:
+    version = Path(__file__).absolute().parent
+    owner = _settings(config).get("weights_of")
+    return version.parents[1] / owner / version.name if owner else version

@@ -1,0 +1,84 @@
+"""The decoupled model, which sends a request's text piece by piece."""
+
+import threading
+import time
+from concurrent.futures import CancelledError
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+from t5_runtime.service import Service
+
+from . import messages, pieces, relay
+from .instance import Instance
+
+# Triton starts the two models side by side, in either order.
+_WAIT_FOR_WEIGHTS_SECONDS = 10
+
+
+class StreamingModel:
+    def __init__(self, instance: Instance) -> None:
+        self._instance = instance
+        self._room = threading.Semaphore(instance.max_streams)
+        self._loading = threading.Lock()
+        self._service: Service | None = None
+        deadline = time.monotonic() + _WAIT_FOR_WEIGHTS_SECONDS
+        while not (connection := relay.connect(instance.export)) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        if connection:
+            connection.close()
+        else:
+            self._own_service()
+
+    def start(self, request: Any) -> None:
+        sender = request.get_response_sender()
+        try:
+            rows = messages.rows_of(request)
+        except ValueError as error:
+            sender.send(messages.failure_of(error), flags=messages.FINAL)
+            return
+        self._room.acquire()  # Until there is some, further requests wait in Triton's queue.
+        threading.Thread(target=self._respond, args=(rows, sender), daemon=True).start()
+
+    def close(self) -> None:
+        for _ in range(self._instance.max_streams):
+            self._room.acquire()
+        if self._service:
+            self._service.close()
+
+    def _own_service(self) -> Service:
+        with self._loading:
+            if self._service is None:
+                pb_utils.Logger.log_warn(f"no other model shares {self._instance.export}: loading a copy")
+                self._service = self._instance.load()
+            return self._service
+
+    def _respond(self, rows: messages.Rows, sender: Any) -> None:
+        try:
+            sender.send(self._send_pieces(rows, sender), flags=messages.FINAL)
+        finally:
+            self._room.release()
+
+    def _send_pieces(self, rows: messages.Rows, sender: Any) -> Any:
+        """Returns the response that ends the stream."""
+        sent = 0
+
+        def send(piece: str) -> None:
+            nonlocal sent
+            sender.send(self._response(piece, {}))
+            sent += 1
+
+        try:
+            if connection := relay.connect(self._instance.export):
+                outputs = relay.stream(connection, rows, send, sender.is_cancelled)
+            else:
+                outputs = pieces.stream(self._own_service(), rows, send, sender.is_cancelled)
+            return self._response("", outputs)
+        except Exception as error:
+            if isinstance(error, CancelledError):
+                pb_utils.Logger.log_info(f"stream cancelled after {sent} pieces")
+            return messages.failure_of(error)
+
+    def _response(self, text: str, summary: dict[str, Any]) -> Any:
+        outputs = summary | {"outputs": np.array([text.encode()], object)}
+        return pb_utils.InferenceResponse(messages.tensors_of(outputs, self._instance.output_types))
