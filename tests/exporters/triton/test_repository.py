@@ -6,9 +6,11 @@ import os
 import pathlib
 import re
 import shutil
+import subprocess
 import sys
 
 import pytest
+from packaging.requirements import Requirement
 
 import t5_export
 from t5_export import main
@@ -53,6 +55,8 @@ def test_the_layout_holds_the_weights_once(triton_repository):
 def test_the_server_needs_only_what_the_requirements_list(triton_repository):
     imported = set()
     for path in pathlib.Path(triton_repository).rglob("*.py"):
+        if "server" in path.parts[-3:-1] or path.name == "serve.py":
+            continue  # The export's own HTTP server, which Triton does not run.
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
@@ -61,7 +65,12 @@ def test_the_server_needs_only_what_the_requirements_list(triton_repository):
     listed = re.findall(
         r"^\w+", pathlib.Path(triton_repository, "requirements.txt").read_text(), re.MULTILINE
     )
-    assert imported - sys.stdlib_module_names == {*listed, "t5_runtime", "triton_python_backend_utils"}
+    assert imported - sys.stdlib_module_names == {
+        *listed,
+        "t5_runtime",
+        "t5_triton",
+        "triton_python_backend_utils",
+    }
 
 
 def test_predict_inspect_and_verify_take_the_repository(
@@ -145,7 +154,25 @@ def test_a_deleted_versions_twin_goes_too(copy, publish):
 def test_a_gpu_repository_asks_for_the_gpu_runtime(tmp_path, publish):
     publish(tmp_path / "gpu", kind="KIND_GPU")
     assert "KIND_GPU" in (tmp_path / "gpu/t5/config.pbtxt").read_text()
-    assert "onnxruntime-gpu>=" in (tmp_path / "gpu/requirements.txt").read_text()
+    needs = (tmp_path / "gpu/requirements.txt").read_text().splitlines()
+    [runtime] = (Requirement(line.partition("#")[0]) for line in needs if line.startswith("onnxruntime"))
+    # The 25.03 image has CUDA 12, and onnxruntime-gpu is built for CUDA 13 from 1.27 on.
+    assert (runtime.name, list(runtime.specifier.filter(["1.26.0", "1.27.0"]))) == (
+        "onnxruntime-gpu",
+        ["1.26.0"],
+    )
+    dockerfile = (tmp_path / "gpu/Dockerfile").read_text()
+    assert "RELEASE=25.03" in dockerfile and "--gpus all" in dockerfile
+
+
+def test_a_gpu_instance_that_got_the_cpu_does_not_start(triton_repository):
+    program = (
+        "from t5_triton.instance import Instance; Instance('.', {}, threads=1, gpu=0, max_streams=1).load()"
+    )
+    done = subprocess.run(
+        [sys.executable, "-Bc", program], cwd=f"{triton_repository}/t5/1", capture_output=True, text=True
+    )
+    assert done.returncode and "could not start CUDAExecutionProvider" in done.stderr
 
 
 def test_a_remote_repository_has_no_streaming_twin(publish):

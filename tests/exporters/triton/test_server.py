@@ -1,6 +1,8 @@
 """An exported repository in the real tritonserver."""
 
 import concurrent.futures
+import contextlib
+import http.client
 import json
 import pathlib
 import queue
@@ -9,24 +11,33 @@ import shutil
 import subprocess
 import sys
 import time
-import urllib.request
 
 import numpy as np
+import psutil
 import pytest
+from scipy.special import softmax
 
 import t5_export
 from t5_export.exporters.triton.exporter import TritonExporter
-from tests.builders import huggingface
+from tests.exporters.triton.clients import (
+    GRPC,
+    HTTP,
+    TEXTS,
+    Refusal,
+    connect,
+    curl,
+    events,
+    generate,
+    get,
+    streamed,
+    tensors,
+    texts_of,
+    until,
+)
 from tools import load_triton, run_triton
 
-if reason := run_triton.why_it_cannot_run():
-    pytest.skip(reason, allow_module_level=True)
-
-import tritonclient.grpc  # noqa: E402
-import tritonclient.http  # noqa: E402
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype  # noqa: E402
-
-TEXTS = [*huggingface.PROMPTS, 'Ünï "quoted"\nand 数字']
+# Far more work than any test waits for.
+ENDLESS = {"min_decode_length": 20_000, "max_decode_length": 20_000, "beam_size": 8}
 
 
 @pytest.fixture(scope="module")
@@ -45,51 +56,7 @@ def model(triton_repository):
     return t5_export.load(triton_repository)
 
 
-def tensors(protocol, texts, **options):
-    columns = {"text_input": np.array([text.encode() for text in texts], object)}
-    for name, value in options.items():
-        columns[name] = np.full(len(texts), value, np.float32 if isinstance(value, float) else np.int32)
-    inputs = []
-    for name, column in columns.items():
-        inputs.append(protocol.InferInput(name, [len(texts), 1], np_to_triton_dtype(column.dtype)))
-        inputs[-1].set_data_from_numpy(column.reshape(-1, 1))
-    return inputs
-
-
-def connect(server, protocol):
-    return protocol.InferenceServerClient(server.grpc if protocol is tritonclient.grpc else server.http)
-
-
-def texts_of(result):
-    return [[text.decode() for text in row] for row in result.as_numpy("text_output")]
-
-
-def curl(server, route, **fields):
-    if not shutil.which("curl"):
-        pytest.skip("curl is not on PATH")
-    command = ["curl", "-sS", "--noproxy", "*", f"{server.http}/v2/models/{route}", "-d", json.dumps(fields)]
-    return subprocess.run(command, check=True, capture_output=True, text=True, timeout=120).stdout
-
-
-def events(stream):
-    return [json.loads(line.removeprefix("data: ")) for line in stream.split("\n") if line]
-
-
-def get(server, route):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://{server.http}/v2/models/{route}", timeout=60) as response:
-        return json.load(response)
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
-
-
-@pytest.mark.parametrize("protocol", [tritonclient.http, tritonclient.grpc], ids=["http", "grpc"])
+@pytest.mark.parametrize("protocol", [HTTP, GRPC], ids=["http", "grpc"])
 def test_tritonclient_gets_predicts_answers(server, model, protocol):
     with connect(server, protocol) as client:
         plain = client.infer(
@@ -104,7 +71,7 @@ def test_tritonclient_gets_predicts_answers(server, model, protocol):
             np.testing.assert_allclose(
                 result.as_numpy("scores"), [row["scores"] for row in expected], atol=1e-4
             )
-        with pytest.raises(InferenceServerException, match="temperature must be a number"):
+        with pytest.raises(Refusal, match="temperature must be a number"):
             client.infer("t5", tensors(protocol, TEXTS, temperature=float("nan")))
 
 
@@ -125,11 +92,9 @@ def test_curl_sends_one_string_and_gets_one(server, model):
     assert "unknown option 'max_tokens'" in curl(server, "t5/generate", text_input="a", max_tokens=5)
 
 
-def test_requests_run_together_and_a_bad_one_fails_alone(server, model):
-    # All have the same inputs, or Triton would keep them apart.
+def test_a_bad_request_among_others_fails_alone(server, model):
     choices = [{"beam_size": 3, "n_best": n_best} for n_best in (1, 2, 3, 4)]
     bodies = [{"text_input": f"{TEXTS[i % 3]} {i}", **choices[i % 4]} for i in range(64)]
-    [before] = get(server, "t5/stats")["model_stats"]
 
     replies = load_triton.send(server.http, "t5", bodies, clients=16)
 
@@ -139,8 +104,6 @@ def test_requests_run_together_and_a_bad_one_fails_alone(server, model):
         else:
             [expected] = model.generate([body["text_input"]], beam_size=3, n_best=body["n_best"])
             assert np.atleast_1d(reply["text_output"]).tolist() == expected["outputs"]
-    [after] = get(server, "t5/stats")["model_stats"]
-    assert after["execution_count"] - before["execution_count"] < len(bodies) / 2
 
 
 def test_curl_streams_the_same_text_in_pieces(server, model):
@@ -153,10 +116,10 @@ def test_curl_streams_the_same_text_in_pieces(server, model):
 
 def test_one_grpc_stream_carries_several_requests(server, model):
     arrivals, pieces, open_ids = queue.Queue(), {}, set(map(str, range(len(TEXTS))))
-    with connect(server, tritonclient.grpc) as client:
+    with connect(server, GRPC) as client:
         client.start_stream(lambda result, error: arrivals.put(error or result))
         for number, text in enumerate(TEXTS):
-            inputs = tensors(tritonclient.grpc, [text], min_decode_length=8)
+            inputs = tensors(GRPC, [text], min_decode_length=8)
             client.async_stream_infer(
                 "t5_stream", inputs, request_id=str(number), enable_empty_final_response=True
             )
@@ -171,27 +134,134 @@ def test_one_grpc_stream_carries_several_requests(server, model):
     assert max(map(len, pieces.values())) > 1
 
 
-@pytest.mark.parametrize("protocol", ["grpc", "http"])
-def test_a_cancelled_stream_stops_decoding(server, log, protocol):
-    def cancellations():
-        return re.findall(r"stream cancelled after (\d+) pieces", log.read_text())
+def cpu_seconds(server):
+    """Of each model's process."""
+    stubs = psutil.Process(server.process.pid).children()
+    return {
+        next(word for word in stub.cmdline() if word.endswith("model.py")).split("/")[-3]: sum(
+            stub.cpu_times()[:2]
+        )
+        for stub in stubs
+    }
 
-    earlier = len(cancellations())
-    endless = {"min_decode_length": 20_000, "max_decode_length": 20_000, "temperature": 5.0}
-    if protocol == "grpc":
-        arrivals = queue.Queue()
-        with connect(server, tritonclient.grpc) as client:
-            client.start_stream(lambda result, error: arrivals.put(error or result))
-            client.async_stream_infer("t5_stream", tensors(tritonclient.grpc, TEXTS[:1], **endless))
-            assert texts_of(arrivals.get(timeout=120))
+
+def is_working(server):
+    before = cpu_seconds(server)["t5"]
+    time.sleep(0.5)
+    return cpu_seconds(server)["t5"] - before > 0.03
+
+
+@contextlib.contextmanager
+def endless_request(server, name, protocol):
+    """Leaving cancels it, or hangs up."""
+    if protocol == "http":
+        route = "t5/generate" if name == "t5" else "t5_stream/generate_stream"
+        with contextlib.closing(http.client.HTTPConnection(server.http)) as connection:
+            connection.request("POST", f"/v2/models/{route}", json.dumps({"text_input": TEXTS[0], **ENDLESS}))
+            yield
+        return
+    with connect(server, GRPC) as client:
+        if name == "t5":
+            call = client.async_infer(
+                name, tensors(GRPC, TEXTS[:1] * 64, **ENDLESS), lambda result, error: None
+            )
+            yield
+            call.cancel()
+        else:
+            client.start_stream(lambda result, error: None)
+            client.async_stream_infer(name, tensors(GRPC, TEXTS[:1], **ENDLESS))
+            yield
             client.stop_stream(cancel_requests=True)
-    else:
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        body = json.dumps({"text_input": TEXTS[0], **endless}).encode()
-        with opener.open(f"http://{server.http}/v2/models/t5_stream/generate_stream", body, 120) as response:
-            assert b"text_output" in response.readline()
-    [sent] = until(lambda: cancellations()[earlier:])
-    assert int(sent) < 10_000
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+@pytest.mark.parametrize("name", ["t5", "t5_stream"])
+def test_short_requests_overtake_a_heavy_one_which_stops_when_cancelled(server, model, log, name, protocol):
+    def cancellations():
+        return len(re.findall(r"(request|stream) cancelled", log.read_text()))
+
+    earlier, [expected] = cancellations(), model.predict(TEXTS[1:2])
+    with endless_request(server, name, protocol):
+        until(lambda: is_working(server))  # In t5's process, for a stream too.
+        assert generate(server, "t5", text_input=TEXTS[1])["text_output"] == expected
+        assert streamed(server, "t5_stream", text_input=TEXTS[1]) == expected
+        assert cancellations() == earlier and is_working(server)
+    until(lambda: cancellations() > earlier)
+    until(lambda: not is_working(server))
+
+
+def test_the_streaming_model_holds_no_weights(server, log):
+    def has_a_session(stub):
+        return any("onnxruntime" in mapped.path for mapped in stub.memory_maps())
+
+    assert streamed(server, "t5_stream", text_input=TEXTS[0])
+    assert sorted(map(has_a_session, psutil.Process(server.process.pid).children())) == [False, True]
+
+
+def test_a_stream_ends_with_its_counts(server, model):
+    for options in ({}, {"max_decode_length": 2}):
+        [expected] = model.generate(TEXTS[:1], **options)
+        last = events(curl(server, "t5_stream/generate_stream", text_input=TEXTS[0], **options))[-1]
+        for name in ("finished", "truncated", "input_tokens", "output_tokens"):
+            assert last[name] == expected[name]
+
+
+def test_an_id_and_transformers_names_are_accepted_and_finished_tells_a_cut_answer(server, reference):
+    [expected], _ = reference.generate(TEXTS[:1], num_beams=3, max_new_tokens=5)
+    fields = {
+        "id": "42",
+        "text_input": TEXTS[0],
+        "parameters": {"num_beams": 3, "max_new_tokens": 5, "do_sample": False},
+    }
+    assert (
+        generate(server, "t5", **fields)["text_output"] == streamed(server, "t5_stream", **fields) == expected
+    )
+    for text in TEXTS[:3]:
+        _, found = reference.generate([text], max_new_tokens=200)
+        length = found.sequences.shape[1] - 1
+        for limit in (length, length - 1):
+            reply = generate(server, "t5", text_input=text, max_new_tokens=max(limit, 1))
+            assert reply["finished"] == (
+                found.sequences[0, reply["output_tokens"]] == reference.tokenizer.eos_token_id
+            )
+
+
+def test_score_rank_and_embed_give_transformers_numbers(server, model, reference):
+    texts, choices = TEXTS[:3], ["the house", "a fox", "Hello"]
+    scores = np.stack([reference.log_probs(texts, [choice] * 3).sum(1) for choice in choices], 1)
+    with connect(server, GRPC) as client:
+        scored = client.infer("t5", tensors(GRPC, texts, targets=choices))
+        np.testing.assert_allclose(scored.as_numpy("scores")[:, 0], scores.diagonal(), atol=1e-3)
+        for given in (choices, "\t".join(choices)):
+            ranked = client.infer("t5", tensors(GRPC, texts, choices=[given] * 3))
+            assert texts_of(ranked) == [[choices[best]] for best in scores.argmax(1)]
+            np.testing.assert_allclose(ranked.as_numpy("probabilities"), softmax(scores, 1), atol=1e-4)
+        embedded = client.infer("t5", tensors(GRPC, texts, signature=["embed"] * 3))
+        np.testing.assert_allclose(embedded.as_numpy("embeddings"), model.embed(texts), atol=1e-5)
+        with pytest.raises(Refusal, match="gives .*text_output.*, not embeddings"):
+            client.infer("t5", tensors(GRPC, texts), outputs=[GRPC.InferRequestedOutput("embeddings")])
+    assert (
+        generate(server, "t5", text_input=texts[0], choices=choices)["text_output"]
+        == choices[scores[0].argmax()]
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"signature": "rank"}, "rank needs the input choices"),
+        ({"signature": "summarize"}, "no signature 'summarize'"),
+        ({"targets": "a", "beam_size": 2}, "not beam_size"),
+        ({"targets": "a", "choices": "a\tb"}, "not choices"),
+        ({"choices": ["a\tb", "c"]}, "not both"),
+        ({"choices": ["a", ""]}, "none of them empty"),
+        ({"choices": []}, "choices"),
+        ({"parameters": {"num_beams": "2,n_best=2"}}, "one number"),
+        ({"num_beams": 2, "beam_size": 3}, "another name"),
+    ],
+)
+def test_a_bad_request_is_told_its_cause(server, fields, cause):
+    assert cause in generate(server, "t5", text_input="a", **fields)["error"]
 
 
 def test_a_second_export_reaches_a_polling_server_with_no_request_lost(
@@ -219,7 +289,9 @@ def test_a_second_export_reaches_a_polling_server_with_no_request_lost(
             return reply["model_version"] == "2"
 
         until(is_on_the_new_version)
+        assert f"This is version 2, in {repository}/t5/2" in repr(export.result())
         until(lambda: "2" in get(polling, "t5_stream")["versions"])
+        assert streamed(polling, "t5_stream/versions/2", text_input=TEXTS[0]) == expected["2"]
     assert "staging" not in (tmp_path / "log").read_text()
     assert {path: path.stat().st_mtime_ns for path in before} == before
 

@@ -1,10 +1,10 @@
 """One process of a model, as Triton has configured it."""
 
 import dataclasses
-import os
 from collections.abc import Mapping
 from typing import Any
 
+from t5_runtime.onnx import machine
 from t5_runtime.onnx.service import OnnxService
 from t5_runtime.service import Service
 
@@ -23,7 +23,7 @@ class Instance:
     ) -> "Instance":
         # Instances that each took every core would only get in one another's way.
         count = sum(group["count"] for group in config["instance_group"])
-        share = max(1, len(os.sched_getaffinity(0)) // count) if count > 1 else None
+        share = max(1, machine.usable_cores() // count) if count > 1 else None
         return cls(
             export,
             output_types={output["name"]: output["data_type"] for output in config["output"]},

@@ -1,0 +1,157 @@
+"""A repository of the first release that gets new versions, and models that do not generate."""
+
+import json
+import pathlib
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+
+import t5_export
+from t5_export.errors import InputError
+from t5_export.exporters.triton.exporter import TritonExporter
+from t5_export.system import files
+from tests.builders import huggingface_forms
+from tests.exporters.triton.clients import (
+    GRPC,
+    TEXTS,
+    connect,
+    curl,
+    events,
+    generate,
+    streamed,
+    tensors,
+    until,
+)
+from tests.fixtures.exports import no_workers
+from tools import run_triton
+
+CHOICES = ["the house", "a fox"]
+
+
+def publish(source, root):
+    destination = TritonExporter().destination(str(root))
+    with destination.staging() as staged:
+        shutil.copytree(f"{source}/t5/1", staged, dirs_exist_ok=True)
+        return destination.publish(staged)
+
+
+def contents(root):
+    return {name: (root / name).read_bytes() for name in files.walk(str(root))}
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("format_1")
+    with tarfile.open(pathlib.Path(__file__).parents[2] / "data" / "format_1_every_target.tar.xz") as archive:
+        archive.extractall(directory, filter="data")
+    return directory
+
+
+@pytest.fixture(scope="module")
+def repository(stored, triton_repository, tiny_checkpoint, tmp_path_factory):
+    root = shutil.copytree(stored / "triton_float32", tmp_path_factory.mktemp("mixed") / "models")
+    for config in root.glob("*/config.pbtxt"):
+        config.write_text(config.read_text() + "version_policy { all {} }\n")
+    publish(triton_repository, root)
+    encoder = huggingface_forms.encoder_only(tmp_path_factory.mktemp("encoder"))
+    with no_workers():
+        t5_export.export(tiny_checkpoint, root, exporter=TritonExporter(model_name="label"), choices=CHOICES)
+        t5_export.export(encoder, root, exporter=TritonExporter(model_name="vector"))
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(repository, tmp_path_factory):
+    with (
+        open(tmp_path_factory.mktemp("log") / "triton.log", "wb") as log,
+        run_triton.running(
+            repository, flags=["--model-control-mode=explicit", "--load-model=*"], log=log
+        ) as up,
+    ):
+        yield up
+
+
+@pytest.mark.parametrize("name", ["triton_float32", "triton_int8", "triton_int4"])
+def test_a_new_version_changes_no_file_of_a_released_repository(stored, triton_repository, tmp_path, name):
+    root = shutil.copytree(stored / name, tmp_path / "models")
+    before = contents(root / "t5"), contents(root / "t5_stream")
+    assert publish(triton_repository, root) == f"{root}/t5/2"
+    assert contents(root / "t5").items() > before[0].items()
+    assert contents(root / "t5_stream").items() > before[1].items()
+    # Once the old versions have gone, the config says everything itself.
+    shutil.rmtree(root / "t5/1")
+    publish(triton_repository, root)
+    assert (root / "t5/config.pbtxt").read_text() == pathlib.Path(
+        triton_repository, "t5/config.pbtxt"
+    ).read_text()
+
+
+def test_the_released_version_answers_as_it_did_beside_a_new_one(server, stored):
+    recorded = json.loads((stored / "expected.json").read_text())
+    for text, expected in zip(
+        recorded["inputs"], recorded["answers"]["triton_float32"]["greedy"], strict=True
+    ):
+        assert generate(server, "t5/versions/1", text_input=text)["text_output"] == expected
+        assert streamed(server, "t5_stream/versions/1", text_input=text) == expected
+
+
+def test_under_the_released_config_a_new_version_has_everything(server, triton_repository):
+    model = t5_export.load(triton_repository)
+    [expected] = model.generate(TEXTS[:1])
+    old, new = (generate(server, name, text_input=TEXTS[0]) for name in ("t5/versions/1", "t5"))
+    assert set(new) == {*old, "finished"}
+    assert (new["model_version"], new["text_output"]) == ("2", expected["outputs"][0])
+    assert (
+        events(curl(server, "t5_stream/generate_stream", text_input=TEXTS[0]))[-1]["finished"]
+        == expected["finished"]
+    )
+    with connect(server, GRPC) as client:
+        ranked = client.infer("t5", tensors(GRPC, TEXTS[:1], choices=[CHOICES])).as_numpy("probabilities")
+    [wanted] = model.rank(TEXTS[:1], CHOICES)
+    np.testing.assert_allclose(ranked[0], [wanted[choice] for choice in CHOICES], atol=1e-5)
+
+
+def test_a_model_exported_with_choices_answers_with_one(server, reference):
+    scores = np.array([reference.log_probs(TEXTS[:1], [choice]).sum() for choice in CHOICES])
+    reply = generate(server, "label", text_input=TEXTS[0])
+    assert (
+        reply["text_output"]
+        == streamed(server, "label_stream", text_input=TEXTS[0])
+        == CHOICES[scores.argmax()]
+    )
+    np.testing.assert_allclose(reply["probabilities"], np.exp(scores - np.logaddexp(*scores)), atol=1e-4)
+    assert "not beam_size" in generate(server, "label", text_input=TEXTS[0], beam_size=2)["error"]
+
+
+def test_an_encoder_gives_embeddings_and_has_no_stream(server, repository):
+    [expected] = t5_export.load(repository / "vector").embed(TEXTS[:1])
+    np.testing.assert_allclose(
+        generate(server, "vector", text_input=TEXTS[0])["embeddings"], expected, atol=1e-5
+    )
+    assert not (repository / "vector_stream").exists()
+
+
+def test_an_encoder_does_not_leave_an_old_stream_behind(repository, triton_repository, tmp_path):
+    root = shutil.copytree(triton_repository, tmp_path / "models")
+    shutil.copytree(repository / "vector", tmp_path / "encoder/t5")
+    with pytest.raises(InputError, match="would go on streaming"):
+        publish(tmp_path / "encoder", root)
+
+
+def test_a_stream_works_with_the_other_model_unloaded(server):
+    expected = streamed(server, "label_stream", text_input=TEXTS[0])
+    with connect(server, GRPC) as client:
+        client.unload_model("label")
+        until(
+            lambda: (
+                not any(
+                    x.state != "UNAVAILABLE"
+                    for x in client.get_model_repository_index().models
+                    if x.name == "label"
+                )
+            )
+        )
+        assert streamed(server, "label_stream", text_input=TEXTS[0]) == expected
+        client.load_model("label")
