@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import queue
 import shutil
 import tarfile
 
@@ -138,6 +139,18 @@ def test_an_encoder_does_not_leave_an_old_stream_behind(repository, triton_repos
     shutil.copytree(repository / "vector", tmp_path / "encoder/t5")
     with pytest.raises(InputError, match="would go on streaming"):
         publish(tmp_path / "encoder", root)
+
+
+def test_unloading_answers_the_requests_that_are_running(server):
+    """Triton counts a request as done once the model has taken it, so this is up to the model."""
+    long = {"min_decode_length": 3000, "max_decode_length": 3000}
+    arrivals = queue.Queue()
+    with connect(server, GRPC) as client:
+        client.async_infer("t5", tensors(GRPC, TEXTS, **long), lambda result, error: arrivals.put(error or result))
+        client.infer("t5", tensors(GRPC, TEXTS[:1]))  # It was taken after the long one.
+        client.unload_model("t5")
+        assert arrivals.get(timeout=120).as_numpy("output_tokens").tolist() == [[3000]] * len(TEXTS)
+        client.load_model("t5")
 
 
 def test_a_stream_works_with_the_other_model_unloaded(server):

@@ -155,9 +155,10 @@ def is_working(server):
 def endless_request(server, name, protocol):
     """Leaving cancels it, or hangs up."""
     if protocol == "http":
-        route = "t5/generate" if name == "t5" else "t5_stream/generate_stream"
         with contextlib.closing(http.client.HTTPConnection(server.http)) as connection:
-            connection.request("POST", f"/v2/models/{route}", json.dumps({"text_input": TEXTS[0], **ENDLESS}))
+            connection.request(
+                "POST", f"/v2/models/{name}/generate_stream", json.dumps({"text_input": TEXTS[0], **ENDLESS})
+            )
             yield
         return
     with connect(server, GRPC) as client:
@@ -174,8 +175,8 @@ def endless_request(server, name, protocol):
             client.stop_stream(cancel_requests=True)
 
 
-@pytest.mark.parametrize("protocol", ["grpc", "http"])
-@pytest.mark.parametrize("name", ["t5", "t5_stream"])
+# Triton does not watch a plain HTTP request's connection, so it cannot tell a model of a hang-up there.
+@pytest.mark.parametrize(("name", "protocol"), [("t5", "grpc"), ("t5_stream", "grpc"), ("t5_stream", "http")])
 def test_short_requests_overtake_a_heavy_one_which_stops_when_cancelled(server, model, log, name, protocol):
     def cancellations():
         return len(re.findall(r"(request|stream) cancelled", log.read_text()))

@@ -24,8 +24,6 @@ from t5_runtime.service import Service
 
 from . import messages, pieces
 
-_READY = "ready"
-
 
 class Server:
     """Where no socket can be made, it does nothing, and the streaming model loads the weights itself."""
@@ -75,8 +73,8 @@ def connect(export: str) -> Connection | None:
     for path in random.sample(paths, len(paths)):
         with contextlib.suppress(OSError, EOFError):  # That instance has gone.
             connection = Client(str(path))
-            if connection.recv() == _READY:
-                return connection
+            connection.recv()  # The greeting.
+            return connection
     return None
 
 
@@ -100,7 +98,7 @@ def stream(
 
 def _answer(connection: Connection, service: Service) -> None:
     with connection, contextlib.suppress(OSError, EOFError):  # The other end has hung up.
-        connection.send(_READY)
+        connection.send("ready")
         rows = connection.recv()
         ending: Any
         try:

@@ -14,6 +14,8 @@ from .instance import Instance
 
 # Triton starts the two models side by side, in either order.
 _WAIT_FOR_WEIGHTS_SECONDS = 10
+# Over HTTP, Triton notices that a client has gone only when it writes, and a beam search is long silent.
+_HEARTBEAT_SECONDS = 1
 
 
 class StreamingModel:
@@ -61,18 +63,23 @@ class StreamingModel:
 
     def _send_pieces(self, rows: messages.Rows, sender: Any) -> Any:
         """Returns the response that ends the stream."""
-        sent = 0
+        sent, last_time = 0, time.monotonic()
 
         def send(piece: str) -> None:
-            nonlocal sent
+            nonlocal sent, last_time
             sender.send(self._response(piece, {}))
-            sent += 1
+            sent, last_time = sent + 1, time.monotonic()
+
+        def is_cancelled() -> bool:
+            if time.monotonic() - last_time > _HEARTBEAT_SECONDS:
+                send("")
+            return sender.is_cancelled()
 
         try:
             if connection := relay.connect(self._instance.export):
-                outputs = relay.stream(connection, rows, send, sender.is_cancelled)
+                outputs = relay.stream(connection, rows, send, is_cancelled)
             else:
-                outputs = pieces.stream(self._own_service(), rows, send, sender.is_cancelled)
+                outputs = pieces.stream(self._own_service(), rows, send, is_cancelled)
             return self._response("", outputs)
         except Exception as error:
             if isinstance(error, CancelledError):
