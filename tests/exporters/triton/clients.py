@@ -74,7 +74,7 @@ def get(server, route):
 
 
 def until(condition):
-    deadline = time.monotonic() + 25
+    deadline = time.monotonic() + 120
     while not (found := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.05)

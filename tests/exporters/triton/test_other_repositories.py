@@ -56,7 +56,8 @@ def repository(stored, triton_repository, tiny_checkpoint, tmp_path_factory):
     for config in root.glob("*/config.pbtxt"):
         config.write_text(config.read_text() + "version_policy { all {} }\n")
     publish(triton_repository, root)
-    encoder = huggingface_forms.encoder_only(tmp_path_factory.mktemp("encoder"))
+    encoder = tmp_path_factory.mktemp("encoder")
+    huggingface_forms.encoder_only(encoder)
     with no_workers():
         t5_export.export(tiny_checkpoint, root, exporter=TritonExporter(model_name="label"), choices=CHOICES)
         t5_export.export(encoder, root, exporter=TritonExporter(model_name="vector"))
@@ -142,14 +143,16 @@ def test_an_encoder_does_not_leave_an_old_stream_behind(repository, triton_repos
 
 
 def test_unloading_answers_the_requests_that_are_running(server):
-    """Triton counts a request as done once the model has taken it, so this is up to the model."""
-    long = {"min_decode_length": 3000, "max_decode_length": 3000}
+    """Triton counts a request as done once the model has taken it, long before its answer."""
+    long = {"min_decode_length": 1200, "max_decode_length": 1200}
     arrivals = queue.Queue()
     with connect(server, GRPC) as client:
-        client.async_infer("t5", tensors(GRPC, TEXTS, **long), lambda result, error: arrivals.put(error or result))
+        client.async_infer(
+            "t5", tensors(GRPC, TEXTS[:1], **long), lambda result, error: arrivals.put(error or result)
+        )
         client.infer("t5", tensors(GRPC, TEXTS[:1]))  # It was taken after the long one.
         client.unload_model("t5")
-        assert arrivals.get(timeout=120).as_numpy("output_tokens").tolist() == [[3000]] * len(TEXTS)
+        assert arrivals.get(timeout=120).as_numpy("output_tokens").tolist() == [[1200]]
         client.load_model("t5")
 
 

@@ -188,5 +188,5 @@ def test_a_remote_repository_has_no_streaming_twin(publish):
 def test_bad_gin_settings_are_named(tiny_checkpoint, tmp_path, capsys, binding):
     flags = [f"--model_dir={tiny_checkpoint}", f"--export_dir={tmp_path}/m", "--gin_file=triton.gin"]
     assert main.main([*flags, f"--gin_param=TritonExporter.{binding}"]) == 2
-    assert f"TritonExporter.{binding.split()[0]}" in capsys.readouterr().err
+    assert re.search(rf"error: (TritonExporter\.)?{binding.split()[0]} (is|must)", capsys.readouterr().err)
     assert os.listdir(tmp_path) == []

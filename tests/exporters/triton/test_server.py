@@ -191,7 +191,22 @@ def test_short_requests_overtake_a_heavy_one_which_stops_when_cancelled(server, 
     until(lambda: not is_working(server))
 
 
-def test_the_streaming_model_holds_no_weights(server, log):
+def test_no_process_outlives_a_server_that_is_killed_at_work(triton_repository):
+    def has_ended(stub):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return stub.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    with run_triton.running(triton_repository, log=subprocess.DEVNULL) as doomed:
+        stubs = psutil.Process(doomed.process.pid).children()
+        with endless_request(doomed, "t5", "grpc"), endless_request(doomed, "t5_stream", "http"):
+            until(lambda: is_working(doomed))
+            doomed.process.kill()
+    assert len(stubs) == 2
+    until(lambda: all(map(has_ended, stubs)))
+
+
+def test_the_streaming_model_holds_no_weights(server):
     def has_a_session(stub):
         return any("onnxruntime" in mapped.path for mapped in stub.memory_maps())
 

@@ -53,11 +53,11 @@ class AnsweringModel:
         future.add_done_callback(lambda _: self._done.put(opened))
 
     def close(self) -> None:
+        self._relay.close()
         for _ in range(_MAX_OPEN_REQUESTS):
             self._room.acquire()
         self._done.put(None)
         self._responder.join()
-        self._relay.close()
         self._service.close()
 
     def _respond(self) -> None:
