@@ -21,8 +21,10 @@ else
 fi
 if [[ $kind == wheel ]]; then
   "${install[@]}" build
-  # Through an sdist, so that nothing stale in the checkout reaches the wheel.
-  "$bin/python" -m build --outdir "$work/$name/dist" "$checkout" >/dev/null 2>&1
+  # From a copy, since building writes beside the source, and through an sdist, as a release is built.
+  mkdir "$work/$name/source"
+  cp -r "$checkout"/{t5_export,gin,setup.py,pyproject.toml,MANIFEST.in,LICENSE,README.md} "$work/$name/source"
+  "$bin/python" -m build --outdir "$work/$name/dist" "$work/$name/source" >/dev/null 2>&1
   "${install[@]}" "$work/$name"/dist/*.whl
 else
   "${install[@]}" "git+file://$checkout"
