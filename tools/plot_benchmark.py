@@ -10,6 +10,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 _BASELINE = "ctranslate2-int8"
+_WORKLOADS = ("short", "long", "batch", "beam", "file", "load")
 _COLOURS = {
     "onnx-int8": "#08519c",
     "onnx-int4": "#4292c6",
@@ -41,7 +42,7 @@ def main() -> None:
     bars = {}
     for (panel,), path in zip(panels, given.results, strict=True):
         run = json.loads(Path(path).read_text())
-        workloads = {label: found for label, found in run["results"].items() if label != "start"}
+        workloads = {label: found for label, found in run["results"].items() if label in _WORKLOADS}
         for place, found in enumerate(workloads.values()):
             times = _best_times(found)
             names = [name for name in _COLOURS if name in times]
