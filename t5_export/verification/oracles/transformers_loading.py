@@ -60,7 +60,7 @@ def _network(directory: str, weights: str, has_decoder: bool) -> tuple[Any, bool
     tables = (
         value for name, value in state.items() if name.endswith(("shared.weight", "embed_tokens.weight"))
     )
-    table = next(tables, state.get(_HEAD))
+    table: Any = next(tables, state.get(_HEAD))
     options = {"config": config, "dtype": torch.float32, "output_loading_info": True, "weights_only": True}
     if weights != directory:
         config.vocab_size = len(table)

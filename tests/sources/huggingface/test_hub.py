@@ -12,14 +12,16 @@ from t5_export import sources
 from t5_export.errors import InputError
 from t5_export.sources.request import SourceRequest
 from tests.builders.huggingface import tiny_t5
+from tests.builders.huggingface_forms import FORMS, edit_json
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         repo, _, rest = self.path[1:].partition("/resolve/")
-        name = rest.partition("/")[2]
-        path = self.server.directory / name
-        if repo != "me/model":
+        revision, _, name = rest.partition("/")
+        self.server.revisions.setdefault(repo, []).append(revision)
+        path = (self.server.adapter if repo == "me/adapter" else self.server.directory) / name
+        if repo not in ("me/model", "me/adapter"):
             return self._reply(401, {"X-Error-Code": "GatedRepo" if repo == "me/gated" else "RepoNotFound"})
         if name == self.server.failing:
             return self._reply(403, {})
@@ -54,7 +56,9 @@ def repository(tmp_path_factory):
 @pytest.fixture
 def hub(repository, tmp_path, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    vars(server).update(directory=repository, downloads=[], failing=None, breaking=None, is_mirror=False)
+    vars(server).update(
+        directory=repository, downloads=[], failing=None, breaking=None, is_mirror=False, revisions={}
+    )
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
     monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -114,3 +118,26 @@ def test_an_unknown_name_may_be_a_mistyped_path(hub):
     with pytest.raises(InputError, match="gated"):
         read("me/gated")
     assert not os.path.exists("runs")
+
+
+def test_a_directory_and_a_hub_name_are_not_taken_for_each_other_in_silence(hub, tmp_path):
+    (tmp_path / "me").mkdir()
+    assert "There is no directory me/model" in read().source.notes[0]
+    (tmp_path / "me" / "model").mkdir()
+    with pytest.raises(InputError, match="write me/model@main"):
+        read()
+    assert read("me/model@main").tensors
+
+
+def test_an_adapter_gets_its_bases_revision_and_is_read_offline_from_the_cache(hub, tmp_path, monkeypatch):
+    FORMS["lora"](tmp_path)
+    edit_json(tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path="me/model", revision="v2")
+    hub.directory, hub.adapter, hub.is_mirror = tmp_path / "base", tmp_path / "adapter", True
+    first = read("me/adapter")
+    assert "v2" in hub.revisions["me/model"] and "main" not in hub.revisions["me/model"]
+    hub.shutdown()
+    hub.server_close()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert read("me/adapter").source == first.source
+    with pytest.raises(InputError, match="me/other does not exist as a directory"):
+        read("me/other")

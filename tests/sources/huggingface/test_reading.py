@@ -274,3 +274,47 @@ def test_an_adapter_that_cannot_be_merged_is_refused(tmp_path, changes, message)
     edit_json(tmp_path / "adapter" / "adapter_config.json", **changes)
     with refused(message):
         read(form.source, **form.options)
+
+
+def test_each_key_of_an_adapters_config_is_known_or_reported(tmp_path):
+    form = FORMS["lora"](tmp_path)
+    assert read(form.source, **form.options).source.notes == ()
+    edit_json(tmp_path / "adapter" / "adapter_config.json", use_next_years_method=True, revision="v2")
+    notes = " ".join(read(form.source, **form.options).source.notes)
+    assert "sets use_next_years_method, which" in notes and "over the revision v2" in notes
+
+
+def test_an_adapter_beside_a_config_json_is_still_merged(tmp_path):
+    form = FORMS["dora_that_names_its_base"](tmp_path)
+    merged = read(form.source).tensors["lm_head"].read()
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(tmp_path / "base" / name, form.source)
+    np.testing.assert_array_equal(read(form.source).tensors["lm_head"].read(), merged)
+
+
+def test_a_trainers_other_files_do_not_make_it_an_elmo(tmp_path):
+    FORMS["trainer_directory"](tmp_path)
+    for name in ("run_options.json", "options.json", "features.hdf5"):
+        (tmp_path / name).write_text('{"epochs": 3}')
+        assert read(tmp_path).source.step == 1000
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (
+            ["checkpoint_1000/checkpoint", "config.gin"],
+            "T5X checkpoint.*\n.*convert_t5x_checkpoint_to_pytorch",
+        ),
+        (["checkpoint", "target.decoder.logits_dense.kernel/.zarray"], "T5X checkpoint"),
+        (["flax_model.msgpack"], "only Flax weights.*\n.*from_flax=True"),
+        (["flax_model.msgpack", "config.json"], "only Flax weights"),
+        (["tf_model.h5", "config.json"], "only Keras weights.*\n.*from_tf=True"),
+    ],
+)
+def test_another_frameworks_checkpoint_is_named_with_the_way_to_convert_it(tmp_path, names, message):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text('{"model_type": "t5"}')
+    with refused(message):
+        read(tmp_path)

@@ -1,0 +1,125 @@
+"""sentence-T5 and GTR, against sentence-transformers itself."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+
+import t5_export
+from t5_export import sources
+from t5_export.errors import CheckFailed, InputError
+from t5_export.sources.huggingface import sentence_modules
+from t5_export.sources.request import SourceRequest
+from tests.builders.huggingface import PROMPTS, tiny_t5
+from tests.builders.huggingface_forms import edit_json
+
+TARGETS = ["onnx", pytest.param("saved_model", marks=pytest.mark.thorough)]
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return tiny_t5(tmp_path_factory.mktemp("encoder"), head="EncoderModel")
+
+
+@pytest.fixture(scope="module")
+def published(encoder, tmp_path_factory):
+    """In the files' form of 2022, which the published models have."""
+    directory = shutil.copytree(encoder, tmp_path_factory.mktemp("published") / "model")
+    kinds = ("Transformer", "Pooling", "Dense", "Normalize")
+    listed = [
+        {
+            "idx": i,
+            "name": str(i),
+            "path": f"{i}_{kind}" if i else "",
+            "type": f"sentence_transformers.models.{kind}",
+        }
+        for i, kind in enumerate(kinds)
+    ]
+    identity = "torch.nn.modules.linear.Identity"
+    for name, content in {
+        "modules.json": listed,
+        "sentence_bert_config.json": {"max_seq_length": 24, "do_lower_case": False},
+        "1_Pooling/config.json": {
+            "word_embedding_dimension": 32,
+            "pooling_mode_cls_token": False,
+            "pooling_mode_mean_tokens": True,
+        },
+        "2_Dense/config.json": {
+            "in_features": 32,
+            "out_features": 20,
+            "bias": False,
+            "activation_function": identity,
+        },
+    }.items():
+        (directory / name).parent.mkdir(exist_ok=True)
+        (directory / name).write_text(json.dumps(content))
+    torch.manual_seed(0)
+    torch.save({"linear.weight": torch.randn(20, 32)}, directory / "2_Dense" / "pytorch_model.bin")
+    return directory
+
+
+def assert_same_vectors(directory, export_dir, target):
+    result = t5_export.export(directory, export_dir, target=target)
+    assert "sentence-transformers" in result.report.oracle, result.report.caveat
+    assert not [note for note in result.notes if "does not know" in note]
+    expected = SentenceTransformer(str(directory), device="cpu").encode(list(PROMPTS))
+    np.testing.assert_allclose(t5_export.load(result.path).embed(PROMPTS), expected, atol=1e-4)
+    return result
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_sentence_t5_gives_the_models_own_vectors(published, target, tmp_path, in_process):
+    assert_same_vectors(published, tmp_path, target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_pooling_mode_with_two_layers_and_a_prompt(encoder, target, tmp_path, in_process):
+    torch.manual_seed(0)
+    pooling = modules.Pooling(32, modules.Pooling.POOLING_MODES[::-1])
+    layers = [
+        modules.Transformer(str(encoder), max_seq_length=30),
+        pooling,
+        modules.Dense(192, 16),
+        modules.Dense(16, 8),
+    ]
+    prompts = {"query": "question: ", "document": "context: "}
+    SentenceTransformer(modules=layers, prompts=prompts, default_prompt_name="query").save(
+        str(tmp_path / "model"), create_model_card=False
+    )
+    result = assert_same_vectors(tmp_path / "model", tmp_path / "export", target)
+    assert "document ('context: ')" in " ".join(result.notes)
+
+
+def test_a_module_that_the_reader_drops_fails_verification(published, tmp_path, in_process, monkeypatch):
+    listed = sentence_modules._listed
+    monkeypatch.setattr(sentence_modules, "_listed", lambda folder: listed(folder)[:-1])
+    with pytest.raises(CheckFailed, match="embeddings"):
+        t5_export.export(published, tmp_path, target="onnx")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: edit_json(path / "1_Pooling/config.json", include_prompt=False), "INSTRUCTOR"),
+        (
+            lambda path: edit_json(path / "2_Dense/config.json", activation_function="torch.nn.ReLU"),
+            "Identity or Tanh",
+        ),
+        (lambda path: edit_json(path / "2_Dense/config.json", bias=True), "missing: linear.bias"),
+        (lambda path: edit_json(path / "sentence_bert_config.json", do_lower_case=True), "do_lower_case"),
+        (lambda path: shutil.rmtree(path / "2_Dense"), "has no 2_Dense/config.json"),
+        (
+            lambda path: (path / "modules.json").write_text('[{"type": "mine.LSTM", "path": ""}]'),
+            "mine.LSTM, which",
+        ),
+        (lambda path: (path / "modules.json").write_text("{"), "not a list of modules"),
+    ],
+)
+def test_modules_that_cannot_be_applied_are_refused(published, tmp_path, damage, message):
+    damage(directory := shutil.copytree(published, tmp_path / "model"))
+    with pytest.raises(InputError, match=message):
+        sources.read(SourceRequest(str(directory)))

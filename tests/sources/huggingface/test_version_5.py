@@ -1,0 +1,82 @@
+"""Files that transformers 5 saved, and transformers 5 as the oracle."""
+
+import json
+import os
+import subprocess
+import sys
+import tarfile
+
+import numpy as np
+import pytest
+
+import t5_export
+from t5_export.runtime.interface import to_rows, without_padding
+from tests.builders import version_5
+from tests.builders.huggingface import PROMPTS
+from tests.builders.huggingface_forms import FORMS, edit_json
+
+EXPORT_EACH = """
+import sys, t5_export
+from t5_export.system import isolation
+isolation.run = lambda function, *arguments: function(*arguments)
+for path in sys.argv[1:]:
+    try:
+        report = t5_export.export(path, path + " export", target="onnx").report
+        print(path, "is verified by", report.oracle, report.caveat)
+    except t5_export.ExportError as error:
+        print(path, "fails:", *str(error).splitlines())
+"""
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("saved by 5")
+    with tarfile.open(version_5.ARCHIVE) as archive:
+        archive.extractall(directory, filter="data")
+    return directory
+
+
+@pytest.mark.parametrize("target", ["onnx", pytest.param("saved_model", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("name", version_5.NAMES)
+def test_an_export_gives_the_answers_of_the_version_that_saved_it(saved, name, target, tmp_path, in_process):
+    result = t5_export.export(saved / name, tmp_path, target=target)
+    assert result.report.oracle.startswith("transformers 4"), result.report.caveat
+    assert not [note for note in result.notes if "does not know" in note]
+    export, answers = t5_export.load(result.path), json.loads((saved / name / "answers.json").read_text())
+    rows = map(without_padding, to_rows(export.run("score", {"inputs": PROMPTS, "targets": PROMPTS[::-1]})))
+    for row, answer in zip(rows, answers, strict=True):
+        assert row["input_ids"] == answer["input_ids"]
+        np.testing.assert_allclose(row["token_log_probs"], answer["token_log_probs"], atol=1e-4, rtol=0)
+    assert export.predict(PROMPTS) == [answer["text"] for answer in answers]
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    """A directory with transformers 5 and what it needs: TRANSFORMERS_5_DIRECTORY, or else a new one."""
+    if directory := os.environ.get("TRANSFORMERS_5_DIRECTORY"):
+        return directory
+    directory = str(tmp_path_factory.mktemp("transformers 5"))
+    wanted = ["transformers==5.27.1", f"numpy=={np.__version__}"]
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--quiet", "--target", directory, *wanted], check=True
+    )
+    return directory
+
+
+@pytest.mark.thorough
+def test_version_5_verifies_its_own_files_and_those_of_version_4(saved, library, tmp_path):
+    version_5.save_with_version_4(tmp_path)
+    edit_json(tmp_path / "t5" / "config.json", num_beams=3, max_length=9, no_repeat_ngram_size=2)
+    (tmp_path / "pegasus" / "generation_config.json").unlink()
+    paths = [directory / name for directory in (saved, tmp_path) for name in version_5.NAMES]
+    forms = ("byt5", "encoder_only", "dora_that_names_its_base", "called_tied_with_a_head_of_its_own")
+    paths += [FORMS[name](tmp_path / name).source for name in forms]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([library, *filter(None, [os.environ.get("PYTHONPATH")])])
+    }
+    done = subprocess.run(
+        [sys.executable, "-c", EXPORT_EACH, *paths], env=environment, capture_output=True, text=True
+    )
+    lines = done.stdout.splitlines()
+    assert len(lines) == len(paths), done.stderr[-3000:]
+    assert not "\n".join(line for line in lines if "is verified by transformers 5" not in line)
