@@ -29,7 +29,7 @@ def load(source: Source, is_slow: bool = False) -> Any:
     is_from_5 = "backend" in settings or (
         "added_tokens_decoder" not in settings and saved_by_version_5(location)
     )
-    options = {"extra_special_tokens": {}} if is_from_5 and not IS_VERSION_5 else {}
+    options: dict[str, Any] = {"extra_special_tokens": {}} if is_from_5 and not IS_VERSION_5 else {}
     loader = transformers.AutoTokenizer if has_settings else _t5_class(is_slow)
     tokenizer = loader.from_pretrained(location, use_fast=not is_slow, **options, **LOCAL)
     path = os.path.join(location, "tokenizer.json")

@@ -1,5 +1,6 @@
 """BART, Pegasus and Marian on every target, against transformers."""
 
+import functools
 import json
 import shutil
 import subprocess
@@ -29,8 +30,8 @@ LENGTH = 12
 THOROUGH = pytest.mark.thorough
 
 
-def matrix(quick):
-    pairs = ((name, target) for name in FAMILIES for target in ("onnx", "saved_model"))
+def matrix(quick, targets=("onnx", "saved_model")):
+    pairs = ((name, target) for name in FAMILIES for target in targets)
     return [pytest.param(pair, id="-".join(pair), marks=() if quick(*pair) else THOROUGH) for pair in pairs]
 
 
@@ -44,15 +45,22 @@ def bart(checkpoints, tmp_path):
     return shutil.copytree(checkpoints["bart"], tmp_path / "bart")
 
 
-@pytest.fixture(scope="module", params=matrix(lambda name, target: target == "onnx" or name == "bart"))
-def exported(request, checkpoints, tmp_path_factory):
-    name, target = request.param
-    with no_workers():
-        result = t5_export.export(
-            checkpoints[name], tmp_path_factory.mktemp(target), target=target, max_decode_length=LENGTH
-        )
-    assert result.report.oracle.startswith("transformers"), result.report.caveat
-    return Original(checkpoints[name]), t5_export.load(result.path, threads=1), result
+@pytest.fixture(scope="module")
+def export_once(checkpoints, tmp_path_factory):
+    @functools.cache
+    def export(name, target):
+        with no_workers():
+            options = {"target": target, "max_decode_length": LENGTH}
+            result = t5_export.export(checkpoints[name], tmp_path_factory.mktemp(target), **options)
+        assert result.report.oracle.startswith("transformers"), result.report.caveat
+        return Original(checkpoints[name]), t5_export.load(result.path, threads=1), result
+
+    return export
+
+
+@pytest.fixture(params=matrix(lambda name, target: target == "onnx" or name == "bart"))
+def exported(request, export_once):
+    return export_once(*request.param)
 
 
 def test_ids_and_log_probabilities_are_transformers(exported):
@@ -95,10 +103,9 @@ def test_lengths_stop_at_the_table_of_positions(exported):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the libraries have other names there")
+@pytest.mark.parametrize("exported", matrix(lambda name, target: name == "bart", ["saved_model"]), indirect=True)
 def test_a_saved_model_suits_tensorflow_serving_and_its_loader(exported):
     original, _, result = exported
-    if not Path(result.path, "saved_model.pb").exists():
-        pytest.skip("it is not a SavedModel")
     assert inspection.inspect(SourceRequest(result.path), "tf_serving").passed
     signature = read_meta_graphs(result.path)[0].signature_def["serving_default"]
     ops = [x.name.removesuffix(":0") for x in (signature.inputs["inputs"], signature.outputs["outputs"])]
