@@ -31,6 +31,8 @@ def load(source: Source, is_slow: bool = False) -> Any:
     )
     options: dict[str, Any] = {"extra_special_tokens": {}} if is_from_5 and not IS_VERSION_5 else {}
     loader = transformers.AutoTokenizer if has_settings else _t5_class(is_slow)
+    if settings.get("tokenizer_class") == "TokenizersBackend" and not IS_VERSION_5:
+        loader = transformers.PreTrainedTokenizerFast  # Its name in version 4.
     tokenizer = loader.from_pretrained(location, use_fast=not is_slow, **options, **LOCAL)
     path = os.path.join(location, "tokenizer.json")
     if IS_VERSION_5 and tokenizer.is_fast and (is_slow or not os.path.exists(path)):

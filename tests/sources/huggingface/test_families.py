@@ -18,11 +18,11 @@ from t5_export import sources
 from t5_export.deployment import inspection
 from t5_export.errors import InputError
 from t5_export.sources.request import SourceRequest
-from t5_export.tf_files.saved_model_files import read_meta_graphs
 from t5_export.verification.oracles import transformers_oracle
 from tests.builders.families import FAMILIES, POSITIONS
 from tests.builders.huggingface import PROMPTS
 from tests.builders.huggingface_forms import edit_json
+from tests.exporters.saved_model.test_native import read_meta_graphs
 from tests.fixtures.exports import no_workers
 from tests.sources.huggingface.original import Original
 
@@ -103,7 +103,9 @@ def test_lengths_stop_at_the_table_of_positions(exported):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the libraries have other names there")
-@pytest.mark.parametrize("exported", matrix(lambda name, target: name == "bart", ["saved_model"]), indirect=True)
+@pytest.mark.parametrize(
+    "exported", matrix(lambda name, target: name == "bart", ["saved_model"]), indirect=True
+)
 def test_a_saved_model_suits_tensorflow_serving_and_its_loader(exported):
     original, _, result = exported
     assert inspection.inspect(SourceRequest(result.path), "tf_serving").passed

@@ -36,14 +36,18 @@ def rules(checkpoint):
     written = Original(checkpoint).generate(forced_bos_token_id=9, max_new_tokens=12).sequences.tolist()
     longest = max(written, key=np.count_nonzero)
     common = [token for token, _ in collections.Counter(sum(written, [])).most_common() if token > 9]
-    return {
+    rules = {
         "forced_bos_token_id": 9,
         "forced_eos_token_id": 1,
         "bad_words_ids": [[common[0]], longest[3:5], [1]],
         "suppress_tokens": [common[1], 10**6],
         "begin_suppress_tokens": [row[2] for row in written[:3]],
-        "eos_token_id": [1, common[2]],
         "max_length": 13,
+    }
+    written = Original(checkpoint).generate(**rules).sequences.tolist()
+    early = {token for row in written for token in row[:5]}
+    return rules | {
+        "eos_token_id": [1, next(token for row in written for token in row if token not in early)]
     }
 
 
@@ -58,12 +62,14 @@ def export(directory, target="onnx", oracle="transformers", **options):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_forced_and_banned_tokens_and_several_ends_are_inherited(directory, rules, target, in_process):
+def test_forced_and_banned_tokens_and_several_ends_are_inherited(
+    checkpoint, directory, rules, target, in_process
+):
     edit_json(directory / "generation_config.json", renormalize_logits=True, **rules)
     original, exported = Original(directory), export(directory, target)
-    assert exported.predict(PROMPTS) == original.texts()
+    assert exported.predict(PROMPTS) == original.texts() != Original(checkpoint).texts(max_length=13)
     found = exported.run("generate", {"inputs": PROMPTS, "options": ["beam_size=3"] * len(PROMPTS)})
-    assert list(found["outputs"][:, 0]) == original.texts(num_beams=3)
+    assert [text.decode() for text in found["outputs"][:, 0]] == original.texts(num_beams=3)
     np.testing.assert_allclose(
         found["scores"][:, 0], original.generate(num_beams=3).sequences_scores, atol=1e-4
     )

@@ -4,6 +4,8 @@ import hashlib
 import http.server
 import os
 import threading
+import time
+from unittest import mock
 
 import huggingface_hub.file_download
 import pytest
@@ -70,6 +72,10 @@ def hub(repository, tmp_path, monkeypatch):
     )
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    # The client waits for 23 seconds in all before it gives a server up.
+    monkeypatch.setattr(
+        huggingface_hub.utils._http, "time", mock.Mock(wraps=time, sleep=lambda seconds: None)
+    )
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(tmp_path)
     yield server
