@@ -12,8 +12,8 @@ from t5_export.sources.huggingface.families.family import Tensors
 _HARMLESS = {
     "only training reads it": r".*dropout.*|.*layerdrop|init_std|initializer_\w+|gradient_checkpointing",
     "it says where the model came from": r"_.*|transformers_\w+|finetuning_task|unsloth_\w+",
-    "it chooses how to compute, and not what": r"use_cache|output_\w+|return_dict\w*|torchscript|(torch_)?dtype"
-    r"|use_bfloat16|tf_legacy_loss|chunk_size_feed_forward|attn_implementation|remove_invalid_values",
+    "it chooses how to compute, and not what": r"use_cache|output_\w+|return_dict\w*|(torch_)?dtype"
+    r"|torchscript|use_bfloat16|tf_legacy_loss|chunk_size_feed_forward|attn_implementation|remove_invalid_values",
     "only a classifier reads it": r"id2label|label2id|num_labels|problem_type",
     "only pipeline() reads it, and generate() does not": r"task_specific_params|prefix",
     "the model's class overrules it": r"is_encoder_decoder|is_decoder|add_cross_attention"

@@ -12,6 +12,7 @@ from tests.builders.huggingface_forms import FORMS
 LENGTH = 12
 # A form only matters to the reader, so each goes through the target that is quicker to write.
 QUICK = {(name, "onnx") for name in FORMS} | {("umt5", "saved_model"), ("byt5", "saved_model")}
+ALSO_TRITON = {"mt5_saved_by_transformers_5", "lora_with_a_resized_head"}
 # transformers cannot tell what model this config is of.
 BEYOND_TRANSFORMERS = {"pytorch_bin_of_2020"}
 
@@ -21,7 +22,7 @@ BEYOND_TRANSFORMERS = {"pytorch_bin_of_2020"}
     [
         pytest.param(name, target, marks=() if (name, target) in QUICK else pytest.mark.thorough)
         for name in FORMS
-        for target in ("onnx", "saved_model")
+        for target in ("onnx", "saved_model", *(["triton"] if name in ALSO_TRITON else []))
     ],
 )
 @torch.no_grad()
