@@ -23,6 +23,10 @@ from .vocabulary import (
 __all__ = ["Tokenizer", "Vocabulary", "bytes_read", "rewrite"]
 
 PAD_ID, EOS_ID, UNK_ID = 0, 1, 2
+_REMEMBERED_WORDS, _LONGEST_REMEMBERED = (
+    2**14,
+    24,
+)  # Most words come again, and a call into SentencePiece is dear.
 _BAD_BYTE_MARK = "\ufffd"
 _MAY_BE_CLEANED_UP = " 'nvr"  # All that CLEAN_UP_RULES match before their last character.
 
@@ -61,6 +65,7 @@ class Tokenizer:
         self._normalizers = {stage.normalizer: _processor(stage.normalizer) for stage in vocabulary.stages}
         self._token_ids = dict(vocabulary.token_ids)
         self._unknown_piece_ids = dict(vocabulary.unknown_piece_ids)
+        self._words: dict[str, list[int]] = {}
         self._surfaces = () if vocabulary.is_plain_sentencepiece else vocabulary.surface_table
 
     def encode(self, text: str | bytes, max_length: int, is_target: bool = False) -> tuple[list[int], bool]:
@@ -99,7 +104,7 @@ class Tokenizer:
             if segment.startswith(TOKEN):
                 ids.append(self._token_ids.get(segment[1:], self._vocabulary.special.unknown))
             else:
-                ids += self._ids_of_word(segment)
+                ids += self._words.get(segment) or self._remember(segment)
             if enough and len(ids) >= enough:
                 break
         return ids
@@ -117,6 +122,14 @@ class Tokenizer:
             normalizer = self._normalizers[stage.normalizer]
             text = normalizer.decode(normalizer.encode(text))
         return rewrite(text, stage.rules).split(BREAK)
+
+    def _remember(self, word: str) -> list[int]:
+        ids = self._ids_of_word(word)
+        if len(word) <= _LONGEST_REMEMBERED:
+            if len(self._words) >= _REMEMBERED_WORDS:
+                self._words.clear()
+            self._words[word] = ids
+        return ids
 
     def _ids_of_word(self, word: str) -> list[int]:
         vocabulary = self._vocabulary

@@ -14,6 +14,8 @@ from tests.builders.huggingface import CORPUS, sentencepiece_model, tiny_tokeniz
 
 FAST, SLOW = {}, {}  # By the tokenizer of transformers that an export must follow.
 LINES = CORPUS.splitlines() * 4
+LLAMA_PIECES = {"model_type": "bpe", "byte_fallback": True, "vocab_size": 400}
+LLAMA_PIECES |= {"unk_id": 0, "bos_id": 1, "eos_id": 2, "pad_id": -1}
 
 
 def kind(kinds):
@@ -195,6 +197,38 @@ def fast_byte_fallback(directory):
     ]
     backend.decoder = decoders.Sequence(joining)
     generic(directory, backend)
+
+
+@kind(FAST)
+def pile_t5(directory):
+    (directory / "tokenizer.model").write_bytes(trained(**LLAMA_PIECES))
+    tokenizer = transformers.LlamaTokenizerFast.from_pretrained(directory, legacy=False)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<extra_id_0>"]})
+    tokenizer.save_pretrained(directory)
+    edit(directory / "tokenizer_config.json", add_bos_token=False, add_eos_token=True)
+
+
+@kind(FAST)
+def kobart(directory):
+    backend = trained_bpe(pre_tokenizers.Metaspace(), unk_token="<unk>")
+    lower = normalizers.BertNormalizer(clean_text=False, handle_chinese_chars=False)
+    backend.normalizer, backend.decoder = (
+        normalizers.Sequence([normalizers.NFKC(), lower]),
+        decoders.Metaspace(),
+    )
+    generic(directory, backend)
+
+
+@kind(FAST)
+def barthez(directory):
+    (directory / "sentencepiece.bpe.model").write_bytes(trained(bos_id=0, pad_id=1, eos_id=2, unk_id=3))
+    transformers.BarthezTokenizerFast.from_pretrained(directory).save_pretrained(directory)
+
+
+@kind(FAST)
+def xlm_roberta(directory):
+    (directory / "sentencepiece.bpe.model").write_bytes(trained(unk_id=0, bos_id=1, eos_id=2, pad_id=-1))
+    transformers.XLMRobertaTokenizerFast.from_pretrained(directory).save_pretrained(directory)
 
 
 @kind(FAST)

@@ -22,7 +22,13 @@ from t5_export.sources.huggingface.tokenizers.patterns import (
     Json,
     Unsupported,
 )
-from t5_export.sources.huggingface.tokenizers.settings import BART, PEGASUS, USUAL_TOKENS, TokenizerSettings
+from t5_export.sources.huggingface.tokenizers.settings import (
+    BART,
+    LLAMA,
+    PEGASUS,
+    USUAL_TOKENS,
+    TokenizerSettings,
+)
 
 # "version" is the file format's. transformers sets padding, and all of truncation but its side, in each call.
 _KNOWN_KEYS = {
@@ -39,7 +45,13 @@ def vocabulary(description: Json, settings: TokenizerSettings, notes: list[str])
     model, pieces = description["model"], models.pieces(description["model"])
     tokens = _tokens(description, settings, pieces)
     texts = pieces | {token_id: token.content for token_id, token in tokens.items()}
-    opening, end = _frame(description.get("post_processor"))
+    if settings.kind == LLAMA and not settings.is_from_version_5:
+        before, after = _llama_frame(settings, texts)
+    else:
+        before, after = _frame(description.get("post_processor"))
+    if len(after) != 1:
+        raise Unsupported("it does not end each text with one end token")
+    opening, end = tuple(before), after[0]
     special = _special(model, settings, texts, end)
     steps = _word_steps(description.get("pre_tokenizer"), settings)
     reads_bytes = any(step["type"] == "ByteLevel" for step in steps)
@@ -122,8 +134,8 @@ def _reads_graphemes(description: Json) -> bool:
     return any(step["type"] == "Precompiled" for step in steps)
 
 
-def _frame(post_processor: Json | None) -> tuple[tuple[int, ...], int]:
-    """The ids before each text, and the one after it."""
+def _frame(post_processor: Json | None) -> tuple[list[int], list[int]]:
+    """The ids before each text, and those after it."""
     before: list[int] = []
     after: list[int] = []
     for step in patterns.steps(post_processor, "processors"):
@@ -136,9 +148,13 @@ def _frame(post_processor: Json | None) -> tuple[tuple[int, ...], int]:
             before, after = sum(ids[:text], []) + before, sum(ids[text + 1 :], after)
         elif step["type"] != "ByteLevel":  # That one only moves offsets.
             raise Unsupported(f"it finishes each text with a {step['type']} step")
-    if len(after) != 1:
-        raise Unsupported("it does not end each text with one end token")
-    return tuple(before), after[0]
+    return before, after
+
+
+def _llama_frame(settings: TokenizerSettings, texts: Mapping[int, str]) -> tuple[list[int], list[int]]:
+    ids: dict[str | None, int] = {text: index for index, text in texts.items()}
+    before = [ids[settings.content("bos_token")]] if settings.values["add_bos_token"] else []
+    return before, [ids[settings.content("eos_token")]] if settings.values.get("add_eos_token") else []
 
 
 def _special(model: Json, settings: TokenizerSettings, texts: Mapping[int, str], end: int) -> SpecialTokens:

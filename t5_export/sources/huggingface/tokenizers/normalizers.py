@@ -28,7 +28,7 @@ _NMT_RULES = (
 def stages(normalizer: Json | None) -> list[Stage]:
     """At least one, so that the caller can add its own rules to the last."""
     found = [Stage(())]
-    for step in patterns.steps(normalizer, "normalizers"):
+    for step in (part for whole in patterns.steps(normalizer, "normalizers") for part in _parts(whole)):
         if step["type"] == "Precompiled":
             character_map = base64.b64decode(step["precompiled_charsmap"] or "")
         else:
@@ -38,6 +38,15 @@ def stages(normalizer: Json | None) -> list[Stage]:
         elif step["type"] != "Precompiled":
             found[-1] = with_rules(found[-1], _rules(step))
     return [stage for stage in found if stage.rules or stage.normalizer] or found
+
+
+def _parts(step: Json) -> list[Json]:
+    """BERT's normalizer has switches for others. `tokenizers`' own BPE classes use it with most of them off."""
+    if step["type"] != "BertNormalizer" or step["clean_text"] or step["handle_chinese_chars"]:
+        return [step]
+    strips = step["lowercase"] if step["strip_accents"] is None else step["strip_accents"]
+    accents: list[Json] = [{"type": "NFD"}, {"type": "StripAccents", "marks": "Mn"}] if strips else []
+    return [*accents, {"type": "Lowercase"}] if step["lowercase"] else accents
 
 
 def with_rules(stage: Stage, rules: Sequence[Rule]) -> Stage:
@@ -67,7 +76,7 @@ def _rules(step: Json) -> Sequence[Rule]:
     if step["type"] == "Prepend":
         return [(f"^({TEXT_START}?)([^{TEXT_START}])", rf"\1{_not_a_group(step['prepend'])}\2")]
     if step["type"] == "StripAccents":
-        return [(f"[{patterns.category_members('M')}]", "")]
+        return [(f"[{patterns.category_members(step.get('marks', 'M'))}]", "")]
     if step["type"] == "Nmt":
         return _NMT_RULES
     raise Unsupported(f"it normalizes text with a {step['type']} step")

@@ -21,7 +21,9 @@ from t5_export.sources.huggingface.tokenizers import settings as tokenizer_setti
 from t5_export.sources.huggingface.tokenizers.patterns import Json, Unsupported
 from t5_export.sources.huggingface.tokenizers.settings import (
     BART,
+    BORROWED,
     BYT5,
+    LLAMA,
     MARIAN,
     PEGASUS,
     T5,
@@ -90,9 +92,9 @@ def _read(
     if replacement and replacement.endswith(".json"):
         return fast.vocabulary(_json(replacement), settings, notes)
     if replacement:
-        if settings.kind in (BART, MARIAN):
+        if settings.kind in (BART, MARIAN, LLAMA, BORROWED):
             raise InputError(
-                f"a {settings.class_name} is more than one SentencePiece file, such as {replacement}.\n"
+                f"a {settings.class_name} cannot be read from one SentencePiece file, such as {replacement}.\n"
                 "Give --vocabulary the directory that holds all of its files."
             )
         return _of_sentencepiece(replacement, settings, notes, may_be_slow=True)
@@ -105,6 +107,8 @@ def _read(
         return slow.marian(source, target, _json(_needed(folder, "vocab.json")), settings)
     if path := folder.find("tokenizer.json"):
         return _of_description(path, folder, settings, notes)
+    if settings.kind in (LLAMA, BORROWED):
+        raise Unsupported(f"it is a {settings.class_name} that was saved without tokenizer.json")
     if settings.kind == BART:
         refuse_lfs_pointer(path := _needed(folder, "merges.txt"))
         ids, merges = _json(_needed(folder, "vocab.json")), files.read_bytes(path).decode()

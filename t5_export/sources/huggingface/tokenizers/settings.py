@@ -8,6 +8,7 @@ from t5_export.sources.huggingface.tokenizers.added_tokens import AddedToken
 from t5_export.sources.huggingface.tokenizers.patterns import Json, Unsupported
 
 T5, BYT5, BART, PEGASUS, MARIAN, GENERIC = "T5", "ByT5", "BART", "Pegasus", "Marian", "generic"
+LLAMA, BORROWED = "Llama", "borrowed"  # Other models' tokenizers, which are read only from tokenizer.json.
 KINDS = {
     "T5Tokenizer": T5,
     "MT5Tokenizer": T5,
@@ -18,6 +19,9 @@ KINDS = {
     "MarianTokenizer": MARIAN,
     "PreTrainedTokenizer": GENERIC,
     "TokenizersBackend": GENERIC,
+    "LlamaTokenizer": LLAMA,
+    "BarthezTokenizer": BORROWED,
+    "XLMRobertaTokenizer": BORROWED,
 }
 _CLASS_OF_MODEL = {"bart": "BartTokenizer", "pegasus": "PegasusTokenizer", "marian": "MarianTokenizer"}
 # In the order in which transformers numbers those that are new.
@@ -31,6 +35,8 @@ _DEFAULTS: dict[str, Json] = {
     PEGASUS: USUAL_TOKENS | {"mask_token": "<mask_2>", "mask_token_sent": "<mask_1>", "offset": 103},
     MARIAN: USUAL_TOKENS,
     GENERIC: {},
+    LLAMA: {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True},
+    BORROWED: {},
 }
 _MOST_SENTINELS = 2**16
 _USUAL_LENGTH, _NO_LENGTH = 512, 10**6
@@ -41,6 +47,7 @@ _APPLIED = {
     *("added_tokens_decoder", "extra_ids", "mask_token_sent", "offset", "separate_vocabs"),
     *("tokenizer_class", "backend", "legacy", "add_prefix_space", "split_special_tokens", "truncation_side"),
 }
+_APPLIED_FOR_LLAMA = ("add_bos_token", "add_eos_token")
 _HARMLESS = {
     "says where the files came from": (
         *("name_or_path", "is_local", "local_files_only", "special_tokens_map_file", "tokenizer_file"),
@@ -61,6 +68,9 @@ _HARMLESS = {
     ),
     "shapes outputs that an export does not have": (
         *("model_input_names", "pad_token_type_id", "trim_offsets", "return_token_type_ids"),
+    ),
+    "is read only by decode() or chat methods, whose conventions an export does not take": (
+        *("spaces_between_special_tokens", "use_default_system_prompt"),
     ),
     "is read only by the slow BPE tokenizer": ("errors",),
     "chooses a punctuation normalizer that transformers never calls": ("source_lang", "target_lang"),
@@ -156,7 +166,7 @@ class TokenizerSettings:
             )
         if values.pop("padding_side", None) == "left":
             notes.append("The tokenizer pads on the left. The export answers each text as if it came alone.")
-        known = _APPLIED.union(*_HARMLESS.values())
+        known = _APPLIED.union(*_HARMLESS.values(), _APPLIED_FOR_LLAMA if self.kind == LLAMA else ())
         if others := sorted(key for key, value in values.items() if key not in known and value is not None):
             notes.append(f"These settings of the tokenizer are not applied: {', '.join(others)}.")
         return notes
