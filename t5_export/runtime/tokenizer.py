@@ -22,7 +22,6 @@ from .vocabulary import (
 
 __all__ = ["Tokenizer", "Vocabulary", "bytes_read", "rewrite"]
 
-PAD_ID, EOS_ID, UNK_ID = 0, 1, 2
 _REMEMBERED_WORDS, _LONGEST_REMEMBERED = (
     2**14,
     24,

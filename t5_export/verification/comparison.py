@@ -90,7 +90,7 @@ def tied_for_best(generated: Row, margin: float) -> set[str]:
 
 
 def begins_with(text: str, ids: Sequence[int], tokenizer: Tokenizer) -> bool:
-    return _visible(text).startswith(_visible(tokenizer.decode(ids)))
+    return _visible(text).startswith(_visible(tokenizer.decode_so_far(ids)))
 
 
 def says_only(text: str, ids: Sequence[int], tokenizer: Tokenizer) -> bool:

@@ -87,6 +87,8 @@ def refuse_choices(model: TextModel) -> None:
 
 def _check_decoding(model: TextModel) -> None:
     refuse_choices(model)
+    if model.policy.clean_up_spaces:
+        raise InputError(f"Mesh-TF's estimator cannot apply Decoding.clean_up_spaces.\n{_fix(model)}")
     if settings := beyond_mesh(model, model.policy.defaults):
         raise InputError(
             f"Mesh-TF's estimator cannot decode this model with {', '.join(settings)}.\n{_fix(model)}"

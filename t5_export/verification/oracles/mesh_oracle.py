@@ -15,6 +15,7 @@ from t5_export.runtime.tokenizer import bytes_read
 from t5_export.verification.oracles.question import Answer, Answers, Question
 
 _ROWS_AT_ONCE = 8
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # As transformers cleans up.
 
 
 def memory_needed(model: TextModel) -> int:
@@ -34,6 +35,12 @@ def answer(model: TextModel, question: Question) -> Answers:
     def ids_of(text: str, length: int, ends: bool = True) -> list[int]:
         ids = vocabulary.encode(text.encode(errors="replace")[: bytes_read(length)].decode(errors="replace"))
         return [*ids[: length - 1], vocabulary.eos_id] if ends else list(ids[:length])
+
+    def text_of(ids: list[int]) -> str:
+        text = vocabulary.decode(ids)
+        for spaced in _SPACED if policy.clean_up_spaces else ():
+            text = text.replace(spaced, spaced.strip())
+        return text
 
     inputs = [
         ids_of(text, policy.max_input_length, mesh_model.ends_inputs(recipe)) for text in question.prompts
@@ -67,12 +74,12 @@ def answer(model: TextModel, question: Question) -> Answers:
                 target_log_probs=forced["log_probs"][index, : len(target)].tolist(),
                 target_top_ids=forced["top_ids"][index, : len(target)].tolist(),
                 greedy_ids=ids,
-                greedy_text=vocabulary.decode(ids),
+                greedy_text=text_of(ids),
                 greedy_log_probs=own["log_probs"][index, : len(ids)].tolist(),
                 greedy_margins=own["margins"][index, : len(ids)].tolist(),
             )
     if options:
-        texts = [vocabulary.decode(_until_end(ids, vocabulary.eos_id)) for ids in search(inputs)["ids"]]
+        texts = [text_of(_until_end(ids, vocabulary.eos_id)) for ids in search(inputs)["ids"]]
         rows = [dataclasses.replace(row, searched_text=text) for row, text in zip(rows, texts, strict=True)]
     return Answers(f"Mesh-TF {importlib.metadata.version('mesh-tensorflow')}", rows)
 

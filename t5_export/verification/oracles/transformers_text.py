@@ -43,6 +43,8 @@ def disagreement(tokenizer: Any, load_other: Callable[[], Any], texts: Sequence[
         return ""
     if not other or other.is_fast == tokenizer.is_fast:
         return ""
+    if other.is_fast and (erased := _erased_token(other)):  # It would panic.
+        return f"transformers' fast tokenizer fails on the added token {erased!r}."
     differing = [
         text
         for text in texts
@@ -55,3 +57,9 @@ def disagreement(tokenizer: Any, load_other: Callable[[], Any], texts: Sequence[
         f"transformers' slow and fast tokenizers disagree on {len(differing)} of the {len(texts)} texts, "
         f"such as {min(differing, key=len)[:60]!r}. The export follows the {followed} one."
     )
+
+
+def _erased_token(fast: Any) -> str | None:
+    normalizer = fast.backend_tokenizer.normalizer
+    contents = [token.content for token in fast.added_tokens_decoder.values() if token.normalized]
+    return next((text for text in contents if normalizer and not normalizer.normalize_str(text)), None)

@@ -80,6 +80,7 @@ def vocabulary(description: Json, settings: TokenizerSettings, notes: list[str])
 
     size = max(texts) + 1
     silent = {special.pad, special.end, special.unknown, *opening}
+    silent |= {i for i, token in tokens.items() if token.content == settings.content("unk_token")}
     decoder = decoders.read(
         description.get("decoder"), ["" if i in silent else texts.get(i, "") for i in range(size)]
     )

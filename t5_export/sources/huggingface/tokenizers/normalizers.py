@@ -41,7 +41,7 @@ def stages(normalizer: Json | None) -> list[Stage]:
 
 
 def _parts(step: Json) -> list[Json]:
-    """BERT's normalizer has switches for others. `tokenizers`' own BPE classes use it with most of them off."""
+    """BERT's normalizer has switches for others. BPE tokenizers use it with most of them off."""
     if step["type"] != "BertNormalizer" or step["clean_text"] or step["handle_chinese_chars"]:
         return [step]
     strips = step["lowercase"] if step["strip_accents"] is None else step["strip_accents"]

@@ -94,7 +94,7 @@ def _read(
     if replacement:
         if settings.kind in (BART, MARIAN, LLAMA, BORROWED):
             raise InputError(
-                f"a {settings.class_name} cannot be read from one SentencePiece file, such as {replacement}.\n"
+                f"a {settings.class_name} cannot be read from {replacement} alone.\n"
                 "Give --vocabulary the directory that holds all of its files."
             )
         return _of_sentencepiece(replacement, settings, notes, may_be_slow=True)

@@ -72,6 +72,7 @@ _HARMLESS = {
     "is read only by decode() or chat methods, whose conventions an export does not take": (
         *("spaces_between_special_tokens", "use_default_system_prompt"),
     ),
+    "repeats what tokenizer.json says": ("unk_id",),
     "is read only by the slow BPE tokenizer": ("errors",),
     "chooses a punctuation normalizer that transformers never calls": ("source_lang", "target_lang"),
 }

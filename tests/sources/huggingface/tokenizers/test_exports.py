@@ -4,6 +4,7 @@ import pytest
 import transformers
 
 import t5_export
+from t5_export.errors import InputError
 from tests.builders import tokenizers
 from tests.builders.huggingface import PROMPTS, tiny_model
 
@@ -46,7 +47,7 @@ def test_a_t5_with_another_tokenizer(kind, target, tmp_path):
         assert found == tokenizer(text).input_ids
 
 
-@pytest.mark.parametrize("target", ["onnx", "saved_model"])
+@pytest.mark.parametrize("target", ["onnx", pytest.param("saved_model", marks=THOROUGH)])
 def test_clean_up_spaces(target, tmp_path):
     tokenizer = checkpoint_of("plain", tmp_path / "model")
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "model")
@@ -68,3 +69,12 @@ def test_clean_up_spaces(target, tmp_path):
     assert exported.predict(list(PROMPTS)) == right
     if target == "onnx":
         assert ["".join(exported.stream(text)) for text in PROMPTS] == right
+
+
+@THOROUGH
+def test_clean_up_spaces_of_a_mesh_tf_checkpoint(copied, tmp_path):
+    decoding = t5_export.Decoding(clean_up_spaces=True, max_decode_length=8)
+    with pytest.raises(InputError, match="cannot apply Decoding.clean_up_spaces"):
+        t5_export.export(copied, tmp_path / "estimator", engine="estimator", decoding=decoding)
+    result = t5_export.export(copied, tmp_path / "out", decoding=decoding)
+    assert t5_export.load(result.path).run("serving_default", {"inputs": ["the ."]})["inputs"][0] == b"the."

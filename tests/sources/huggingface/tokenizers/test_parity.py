@@ -1,6 +1,7 @@
 import random
 
 import pytest
+import tensorflow as tf
 import transformers
 
 from t5_export.runtime.tokenizer import Tokenizer, Vocabulary
@@ -75,6 +76,14 @@ def test_the_twins_agree_on_hostile_text_and_any_id(vocabulary):
     assert graph.encode([""], 12) == [([*vocabulary.opening, end], False)]
     rows = [chance.choices(range(-1, vocabulary.size + 30), k=5) for _ in range(900)] + [[0, 1, 5], []]
     assert graph.decode(rows) == [python.decode(ids) for ids in rows]
+
+
+def test_the_graph_needs_no_more_of_tf_text_than_its_sentencepiece_ops(vocabulary):
+    graph = InGraph(vocabulary)
+    graph.encode(["a"], 4)
+    graph.decode([[5]])
+    ours = {kind for kind in graph.op_types() if not hasattr(tf.raw_ops, kind)}
+    assert ours <= {"SentencepieceOp", "SentencepieceTokenizeOp", "SentencepieceDetokenizeOp"}
 
 
 def test_a_vocabulary_survives_saving(vocabulary, tmp_path):

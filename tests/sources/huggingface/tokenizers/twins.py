@@ -54,6 +54,9 @@ class InGraph:
             self._ids = tf.compat.v1.placeholder(tf.int32, [None, None])
             self._session = tf.compat.v1.Session()
 
+    def op_types(self):
+        return {op.type for op in self._session.graph.get_operations()}
+
     def encode(self, texts, max_length, is_target=False):
         with self._session.graph.as_default():
             encoded = self._tokenizer.encode(self._texts, max_length, is_target)
