@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.special import softmax
 
 import t5_export
 from t5_export.runtime.interface import to_rows, without_padding
+from t5_export.runtime.options import NO_SCORE
 from tests.builders.huggingface import CORPUS, PROMPTS
 from tests.fixtures.exports import LENGTH, TARGETS
 
@@ -79,6 +81,52 @@ def test_greedy_scores_and_counts_are_the_models(loaded, reference):
     np.testing.assert_allclose([row["scores"][0] for row in rows], (steps * is_real).sum(1), atol=1e-3)
     assert [row["output_tokens"] for row in rows] == is_real.sum(1).tolist()
     assert [row["input_tokens"] for row in rows] == reference.encode(TEXTS).attention_mask.sum(1).tolist()
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_finished_tells_an_output_that_ended_from_one_that_was_cut(loaded, reference, beams):
+    _, found = reference.generate(TEXTS, max_new_tokens=6, num_beams=beams)
+    ended = (found.sequences == 1).any(1).tolist()
+    assert len(set(ended)) == 2
+    assert [row["finished"] for row in loaded.generate(TEXTS, max_decode_length=6, beam_size=beams)] == ended
+
+
+def test_beams_that_score_below_the_marker_of_empty_slots_are_kept(loaded, reference):
+    """transformers loses these itself. With all lengths alike, a penalty only scales the scores."""
+    expected, found = reference.generate(
+        TEXTS, min_new_tokens=LENGTH, num_beams=4, num_return_sequences=4, length_penalty=0.0
+    )
+    rows = loaded.generate(TEXTS, min_decode_length=LENGTH, beam_size=4, n_best=4, length_penalty=-8)
+    scores = [score for row in rows for score in row["scores"]]
+    assert max(scores) < NO_SCORE
+    assert [text for row in rows for text in row["outputs"]] == expected
+    np.testing.assert_allclose(scores, found.sequences_scores * float(LENGTH**8), rtol=1e-4)
+
+
+def test_rank_is_transformers_for_rows_with_their_own_choices(loaded, reference):
+    words = ["a", "e", "the", "The", "größer", "very quiet", "Das Haus ist wunderbar.", " "]
+    lists = [(words[row % 3 :] * 20)[: (1, 2, 2, 5, 70)[row % 5]] for row in range(len(TEXTS))]
+    found = loaded.run("rank", {"inputs": TEXTS, "choices": ["\t".join(choices) for choices in lists]})
+    for text, choices, row in zip(TEXTS, lists, to_rows(found), strict=True):
+        scores = reference.log_probs([text] * len(choices), choices).sum(1)
+        empty = 70 - len(choices)
+        assert row["outputs"] == choices[scores.argmax()]
+        np.testing.assert_allclose(row["scores"], [*scores, *[NO_SCORE] * empty], atol=1e-4, rtol=1e-6)
+        np.testing.assert_allclose(row["probabilities"], [*softmax(scores), *[0] * empty], atol=1e-4)
+
+
+@pytest.mark.parametrize("choices", ["", "yes\t", "\tno", "a\t\tb", "\t".join("a" * 1001)], ids=len)
+def test_senseless_choices_are_refused(loaded, choices):
+    with pytest.raises(ValueError, match="choices must be 1 to 1000 texts"):
+        loaded.run("rank", {"inputs": ["a", "b"], "choices": ["yes\tno", choices]})
+
+
+def test_score_counts_its_tokens_and_refuses_a_reply_that_is_mostly_padding(loaded, reference):
+    found = loaded.run("score", {"inputs": TEXTS, "targets": TEXTS[::-1]})
+    counts = reference.encode(TEXTS).attention_mask.sum(1).tolist()
+    assert (found["input_tokens"].tolist(), found["target_tokens"].tolist()) == (counts, counts[::-1])
+    with pytest.raises(ValueError, match="send the long rows apart"):
+        loaded.run("score", {"inputs": [""] * 3000, "targets": ["word " * 2000, *[""] * 2999]})
 
 
 def test_score_and_embed_are_transformers(loaded, reference):
@@ -164,6 +212,7 @@ def test_any_batch_size_is_answered_by_every_signature(loaded, count):
     assert (
         len(loaded.generate(texts, beam_size=2, max_decode_length=2))
         == len(loaded.score(texts, texts))
+        == len(loaded.rank(texts, ["yes", "no"]))
         == count
     )
     assert loaded.embed(texts).shape == (count, 32)
@@ -202,7 +251,7 @@ def test_a_senseless_option_is_named(loaded, options, named):
 
 def test_options_may_be_typed_loosely(loaded):
     loose, strict = run_rows(
-        loaded, TEXTS[:1] * 2, [" beam_size = 2,, beam_size=3.0 , n_best=3e0,\n", "beam_size=3,n_best=3"]
+        loaded, TEXTS[:1] * 2, [" beam_size = 99,, beam_size=3.0 , n_best=3e0,\n", "beam_size=3,n_best=3"]
     )
     assert loose["outputs"] == strict["outputs"] and len(loose["outputs"]) == 3
 

@@ -1,6 +1,10 @@
 """Runs a SavedModel through the C++ loader that TensorFlow Serving uses, importing neither it nor us.
 
 usage: c_loader.py DIRECTORY INPUT_OP OUTPUT_OP TEXT...
+       c_loader.py DIRECTORY < calls.json
+
+Each call has `feeds`, from an op's name to a list of texts, and `fetches`, the names of ops that give text.
+The second form prints a list of texts for each fetch of each call.
 """
 
 import ctypes as c
@@ -40,41 +44,50 @@ def checked(name, *arguments):
     return result
 
 
-def elements(tensor, count):
+def elements(tensor):
+    count = call("TF_TensorElementCount", tensor).value or 0
     return [c.c_void_p(call("TF_TensorData", tensor).value + STRING_BYTES * n) for n in range(count)]
 
 
-directory, input_op, output_op, *texts = (word.encode() for word in sys.argv[1:])
-checked("TF_LoadLibrary", bytes(package("tensorflow_text") / "python/ops/_sentencepiece_tokenizer.so"))
-graph, tags = call("TF_NewGraph"), (c.c_char_p * 1)(b"serve")
+def to_tensor(texts):
+    shape, size = (c.c_int64 * 1)(len(texts)), c.c_size_t(STRING_BYTES * len(texts))
+    tensor = call("TF_AllocateTensor", STRING, shape, 1, size)
+    for element, text in zip(elements(tensor), texts, strict=True):
+        c.memset(element, 0, STRING_BYTES)
+        encoded = text.encode(errors="surrogateescape")
+        call("TF_StringCopy", element, encoded, c.c_size_t(len(encoded)))
+    return tensor
+
+
+def to_texts(tensor):
+    return [
+        c.string_at(call("TF_StringGetDataPointer", x), call("TF_StringGetSize", x).value or 0).decode()
+        for x in elements(c.c_void_p(tensor))
+    ]
+
+
+def ports(names):
+    found = [Port(call("TF_GraphOperationByName", graph, name.encode()), 0) for name in names]
+    return (Port * len(found))(*found)
+
+
+def run(feeds, fetches):
+    request = (c.c_void_p * len(feeds))(*map(to_tensor, feeds.values()))
+    reply = (c.c_void_p * len(fetches))()
+    fed, fetched = (ports(feeds), request, len(feeds)), (ports(fetches), reply, len(fetches))
+    checked("TF_SessionRun", session, None, *fed, *fetched, None, 0, None)
+    return [to_texts(tensor) for tensor in reply]
+
+
+for ops in ("_sentencepiece_tokenizer.so", "_regex_split_ops.so"):
+    checked("TF_LoadLibrary", bytes(package("tensorflow_text") / "python/ops" / ops))
+graph, tags, directory = call("TF_NewGraph"), (c.c_char_p * 1)(b"serve"), sys.argv[1].encode()
 session = checked(
     "TF_LoadSessionFromSavedModel", call("TF_NewSessionOptions"), None, directory, tags, 1, graph, None
 )
-request = call(
-    "TF_AllocateTensor", STRING, (c.c_int64 * 1)(len(texts)), 1, c.c_size_t(STRING_BYTES * len(texts))
-)
-for element, text in zip(elements(request, len(texts)), texts, strict=True):
-    c.memset(element, 0, STRING_BYTES)
-    call("TF_StringCopy", element, text, c.c_size_t(len(text)))
-fed, fetched = (Port(call("TF_GraphOperationByName", graph, name), 0) for name in (input_op, output_op))
-reply = c.c_void_p()
-checked(
-    "TF_SessionRun",
-    session,
-    None,
-    c.byref(fed),
-    c.byref(request),
-    1,
-    c.byref(fetched),
-    c.byref(reply),
-    1,
-    None,
-    0,
-    None,
-)
+if sys.argv[2:]:
+    input_op, output_op, *texts = sys.argv[2:]
+    print(json.dumps(run({input_op: texts}, [output_op])[0]))
+else:
+    print(json.dumps([run(**one) for one in json.load(sys.stdin)]))
 assert not {"tensorflow", "t5_export"} & sys.modules.keys()
-sizes = [
-    (call("TF_StringGetDataPointer", x), call("TF_StringGetSize", x).value or 0)
-    for x in elements(reply, len(texts))
-]
-print(json.dumps([c.string_at(start, size).decode() for start, size in sizes]))

@@ -28,7 +28,6 @@ def test_it_has_one_serve_graph_whose_tensors_all_lead_with_the_batch(exports):
     assert {tensor.tensor_shape.dim[0].size for tensor in tensors} == {-1}
 
 
-@pytest.mark.xfail(reason="the ONNX runtime has no rank yet")
 def test_both_runtimes_have_the_same_signatures(runtimes):
     assert runtimes["saved_model"].signatures == runtimes["onnx"].signatures
 

@@ -1,0 +1,59 @@
+"""The graph reads an options string as Python does."""
+
+import dataclasses
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from t5_export.runtime.options import OPTION_NAMES, OptionError, Policy
+
+POLICY = Policy()
+NUMERALS = st.sampled_from(["0", "1", "2", "3", "0.5", "1.", "+2", "-0", "-1", "99", "2e0", "20E-1", "1e99"])
+ODD = st.sampled_from(
+    ["", "True", "NEVER", "fal\u017fe", "nan", "inf", "0x2", "1_0", "\u0662", "1=1", "é" * 50]
+)
+PARTS = st.tuples(
+    st.sampled_from([*OPTION_NAMES, *OPTION_NAMES[:3], "Beam_size", ""]),
+    st.sampled_from(["=", "=", "=", " =\t", ""]),
+    st.one_of(NUMERALS, NUMERALS, NUMERALS, ODD),
+).map("".join)
+
+
+@pytest.fixture(scope="module")
+def parse():
+    import tensorflow as tf
+
+    from t5_export.exporters.saved_model.native import options
+
+    with tf.Graph().as_default() as graph:
+        texts = tf.compat.v1.placeholder(tf.string, [None])
+        parsed = options.parse(texts, POLICY)
+    with tf.compat.v1.Session(graph=graph) as session:
+        yield lambda rows: session.run(parsed, {texts: rows})
+
+
+@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@given(st.lists(st.lists(PARTS, max_size=3).map(",".join), min_size=1, max_size=4))
+@example(["beam_size=99,beam_size=2", "beam_size=x,beam_size=2", "beam_size=2,beam_size=99"])
+@example(["temperature=0." + "3" * 60, "beam_size=" + "0" * 60 + "2", "beam_size=2" + "0" * 50 + "e-50"])
+@example(["top_k=" + "9" * 400, "temperature=." + "0" * 400 + "1", "seed=2147483647", "seed=2147483648"])
+@example(["temperature=1e-60,n_best=2", "temperature=1e-60,beam_size=2", "top_p=0.9999999999"])
+def test_each_row_gets_pythons_values_or_pythons_complaint(parse, rows):
+    columns, errors = parse(rows)
+    for row, (text, error) in enumerate(zip(rows, errors, strict=True)):
+        try:
+            expected = POLICY.options(text)
+        except OptionError as refusal:
+            expected = POLICY.defaults
+            assert error
+            if "," not in text:  # Of several faults, either may be named.
+                assert error.decode() == str(refusal).replace("'", "").replace("\\t", "")
+        else:
+            assert not error
+        assert [column[row] for column in columns] == pytest.approx(dataclasses.astuple(expected))
+
+
+def test_a_complaint_about_broken_text_is_itself_valid_text(parse):
+    _, errors = parse([b"\xff\xfe=1", b"beam_size=\xe9", b"x" * 39 + "é日".encode()])
+    assert [error.decode().split()[0] for error in errors] == ["unknown", "beam_size", "unknown"]
