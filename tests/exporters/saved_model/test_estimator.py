@@ -144,6 +144,8 @@ def test_sampling_varies_between_rows_and_servers_within_the_top_k(tmp_path):
         ("t5.1.1", {"engine": "estimator", "temperature": 1.0, "top_p": 0.9, "seed": 1}, "top_p=0.9, seed=1"),
         ("t5.1.1", {"engine": "estimator", "beam_size": 2, "beam_scoring": "transformers"}, "beam_scoring"),
         ("t5.1.1", {"exporter": EstimatorExporter(batch_size=0)}, "batch_size must be"),
+        ("t5.1.1", {"engine": "estimator", "choices": ["yes", "no"]}, "cannot rank(?s:.*)--engine=native"),
+        ("talking_heads", {"choices": ["yes", "no"]}, "cannot rank"),
         ("decoder_only", {"beam_size": 2}, "beam_size=2"),
         ("talking_heads", {"engine": "native"}, "it has talking heads"),
         ("learned_positions", {"max_input_length": 65}, "positional embedding table"),
