@@ -16,7 +16,6 @@ from t5_export.runtime.special_tokens import SpecialTokens
 
 # Checking a few tokens costs little more than one, as both wait for the same weights to come from memory.
 _DRAFT_LENGTH = 7
-_DRAFT_CONTEXT = 2
 
 # From logits, histories and the rows' own constants: each output's next token, and what it adds to the score.
 _Choose = Callable[[tf.Tensor, tf.Tensor, loops.Nest], tuple[tf.Tensor, tf.Tensor]]
@@ -117,15 +116,11 @@ class _Drafting(NamedTuple):
 def _greedy_with_drafts(
     transformer: Transformer, memory: Memory, prompt: tf.Tensor, limit: int, special: SpecialTokens
 ) -> Hypotheses:
-    """Guesses that the row goes on copying its prompt, and keeps what greedy would have written anyway."""
-    contexts = tf.stack([tf.roll(prompt, -shift, axis=0) for shift in range(_DRAFT_CONTEXT)], axis=1)
+    """Guesses that the row copies its prompt or itself, and keeps what greedy would have written anyway."""
 
     def step(state: _Drafting) -> _Drafting:
         length = tf.size(state.ids)
-        matches = tf.reduce_all(tf.equal(contexts, state.ids[-_DRAFT_CONTEXT:]), axis=1)
-        start = tf.argmax(tf.cast(matches, tf.int32), output_type=tf.int32) + _DRAFT_CONTEXT
-        room = tf.where(tf.reduce_any(matches), tf.minimum(_DRAFT_LENGTH, limit - length), 0)
-        draft = prompt[start : start + room]
+        draft = _draft(prompt, state.ids)[: limit - length]
         guessed = tf.concat([state.ids, draft], axis=0)[None]
         logits, cache = transformer.decode(guessed[:, length - 1 :], state.cache, memory)
         lengths = tf.range(length, tf.size(guessed) + 1)
@@ -143,3 +138,12 @@ def _greedy_with_drafts(
     start = _Drafting(tf.constant([special.start]), 0.0, False, transformer.empty_cache(1))
     found = loops.while_loop(lambda state: ~state.done, step, start)
     return Hypotheses(found.ids[None, None], (tf.size(found.ids) - 1)[None, None], found.score[None, None])
+
+
+def _draft(prompt: tf.Tensor, written: tf.Tensor) -> tf.Tensor:
+    """What followed the last two tokens where they came before. A match of one is too often wrong to pay."""
+    seen = tf.concat([prompt, written], axis=0)
+    matches = tf.equal(seen[:-2], seen[-2]) & tf.equal(seen[1:-1], seen[-1])
+    # Without a match, the draft starts past the end and is empty.
+    start = tf.reduce_min(tf.where(matches, tf.range(2, tf.size(seen)), tf.size(seen)))
+    return seen[start:][:_DRAFT_LENGTH]

@@ -1,225 +1,66 @@
-"""TensorFlow's back end of `exporters.wiring`. Attention sees [batch, heads, length, d_kv]."""
+"""The model as the searches see it. Each stack is built once, as a function that every signature calls."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
 from t5_export.exporters import wiring
-from t5_export.exporters.saved_model.native import loops
+from t5_export.exporters.saved_model.native import layers
+from t5_export.exporters.saved_model.native.layers import Encoded, KeysAndValues, Memory
 from t5_export.exporters.saved_model.native.weights import Weights
-from t5_export.models.architecture import LOGIT_BIAS, Architecture, Stack, bias_of
-from t5_export.models.fusion import MASKED
-
-KeysAndValues = tuple[tuple[tf.Tensor, tf.Tensor], ...]  # One pair for each decoder layer.
-
-_ATTENTION_FLOATS = 2**24  # Of one row's attention scores at a time. That is 1,024 tokens in 16 heads.
-
-_ACTIVATIONS = {
-    "relu": tf.nn.relu,
-    "gelu": tf.nn.gelu,
-    "gelu_tanh": lambda x: x * tf.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * tf.square(x))),
-    "silu": lambda x: x * tf.sigmoid(x),
-}
-
-
-class Encoded(NamedTuple):
-    states: tf.Tensor  # [tokens, d_model]
-    slots: tf.Tensor  # [batch, length]: where in `states` each position is.
-    is_real: tf.Tensor  # [batch, length]
-
-
-class Memory(NamedTuple):
-    """What the decoder needs of the encoder. A row's beams share it."""
-
-    projected: KeysAndValues
-    padding_bias: tf.Tensor  # [batch, 1, 1, length]
+from t5_export.models.architecture import Architecture
 
 
 class Transformer:
     def __init__(self, architecture: Architecture, weights: Weights, max_input_length: int) -> None:
         self.architecture = architecture
         self._weights = weights
-        is_long = architecture.num_heads * max_input_length**2 > _ATTENTION_FLOATS
-        self._encoder = _LongEncoder if is_long else _Encoder
-
-    def encode(self, ids: tf.Tensor, lengths: tf.Tensor) -> Encoded:
-        encoder = self._encoder(self.architecture, self._weights, ids, lengths)
-        return Encoded(
-            wiring.run_stack(encoder, self.architecture, "encoder"), encoder.slots, encoder.is_real
-        )
-
-    def project_memory(self, encoded: Encoded) -> Memory:
-        layers = _Layers(self.architecture, self._weights)
-        batch, length = tf.unstack(tf.shape(encoded.slots))
-        projected = []
-        for kv in wiring.project_memory(layers.project, self.architecture, encoded.states):
-            keys, values = layers.split_heads(tf.gather(kv, encoded.slots), batch, length, 2)
-            projected.append((keys, values))
-        return Memory(tuple(projected), _padding_bias(encoded.is_real))
+        self._layers = layers.Layers(architecture, weights)
+        is_long = architecture.num_heads * max_input_length**2 > layers.ATTENTION_FLOATS
+        self._encoder = layers.LongEncoder if is_long else layers.Encoder
+        ids, lengths = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.int32)
+        self.encode = _built_once(self._encode, ids, lengths)
+        if architecture.decoder_layers:
+            states, by_head = tf.TensorSpec([None, None]), tf.TensorSpec([None] * 4)
+            cache = ((by_head, by_head),) * architecture.decoder_layers
+            encoded = Encoded(states, ids, tf.TensorSpec([None, None], tf.bool))
+            self.project_memory = _built_once(self._project_memory, encoded)
+            self._run_decoder = _built_once(self._decoder_states, ids, cache, Memory(cache, by_head))
 
     def empty_cache(self, rows: tf.Tensor) -> KeysAndValues:
         empty = tf.zeros([rows, self.architecture.num_heads, 0, self.architecture.d_kv])
         return ((empty, empty),) * self.architecture.decoder_layers
 
     def shortened(self, cache: KeysAndValues, length: tf.Tensor) -> KeysAndValues:
-        sizes = tf.stack([-1, -1, length, -1])
-        return tf.nest.map_structure(lambda tensor: tf.slice(tensor, [0, 0, 0, 0], sizes), cache)
+        origin, sizes = tf.zeros([4], tf.int32), tf.stack([-1, -1, length, -1])
+        return tf.nest.map_structure(lambda tensor: tf.slice(tensor, origin, sizes), cache)
 
     def decode(self, ids: tf.Tensor, cache: KeysAndValues, memory: Memory) -> tuple[tf.Tensor, KeysAndValues]:
         """Feeds [rows, new] ids. Returns [rows x new, vocabulary] logits, and the longer cache."""
-        decoder = _Decoder(self.architecture, self._weights, ids, cache, memory)
-        logits = decoder.logits(wiring.run_stack(decoder, self.architecture, "decoder"))
-        return logits, tuple(decoder.grown_cache)
+        states, cache = self._run_decoder(ids, cache, memory)
+        return self._layers.logits(states), cache
+
+    def _encode(self, ids: tf.Tensor, lengths: tf.Tensor) -> Encoded:
+        encoder = self._encoder(self.architecture, self._weights, ids, lengths)
+        states = wiring.run_stack(encoder, self.architecture, "encoder")
+        return Encoded(states, encoder.slots, encoder.is_real)
+
+    def _project_memory(self, encoded: Encoded) -> Memory:
+        batch, length = tf.unstack(tf.shape(encoded.slots))
+        projected = []
+        for kv in wiring.project_memory(self._layers.project, self.architecture, encoded.states):
+            keys, values = self._layers.split_heads(tf.gather(kv, encoded.slots), batch, length, 2)
+            projected.append((keys, values))
+        return Memory(tuple(projected), layers.padding_bias(encoded.is_real))
+
+    def _decoder_states(
+        self, ids: tf.Tensor, cache: KeysAndValues, memory: Memory
+    ) -> tuple[tf.Tensor, KeysAndValues]:
+        decoder = layers.Decoder(self.architecture, self._weights, ids, cache, memory)
+        return wiring.run_stack(decoder, self.architecture, "decoder"), tuple(decoder.grown_cache)
 
 
-class _Layers:
-    """What both stacks do alike."""
-
-    def __init__(self, architecture: Architecture, weights: Weights) -> None:
-        self._architecture = architecture
-        self._weights = weights
-        self._head_shape = [architecture.num_heads, architecture.d_kv]
-
-    def add_and_norm(self, x: tf.Tensor, change: tf.Tensor | None, name: str) -> tuple[tf.Tensor, tf.Tensor]:
-        total = centred = x if change is None else x + change
-        if self._architecture.norm == "layer":
-            centred = total - tf.reduce_mean(total, axis=1, keepdims=True)
-        mean_square = tf.reduce_mean(tf.square(centred), axis=1, keepdims=True)
-        normed = centred * tf.math.rsqrt(mean_square + self._architecture.norm_epsilon) * self._weights[name]
-        return total, self._with_bias(normed, bias_of(name))
-
-    def project(self, x: tf.Tensor, name: str) -> tf.Tensor:
-        return self._with_bias(tf.matmul(x, self._weights[name]), bias_of(name))
-
-    def feed_forward(self, x: tf.Tensor, block: str) -> tf.Tensor:
-        activation = _ACTIVATIONS[self._architecture.activation]
-        hidden = self.project(x, f"{block}.wi")
-        if self._architecture.gated:
-            gate, linear = tf.split(hidden, 2, axis=1)
-            return self.project(activation(gate) * linear, f"{block}.wo")
-        return self.project(activation(hidden), f"{block}.wo")
-
-    def logits(self, x: tf.Tensor) -> tf.Tensor:
-        product = tf.matmul(x * self._architecture.logit_scale, self._weights[self._architecture.head_name])
-        return self._with_bias(product, LOGIT_BIAS)
-
-    def split_heads(
-        self, fused: tf.Tensor, rows: tf.Tensor, length: tf.Tensor, count: int
-    ) -> list[tf.Tensor]:
-        by_head = tf.reshape(fused, [rows, length, count, *self._head_shape])
-        return tf.unstack(tf.transpose(by_head, [2, 0, 3, 1, 4]), count)
-
-    def _with_bias(self, x: tf.Tensor, name: str) -> tf.Tensor:
-        return x + self._weights[name] if name in self._weights else x
-
-    def _embed(self, stack: Stack, ids: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
-        x = tf.transpose(tf.gather(self._weights["embedding"], ids, axis=1))
-        if self._architecture.embedding_scale != 1:
-            x *= self._architecture.embedding_scale
-        if self._architecture.max_positions:
-            x += tf.gather(self._weights[f"{stack}.positions"], positions)
-        return x
-
-    def _attend(self, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
-        scores = tf.raw_ops.BatchMatMulV3(x=q, y=k, Tout=tf.float32, adj_y=True) + bias
-        # oneDNN takes over Softmax and BatchMatMulV2 and compiles a kernel for every shape, which here
-        # is new at each step. It leaves these ops alone, and they are five times as fast for it.
-        context = tf.raw_ops.BatchMatMulV3(x=tf.exp(tf.nn.log_softmax(scores)), y=v, Tout=tf.float32)
-        return tf.reshape(tf.transpose(context, [0, 2, 1, 3]), [-1, self._architecture.inner_size])
-
-    def _position_bias(self, name: str, offsets: tf.Tensor) -> tf.Tensor:
-        """[heads, queries, keys], for key position less query position."""
-        reach = self._architecture.position_reach
-        return tf.gather(self._weights[name], tf.clip_by_value(offsets, -reach, reach) + reach, axis=1)
-
-
-class _Encoder(_Layers):
-    def __init__(
-        self, architecture: Architecture, weights: Weights, ids: tf.Tensor, lengths: tf.Tensor
-    ) -> None:
-        super().__init__(architecture, weights)
-        self.is_real = tf.sequence_mask(lengths)
-        self._batch, self._length = tf.unstack(tf.shape(self.is_real))
-        flat = tf.reshape(self.is_real, [-1])
-        self._real_places = tf.cast(tf.where(flat)[:, 0], tf.int32)
-        self.slots = tf.reshape(tf.cumsum(tf.cast(flat, tf.int32)) - 1, [self._batch, self._length])
-        self._ids = tf.gather(tf.reshape(ids[:, : self._length], [-1]), self._real_places)
-        self._padding_bias = _padding_bias(self.is_real)
-        self._biases: dict[str, tf.Tensor] = {}
-
-    def embed(self) -> tf.Tensor:
-        return self._embed("encoder", self._ids, self._real_places % self._length)
-
-    def self_attend(self, qkv: tf.Tensor, layer: int) -> tf.Tensor:
-        q, k, v = self.split_heads(tf.gather(qkv, self.slots), self._batch, self._length, 3)
-        return tf.gather(self._attend_all(q, k, v, layer), self._real_places)
-
-    def _attend_all(self, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, layer: int) -> tf.Tensor:
-        name = self._architecture.position_bias_name("encoder", layer)
-        if name not in self._biases:
-            self._biases[name] = self._bias(name, tf.range(self._length))
-        return self._attend(q, k, v, self._biases[name])
-
-    def _bias(self, name: str, queries: tf.Tensor) -> tf.Tensor:
-        if self._architecture.max_positions:
-            return self._padding_bias
-        return self._position_bias(name, tf.range(self._length) - queries[:, None]) + self._padding_bias
-
-
-class _LongEncoder(_Encoder):
-    """Attends a block of queries at a time, so that memory grows with the length and not with its square."""
-
-    def _attend_all(self, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, layer: int) -> tf.Tensor:
-        name, width = self._architecture.position_bias_name("encoder", layer), self._architecture.inner_size
-        block = tf.maximum(_ATTENTION_FLOATS // self._architecture.num_heads // self._length, 1)
-
-        def next_block(context: tf.Tensor) -> tf.Tensor:
-            start = tf.shape(context)[1]
-            end = tf.minimum(start + block, self._length)
-            more = self._attend(q[:, :, start:end], k, v, self._bias(name, tf.range(start, end)))
-            return tf.concat([context, tf.reshape(more, [self._batch, -1, width])], axis=1)
-
-        nothing = tf.zeros([self._batch, 0, width])
-        context = loops.while_loop(lambda context: tf.shape(context)[1] < self._length, next_block, nothing)
-        return tf.reshape(context, [-1, width])
-
-
-class _Decoder(_Layers):
-    def __init__(
-        self,
-        architecture: Architecture,
-        weights: Weights,
-        ids: tf.Tensor,
-        cache: KeysAndValues,
-        memory: Memory,
-    ) -> None:
-        super().__init__(architecture, weights)
-        self._ids, self._cache, self._memory = ids, cache, memory
-        self.grown_cache: list[tuple[tf.Tensor, tf.Tensor]] = []
-        self._rows, self._new = tf.unstack(tf.shape(ids))
-        past = tf.shape(cache[0][0])[2]
-        self._positions = tf.range(past, past + self._new)
-        offsets = tf.range(past + self._new) - self._positions[:, None]
-        names = architecture.position_bias_names("decoder")
-        self._biases = {name: self._position_bias(name, offsets) for name in names}
-        self._future_bias = tf.where(offsets > 0, MASKED, 0.0)  # A table of position biases holds it already.
-        self._cross_shape = tf.stack([tf.shape(memory.padding_bias)[0], -1, *self._head_shape])
-
-    def embed(self) -> tf.Tensor:
-        return self._embed("decoder", tf.reshape(self._ids, [-1]), tf.tile(self._positions, [self._rows]))
-
-    def self_attend(self, qkv: tf.Tensor, layer: int) -> tf.Tensor:
-        q, k, v = self.split_heads(qkv, self._rows, self._new, 3)
-        keys, values = self._cache[layer]
-        keys, values = tf.concat([keys, k], axis=2), tf.concat([values, v], axis=2)
-        self.grown_cache.append((keys, values))
-        bias = self._biases.get(self._architecture.position_bias_name("decoder", layer), self._future_bias)
-        return self._attend(q, keys, values, bias)
-
-    def cross_attend(self, q: tf.Tensor, layer: int) -> tf.Tensor:
-        by_head = tf.transpose(tf.reshape(q, self._cross_shape), [0, 2, 1, 3])
-        return self._attend(by_head, *self._memory.projected[layer], self._memory.padding_bias)
-
-
-def _padding_bias(is_real: tf.Tensor) -> tf.Tensor:
-    return tf.where(is_real, 0.0, MASKED)[:, None, None, :]
+def _built_once(method: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+    """TensorFlow inlines the calls when it loads the model, so they cost nothing in a request."""
+    return tf.function(method, autograph=False).get_concrete_function(*arguments)

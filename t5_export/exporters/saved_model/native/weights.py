@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from t5_export import quantization
+from t5_export.exporters.saved_model.native import products
 from t5_export.models import fusion
 from t5_export.models.architecture import Role, TensorSpec
 from t5_export.models.base import Shape
@@ -19,20 +20,26 @@ _INT8_BLOCK = 64
 
 
 class Weights:
-    """Declares every variable in the current graph. Token tables are [d_model, token]."""
+    """Declares every variable in the current graph. As matrices, token tables are [d_model, token]."""
 
     def __init__(self, model: Seq2SeqModel, bits: int | None, kept_in_float: Collection[str]) -> None:
         self.saved: dict[str, tf.Variable] = {}
         self.widening: tf.Operation | None = None
         self._values: dict[str, tf.Tensor] = {}
+        self._matrices: dict[str, products.Matrix] = {}
         self._readers: dict[str, Callable[[], dict[str, np.ndarray]]] = {}
         for name, parts in fusion.fused_tensors(model.architecture).items():
             shape, read = _arranged(model, parts)
-            is_matrix = next(iter(parts.values())).role in (Role.MATRIX, Role.TOKEN_TABLE)
-            if bits and is_matrix and name not in kept_in_float:
-                self._add_int8(name, shape, read)
-            else:
-                self._add_float(name, shape, read)
+            spec = next(iter(parts.values()))
+            if spec.role not in (Role.MATRIX, Role.TOKEN_TABLE):
+                self._values[name] = self._add_float(name, shape, read)
+                continue
+            matrix = self._matrices[name] = products.matrix_for(model.architecture, name, spec, shape)
+            add = self._add_int8 if bits and name not in kept_in_float else self._add_float_matrix
+            matrix.attach(add(name, matrix, read))
+
+    def matrix(self, name: str) -> products.Matrix:
+        return self._matrices[name]
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
@@ -44,24 +51,29 @@ class Weights:
         self.saved[name] = _variable(name, shape, dtype, tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
         return self.saved[name]
 
-    def _add_float(self, name: str, shape: Shape, read: Callable[[], np.ndarray]) -> None:
-        self._values[name] = self._declare(name, shape, tf.float32).read_value()
-        self._readers[name] = lambda: {name: read()}
+    def _add_float(self, name: str, shape: Shape, read: Callable[[], np.ndarray]) -> tf.Tensor:
+        self._readers[name] = lambda: {name: np.ascontiguousarray(read())}
+        return self._declare(name, shape, tf.float32).read_value()
 
-    def _add_int8(self, name: str, shape: Shape, read: Callable[[], np.ndarray]) -> None:
+    def _add_float_matrix(
+        self, name: str, matrix: products.Matrix, read: Callable[[], np.ndarray]
+    ) -> tf.Tensor:
+        return self._add_float(name, matrix.stored_shape, lambda: matrix.arrange(read(), np))
+
+    def _add_int8(self, name: str, matrix: products.Matrix, read: Callable[[], np.ndarray]) -> tf.Tensor:
         """TensorFlow's int8 kernels are slower than its float ones, so these are widened once, at load."""
-        rows, columns = shape
+        rows, columns = matrix.shape
         block = _INT8_BLOCK if rows % _INT8_BLOCK == 0 else rows
         levels = self._declare(f"{name}.levels", (rows // block, block, columns), tf.int8)
         scales = self._declare(f"{name}.scales", (rows // block, 1, columns), tf.float32)
-        widened = _variable(name, shape, tf.float32, tf.compat.v1.GraphKeys.LOCAL_VARIABLES)
+        widened = _variable(name, matrix.stored_shape, tf.float32, tf.compat.v1.GraphKeys.LOCAL_VARIABLES)
         # One after another, so that only one matrix at a time needs room for a temporary.
         with tf.control_dependencies([self.widening] if self.widening else []):
-            values = tf.reshape(tf.cast(levels, tf.float32) * scales, shape)
-            self.widening = widened.assign(values, read_value=False)
-        self._values[name] = widened.read_value()
+            values = tf.reshape(tf.cast(levels, tf.float32) * scales, matrix.shape)
+            self.widening = widened.assign(matrix.arrange(values, tf), read_value=False)
         names = (f"{name}.levels", f"{name}.scales")
         self._readers[name] = lambda: dict(zip(names, quantization.quantize(read(), 8, block), strict=True))
+        return widened.read_value()
 
     def write_checkpoint(self, prefix: str) -> None:
         shards: list[str] = []
@@ -91,11 +103,12 @@ class Weights:
 
 
 def _arranged(model: Seq2SeqModel, parts: dict[str, TensorSpec]) -> tuple[Shape, Callable[[], np.ndarray]]:
-    """The shape of the variable that holds these tensors, and a reader of its values."""
+    """The shape of these tensors as the graph sees them, and a reader of their values."""
     architecture, spec = model.architecture, next(iter(parts.values()))
 
     def read() -> np.ndarray:
-        return np.concatenate([model.tensors[name].read() for name in parts], axis=-1)
+        values = [model.tensors[name].read() for name in parts]
+        return values[0] if len(values) == 1 else np.concatenate(values, axis=-1)
 
     match spec.role:
         case Role.TOKEN_TABLE:
