@@ -46,6 +46,22 @@ def test_the_cpp_loader_runs_it_after_a_move(exports, reference, tmp_path):
     assert json.loads(done.stdout) == reference.generate(PROMPTS)[0]
 
 
+@pytest.mark.parametrize(("signature", "output"), [("generate", "truncated"), ("score", "input_ids")])
+def test_what_the_tokenizer_alone_gives_does_not_run_the_model(exports, signature, output):
+    (graph,) = read_meta_graphs(exports["saved_model"].path)
+    nodes = {node.name: node for node in graph.graph_def.node}
+
+    def ops_before(output):
+        waiting, seen = [graph.signature_def[signature].outputs[output].name], set()
+        while waiting:
+            if (name := waiting.pop().removeprefix("^").partition(":")[0]) not in seen:
+                seen.add(name)
+                waiting += nodes[name].input
+        return {nodes[name].op for name in seen}
+
+    assert "ReadVariableOp" in ops_before("scores") - ops_before(output)
+
+
 def test_tensorflow_servings_own_classes_read_the_warm_up_requests(exports, runtimes):
     import tensorflow as tf
     from tensorflow_serving.apis import prediction_log_pb2

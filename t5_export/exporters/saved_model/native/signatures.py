@@ -13,6 +13,9 @@ from t5_export.exporters.saved_model.native.weights import Weights
 from t5_export.models.text import Seq2SeqModel
 from t5_export.tf_files.names import ROW_ERROR
 
+# A client that asks for only these does not wait for the model.
+_FROM_THE_TOKENIZER = ("input_ids", "input_tokens", "target_ids", "target_tokens", "targets", "truncated")
+
 
 def build_signatures(
     model: Seq2SeqModel, weights: Weights, row_errors: bool
@@ -75,4 +78,4 @@ def _serving_default(prompts: Prompts) -> Tensors:
 def _unless_failed(outputs: Tensors, errors: tf.Tensor) -> Tensors:
     # A client may ask for any one output alone.
     with tf.control_dependencies([faults.fail_on(errors, errors)]):
-        return {name: tf.identity(tensor) for name, tensor in outputs.items()}
+        return {name: x if name in _FROM_THE_TOKENIZER else tf.identity(x) for name, x in outputs.items()}
