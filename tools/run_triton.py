@@ -124,6 +124,7 @@ def _environment(site_packages: Path) -> dict[str, str]:
         "PATH": joined("PATH", Path(sys.executable).parent),
         "LD_LIBRARY_PATH": joined("LD_LIBRARY_PATH", *libraries),
         "ORT_DISABLE_TELEMETRY": "1",
+        "PYTHONDONTWRITEBYTECODE": "1",  # A polling server would load a model again for its __pycache__.
     }
 
 
