@@ -165,12 +165,15 @@ def test_a_gpu_repository_asks_for_the_gpu_runtime(tmp_path, publish):
     assert "RELEASE=25.03" in dockerfile and "--gpus all" in dockerfile
 
 
-def test_a_gpu_instance_that_got_the_cpu_does_not_start(triton_repository):
+def test_a_gpu_instance_that_got_the_cpu_does_not_start(tiny_checkpoint, tmp_path, in_process):
+    root = t5_export.export(
+        tiny_checkpoint, tmp_path / "models", exporter=TritonExporter(kind="KIND_GPU")
+    ).path
     program = (
         "from t5_triton.instance import Instance; Instance('.', {}, threads=1, gpu=0, max_streams=1).load()"
     )
     done = subprocess.run(
-        [sys.executable, "-Bc", program], cwd=f"{triton_repository}/t5/1", capture_output=True, text=True
+        [sys.executable, "-Bc", program], cwd=f"{root}/t5/1", capture_output=True, text=True
     )
     assert done.returncode and "could not start CUDAExecutionProvider" in done.stderr
 
