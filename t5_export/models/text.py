@@ -82,6 +82,11 @@ class Seq2SeqModel(TextModel):
     def max_positions(self) -> int | None:
         return self.architecture.max_positions
 
+    def with_decoding(self, decoding: Decoding) -> Self:
+        if decoding.choices and not self.architecture.decoder_layers:
+            raise InputError(f"{self.source.location} has no decoder to rank with.\nLeave --choice out.")
+        return super().with_decoding(decoding)
+
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"architecture": dataclasses.asdict(self.architecture)}
 

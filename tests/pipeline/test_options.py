@@ -57,6 +57,14 @@ def test_a_wrong_type_is_not_taken_for_something_else(export, options):
         export(**options)
 
 
+def test_an_encoder_takes_no_choices(model):
+    encoder = dataclasses.replace(
+        model, architecture=dataclasses.replace(model.architecture, decoder_layers=0)
+    )
+    with pytest.raises(t5_export.InputError, match="no decoder to rank with"):
+        encoder.with_decoding(t5_export.Decoding(choices=["yes", "no"]))
+
+
 def test_none_means_the_default(export):
     with pytest.raises(Accepted):
         export(**dict.fromkeys(set(NAMES) - {"export_dir"}))
