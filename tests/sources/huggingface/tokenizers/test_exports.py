@@ -73,8 +73,8 @@ def test_clean_up_spaces(target, tmp_path):
 
 @THOROUGH
 def test_clean_up_spaces_of_a_mesh_tf_checkpoint(copied, tmp_path):
-    decoding = t5_export.Decoding(clean_up_spaces=True, max_decode_length=8)
+    directory, decoding = copied(), t5_export.Decoding(clean_up_spaces=True, max_decode_length=8)
     with pytest.raises(InputError, match="cannot apply Decoding.clean_up_spaces"):
-        t5_export.export(copied, tmp_path / "estimator", engine="estimator", decoding=decoding)
-    result = t5_export.export(copied, tmp_path / "out", decoding=decoding)
+        t5_export.export(directory, tmp_path / "estimator", engine="estimator", decoding=decoding)
+    result = t5_export.export(directory, tmp_path / "out", decoding=decoding)
     assert t5_export.load(result.path).run("serving_default", {"inputs": ["the ."]})["inputs"][0] == b"the."
