@@ -25,6 +25,7 @@ class Artifact:
     def __init__(self, directory: str, worker: Worker) -> None:
         self._directory, self._worker = directory, worker
         self._attempt = uuid.uuid4()  # The attempts of one export share a directory.
+        self._scored: dict[tuple[str, str], Row] = {}
 
     def serve(self, texts: Sequence[str]) -> list[Row]:
         return self._ask("serving_default", inputs=texts)
@@ -36,7 +37,12 @@ class Artifact:
         return self._ask("generate", inputs=texts, options=[format_options(options)] * len(texts))
 
     def score(self, texts: Sequence[str], targets: Sequence[str]) -> list[Row]:
-        return self._ask("score", inputs=texts, targets=targets)
+        """Each pair is asked once: the greedy, the served and the oracle's texts are mostly the same."""
+        pairs = list(zip(texts, targets, strict=True))
+        new = [pair for pair in dict.fromkeys(pairs) if pair not in self._scored]
+        rows = self._ask("score", inputs=[text for text, _ in new], targets=[target for _, target in new])
+        self._scored |= zip(new, rows, strict=True)
+        return [self._scored[pair] for pair in pairs]
 
     def rank(self, texts: Sequence[str], choices: Sequence[Sequence[str]]) -> list[Row]:
         return self._ask("rank", inputs=texts, choices=["\t".join(row) for row in choices])
