@@ -10,18 +10,22 @@ from typing import Any, Generic, TypeVar
 
 from t5_export.artifacts import layout, manifest
 from t5_export.errors import InputError
+from t5_export.runtime import versions
 from t5_export.system import files
+from t5_export.tf_files import names
 
 _Loaded = TypeVar("_Loaded")
+
+_VARIABLES_INDEX = "variables/variables.index"
 
 
 def fingerprint(version: str) -> str:
     """The same for any copy of an export, and different for another export at the same path."""
     if record := manifest.read(version):
         facts: Mapping[str, Any] = record["files"]
-    else:
-        paths = {name: os.path.join(version, name) for name in files.walk(version)}
-        facts = {name: (files.size(path), files.modified_ns(path)) for name, path in paths.items()}
+    else:  # Someone else's SavedModel, whose index has a checksum of each variable.
+        paths = {name: os.path.join(version, name) for name in (*names.GRAPHS, _VARIABLES_INDEX)}
+        facts = {name: versions.sha256(path, files) for name, path in paths.items() if files.exists(path)}
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 

@@ -6,7 +6,6 @@ The output itself is always written from its start, which suits every format.
 import base64
 import contextlib
 import dataclasses
-import hashlib
 import itertools
 import json
 import os
@@ -97,11 +96,6 @@ def open_journal(path: str, job: Mapping[str, Any], output: str, resumes: bool) 
             elif not resumes:
                 os.remove(path)
             raise
-
-
-def digest_of(path: str) -> str:
-    with open(path, "rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _to_json(reply: Reply) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from t5_export.artifacts import loading, references
 from t5_export.bulk import answering, batches, inputs, journal, output_file, runners, tables, task, writers
 from t5_export.bulk.answering import Answered
 from t5_export.errors import InputError
+from t5_export.runtime import versions
+from t5_export.system import files
 from t5_export.system.tally import Tally
 
 
@@ -98,7 +100,7 @@ def _job(version: str, settings: PredictSettings, chosen: task.Task, size: int) 
     source = settings.source
     assert source.file
     return {
-        "the input": [journal.digest_of(source.file), tables.kind_of(source.file)],
+        "the input": [versions.sha256(source.file, files), tables.kind_of(source.file)],
         "the export": references.fingerprint(version),
         "the options": [chosen.name, chosen.fixed, settings.task.wants_details],
         "the columns": [source.column, source.template, settings.output_column],

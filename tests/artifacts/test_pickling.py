@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 import t5_export
-from t5_export.artifacts import loading, manifest
+from t5_export.artifacts import loading, manifest, references
 from tests.builders.huggingface import PROMPTS
 
 BATCHES = [PROMPTS[:2], PROMPTS[2:]]
@@ -55,6 +55,13 @@ def test_a_pickle_names_one_version_and_loads_it_once(exports, reference, tmp_pa
     expected = reference.generate(PROMPTS)[0]
     assert copies[0].predict(PROMPTS) == expected and "".join(copies[1].stream(PROMPTS[0])) == expected[0]
     assert loads == [(os.path.realpath(tmp_path / "t5" / "1"), 1, ["CPUExecutionProvider"])]
+
+
+def test_someone_else_s_saved_model_is_known_by_its_content(sound_model, tmp_path):
+    copy = shutil.copytree(sound_model, tmp_path / "copy", copy_function=shutil.copy)
+    assert references.fingerprint(str(copy)) == references.fingerprint(str(sound_model))
+    (copy / "variables" / "variables.index").write_bytes(b"other weights")
+    assert references.fingerprint(str(copy)) != references.fingerprint(str(sound_model))
 
 
 def test_a_worker_refuses_a_missing_or_replaced_export(exports, tmp_path):

@@ -220,6 +220,14 @@ def test_parquet_keeps_its_types(predict, answers):
     assert pq.read_table("out.parquet").column_names == [*columns, "output"]
 
 
+@pytest.mark.parametrize("kind", ["tsv", "parquet"])
+def test_a_bucket_is_written_and_read(on_file, predict, answers, kind):
+    remote = f"ram://tables/middle.{kind}"
+    assert on_file(saved(ROWS), "--column=text", f"--output_file={remote}").status == 0
+    done = predict(f"--input_file={remote}", "--column=id", "--output_column=more", "--json")
+    assert [json.loads(line)["output"] for line in done.lines] == answers
+
+
 def test_a_missing_extra_is_named(on_file, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     monkeypatch.delitem(sys.modules, "t5_export.bulk.tables.parquet", raising=False)

@@ -37,7 +37,7 @@ def read(
         from t5_export.bulk.tables import parquet
 
         tally.unit = "row"
-        return parquet.ParquetTable(stream, text.name, wanted)
+        return parquet.ParquetTable(stream, text.start, text.name, wanted)
     if text.start.startswith(_PACKED_STARTS):
         raise InputError(f"{text.name} is a workbook or an archive.\nSave it as CSV, or unpack it.")
     if kind == ".jsonl" or re.match(r'[\s\[]*\{\s*"', text.start[:200].decode(text.encoding, "replace")):

@@ -2,7 +2,10 @@
 
 import abc
 import contextlib
+import io
 import itertools
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
@@ -22,10 +25,11 @@ _GROUP_ROWS = 2**16
 class ParquetTable(base.Table):
     kind = ".parquet"
 
-    def __init__(self, stream: IO[bytes], name: str, wanted: Sequence[str]) -> None:
+    def __init__(self, stream: IO[bytes], start: bytes, name: str, wanted: Sequence[str]) -> None:
+        """`start` is what has been read of `stream` already."""
         self._name = name
-        if not stream.seekable():
-            raise InputError("Parquet cannot be read from a pipe.\nName the file with --input_file.")
+        if not isinstance(stream, io.IOBase) or not stream.seekable():
+            stream = _local_copy(start, stream)
         with self._explained():
             self._file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
         self.schema = self._file.schema_arrow
@@ -58,6 +62,14 @@ class ParquetTable(base.Table):
             raise InputError(
                 f"cannot read {self._name} as Parquet: {error}\nCopy or write it again."
             ) from error
+
+
+def _local_copy(start: bytes, rest: IO[bytes]) -> IO[bytes]:
+    """Of a pipe or a bucket's object, since Parquet is read from its end."""
+    copy = tempfile.TemporaryFile()  # noqa: SIM115
+    copy.write(start)
+    shutil.copyfileobj(rest, copy)
+    return copy
 
 
 class _ParquetWriter(Writer):
