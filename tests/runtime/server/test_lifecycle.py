@@ -167,3 +167,37 @@ def test_a_second_signal_of_either_kind_ends_it_at_once(copy, signals):
         server.process.send_signal(signals[1])
         assert server.process.wait(60) == 128 + signals[1]
         assert "Traceback" not in "".join(server.log)
+
+
+STUCK_SERVER = """
+import threading
+from t5_export.runtime.server import loading, process, settings
+from tests.runtime.server.harness import Typist
+
+class Stuck(Typist):
+    def close(self):
+        threading.Event().wait()
+
+class Loader(loading.Loader):
+    find = lambda self, path: path
+    load = lambda self, version, settings: loading.Model(Stuck())
+
+process.serve(".", settings.Settings(port=0), Loader())
+"""
+
+
+def test_a_stuck_model_does_not_keep_the_process_alive(pytestconfig):
+    with started([sys.executable, "-c", STUCK_SERVER], cwd=pytestconfig.rootpath) as server:
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+
+
+@pytest.mark.thorough
+def test_a_short_soak_passes(onnx_export, tmp_path, pytestconfig):
+    (tmp_path / "texts").write_text(
+        "\n".join(f"{huggingface.PROMPTS[i % 4][: 10 + i]} {i}" for i in range(64))
+    )
+    flags = [f"--input_file={tmp_path}/texts", "--seconds=30", "--timing_seconds=1"]
+    subprocess.run(
+        [sys.executable, "-m", "tools.soak", onnx_export, *flags], cwd=pytestconfig.rootpath, check=True
+    )
