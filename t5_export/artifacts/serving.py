@@ -31,7 +31,9 @@ class AnyExportLoader(Loader):
         self._is_serving = True
         if not layout.is_saved_model(version) and not any_files.is_remote(version):
             return super()._open(version, record, settings)
-        policy = Policy.from_json(record["decoding"]) if record.get("decoding") else None
+        # ELMo keeps other settings under this name, and a stranger's model has no record.
+        decoding = record.get("decoding") or {}
+        policy = Policy.from_json(decoding) if "defaults" in decoding else None
         service = BatchingService(
             load(version, settings.threads), settings.max_batch_size or DEFAULT_BATCH_ROWS, policy
         )
