@@ -131,10 +131,16 @@ def test_without_torch_the_numpy_pass_verifies_a_triton_repository(
     )
 
 
-@pytest.mark.parametrize("bits", ["int8", pytest.param("int4", marks=THOROUGH)])
-@pytest.mark.parametrize("case", matrix(lambda name, target: (name, target) == ("bart", "onnx")))
-def test_a_quantized_export_passes_the_gate(case, bits, checkpoints, tmp_path, in_process):
-    name, target = case
+@pytest.mark.parametrize("name", ["bart", *(pytest.param(x, marks=THOROUGH) for x in ("pegasus", "marian"))])
+@pytest.mark.parametrize(
+    ("target", "bits"),
+    [
+        ("onnx", "int8"),
+        pytest.param("onnx", "int4", marks=THOROUGH),
+        pytest.param("saved_model", "int8", marks=THOROUGH),
+    ],
+)
+def test_a_quantized_export_passes_the_gate(name, target, bits, checkpoints, tmp_path, in_process):
     # Random weights of this size have none of the slack that lets a trained model bear four bits.
     gate = t5_export.QualityGate(*((0.5, 1.0) if bits == "int4" else ()))
     options = {"target": target, "quantize": bits, "quality_gate": gate, "max_decode_length": LENGTH}
