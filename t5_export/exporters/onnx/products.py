@@ -22,6 +22,8 @@ class ScaledRows:
 
     values: str
     scale: str | None = None
+    # The same product from one op, already scaled. A graph keeps only the form that is used.
+    fused: str | None = None
 
 
 class Products:
@@ -30,7 +32,7 @@ class Products:
         self._rounded: dict[str, tuple[str, str]] = {}
 
     def scaled(self, x: ScaledRows) -> str:
-        return self._graph.op("Mul", x.values, x.scale) if x.scale else x.values
+        return x.fused or (self._graph.op("Mul", x.values, x.scale) if x.scale else x.values)
 
     def project(self, x: ScaledRows, name: str, bias: str | None = None) -> ScaledRows:
         """Leaves the rows' scales to the caller, who may be able to save a pass over a wide result."""
@@ -87,8 +89,14 @@ class Products:
         matrix, scales = graph.weight(f"{name}.int8"), graph.weight(f"{name}.scales")
         if name in TRANSPOSED:
             matrix = graph.op("Transpose", matrix)  # ONNX Runtime does this once, at load.
-        product = graph.op("com.microsoft.MatMulIntegerToFloat", levels, matrix, step, scales, zero)
-        return ScaledRows(product, graph.op("Mul", peak, x.scale) if x.scale else peak)
+        if step != 1:
+            scales = graph.op("Mul", scales, step)  # And this.
+        row_scales = graph.op("Mul", peak, x.scale) if x.scale else peak
+        unscaled, fused = (
+            graph.op("com.microsoft.MatMulIntegerToFloat", levels, matrix, scale, scales, zero)
+            for scale in (1.0, row_scales)
+        )
+        return ScaledRows(unscaled, row_scales, fused)
 
     def look_up(self, ids: str, name: str) -> str:
         """The rows of a [token, width] table, as [ids, width]."""
