@@ -1,7 +1,9 @@
 """Runs the README's commands as they are written, on the real T5-Small."""
 
+import json
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +23,8 @@ def blocks(language):
 @pytest.mark.in_ci
 def test_the_commands_export_and_translate(tmp_path):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = environment["AIP_HTTP_PORT"] = str(unused.getsockname()[1])
 
     def run(*command):
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
@@ -36,7 +40,9 @@ def test_the_commands_export_and_translate(tmp_path):
     assert demo.stdout == "exports/t5/1\nDas Haus ist wunderbar.\n"
     assert not re.search("WARNING|Warning|LOG|tensorflow/", demo.stderr)
     for script in scripts:
-        assert "Guten Morgen" in run("bash", "-euo", "pipefail", "-c", script).stdout
+        script = "trap 'kill $(jobs -p)' EXIT\n" + script.replace(":8501", f":{port}")
+        printed = run("bash", "-euo", "pipefail", "-c", script).stdout.splitlines()[-1]
+        assert json.loads(printed) == json.loads(re.search("`(.*generated_text.*)`", README)[1])
     for code in blocks("python"):
         assert "Guten Morgen" in run(sys.executable, "-c", code).stdout
 

@@ -6,8 +6,21 @@ A copy of this package travels in every ONNX export as `t5_runtime`, so all its 
     print(OnnxT5("path/to/export").predict(["translate English to German: Good morning."]))
 """
 
-from .onnx.config import signatures_of
-from .onnx.model import OnnxT5
+from typing import TYPE_CHECKING, Any
+
 from .options import OptionError
 
+if TYPE_CHECKING:
+    from .onnx.config import signatures_of
+    from .onnx.model import OnnxT5
+
 __all__ = ["OnnxT5", "OptionError", "signatures_of"]
+
+
+def __getattr__(name: str) -> Any:
+    """These take NumPy, which `--help` should not wait for."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .onnx import config, model
+
+    return model.OnnxT5 if name == "OnnxT5" else config.signatures_of

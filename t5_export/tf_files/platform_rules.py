@@ -96,7 +96,8 @@ def require(
 
 def check_export(model: SavedModel) -> list[str]:
     """Holds a staged SavedModel to ML Engine's rules, which include those of the other platforms."""
-    warnings = require(model, "ml_engine", "the exported model")
+    # An ELMo's outputs are float16 only where its user asked for that, and gRPC carries them.
+    warnings = require(model, "ml_engine", "the exported model", waived=(REST_TYPES,))
     # Most exports never meet a batch job.
     return [f"{found.detail}. {found.fix}" for found in warnings if found.rule != "instance key"]
 

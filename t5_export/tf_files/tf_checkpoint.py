@@ -190,6 +190,6 @@ def _read_index(prefix: str, paths: tuple[str, ...], fix: str, scopes: str) -> t
     if not any(re.search(scopes, name) for name in weights):
         raise InputError(
             f"{prefix} is not a Mesh-TF transformer: its variables have names such as "
-            f"{next(iter(weights or shapes), 'nothing')}.\nGive --model_dir a directory that t5 trained."
+            f"{next(iter(weights or shapes), 'nothing')}.\nGive a directory that t5 trained."
         )
     return weights, dtypes[max(weights, key=lambda name: math.prod(weights[name]))].name
