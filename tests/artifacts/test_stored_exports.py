@@ -13,11 +13,22 @@ from t5_export import main
 pytestmark = pytest.mark.both_tensorflows
 
 
-EVERY_TARGET = [
-    *("saved_model_int8", "estimator", "elmo_float32", "elmo_float16"),
-    *("onnx_int8", "onnx_int4", "onnx_from_mesh", "onnx_encoder_only"),
-    *("triton_float32", "triton_int8", "triton_int4"),
-]
+# By archive. Each holds the answers that its own release gave.
+RECORDED = {
+    "format_1_every_target": [
+        *("saved_model_int8", "estimator", "elmo_float32", "elmo_float16"),
+        *("onnx_int8", "onnx_int4", "onnx_from_mesh", "onnx_encoder_only"),
+        *("triton_float32", "triton_int8", "triton_int4"),
+    ],
+    "format_2": [
+        "saved_model_bart",
+        "onnx_bart",
+        "onnx_portable",
+        "onnx_int8",
+        "onnx_int4",
+        "triton_float32",
+    ],
+}
 
 
 def unpacked(name, tmp_path_factory):
@@ -33,8 +44,8 @@ def stored(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def every_target(tmp_path_factory):
-    return unpacked("format_1_every_target", tmp_path_factory)
+def archives(tmp_path_factory):
+    return {name: unpacked(name, tmp_path_factory) for name in RECORDED}
 
 
 @pytest.mark.parametrize("name", ["saved_model_tf_2_15", "saved_model_tf_2_22", "onnx"])
@@ -49,12 +60,14 @@ def test_a_format_1_export_is_intact_and_gives_transformers_answers(stored, name
     )
 
 
-@pytest.mark.parametrize("name", EVERY_TARGET)
-def test_every_target_and_precision_of_format_1_answers_as_its_release_did(every_target, name):
-    recorded = json.loads((every_target / "expected.json").read_text())
+@pytest.mark.parametrize(
+    ("archive", "name"), [(archive, name) for archive in RECORDED for name in RECORDED[archive]]
+)
+def test_every_target_and_precision_answers_as_its_release_did(archives, archive, name):
+    recorded = json.loads((archives[archive] / "expected.json").read_text())
     inputs, expected = recorded["inputs"], recorded["answers"][name]
-    assert main.main(["verify", str(every_target / name)]) == 0
-    model = t5_export.load(every_target / name)
+    assert main.main(["verify", str(archives[archive] / name)]) == 0
+    model = t5_export.load(archives[archive] / name)
     # Another CPU can round an activation to the next level, which a tiny random model magnifies.
     is_rounded = name.startswith(("onnx_int", "triton_int"))
     found = {
