@@ -10,6 +10,7 @@ from collections.abc import Callable
 from aiohttp import http_exceptions, web
 
 from .. import versions
+from . import heap
 from .application import Application
 from .errors import CannotServe
 from .loading import Loader, Model
@@ -77,6 +78,7 @@ class Server:
 
 def serve(path: str, settings: Settings, loader: Loader) -> None:
     """Prints the address and serves until SIGTERM or Ctrl-C. A second signal does not wait."""
+    heap.share_among_threads()
     path = path.removeprefix("file://")
     version = loader.find(path if "://" in path else os.path.abspath(path))
     if settings.reload and versions.number_of(version) is None:

@@ -1,14 +1,13 @@
 """The version that is being served, and the switch to a newer one."""
 
 import asyncio
-import ctypes
 import dataclasses
-import gc
 import os
 import time
 from collections.abc import Callable
 
 from .. import versions
+from . import heap
 from .loading import Loader, Model
 from .log import say
 from .settings import Settings
@@ -54,14 +53,7 @@ class Models:
 async def _free(model: Model) -> None:
     await asyncio.to_thread(model.service.close)
     del model
-    await asyncio.to_thread(_return_memory)
-
-
-def _return_memory() -> None:
-    gc.collect()  # A model may be part of a cycle, and a quiet server seldom collects those.
-    # glibc keeps freed memory for the thread that used it, so each reload would leave the process larger.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    await asyncio.to_thread(heap.give_back_what_is_free)
 
 
 @dataclasses.dataclass(frozen=True)
