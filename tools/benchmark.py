@@ -33,7 +33,7 @@ from tools.benchmarking.worker import ENVIRONMENT, Worker, contender_of, prepare
 
 # Thread pools spin for up to 200 ms after their work, and would slow the next contender.
 _SETTLE_SECONDS = 0.25
-_WARM_UP_REQUESTS = 32
+_WARM_UP_REQUESTS = 1
 _USUAL_COLUMNS = ["short", "long", "batch", "beam", "file", "load", "start"]
 _ONLY_OURS = ["rank", "score", "alone", "beside", "after"]
 
@@ -56,7 +56,7 @@ def _time(
     times: dict[str, list[float]] = {name: [] for name in workers}
     tokens, how = {}, (workload.beam_size, workload.job)
     for worker in workers.values():
-        worker.ask([request[:64] for request in workload.requests[:_WARM_UP_REQUESTS]], *how)
+        worker.ask([request[:32] for request in workload.requests[:_WARM_UP_REQUESTS]], *how)
     for number in range(rounds):
         for name in list(workers)[:: -1 if number % 2 else 1]:
             time.sleep(_SETTLE_SECONDS)

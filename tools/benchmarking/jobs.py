@@ -66,6 +66,8 @@ class Jobs:
         ask = self._over_http if self._contender.is_ours else self._through_a_queue
         ask(requests[0])  # Starts what it needs.
         with concurrent.futures.ThreadPoolExecutor(_CLIENTS) as clients:
+            if len(requests) == 1:  # The warm-up, which must reach every core.
+                requests = requests * _CLIENTS
             return _timed(lambda: list(clients.map(ask, requests)))
 
     def served_alone(self, requests: Requests, beams: int | None) -> Timed:

@@ -43,7 +43,7 @@ def build(text_file: str | None, document_ids: str | None) -> dict[str, Workload
         "batch": Workload([mixed[:BATCH_SIZE], mixed[BATCH_SIZE:]]),
         "beam": Workload(short, beam_size=4),
         "file": Workload([_spread(sentences, 512)]),
-        "load": Workload([[sentence] for sentence in _spread(sentences, 192)], job="from_many_clients"),
+        "load": Workload([[sentence] for sentence in _spread(sentences, 128)], job="from_many_clients"),
         "summary": Workload([[document] for document in _spread(documents, 3)], beam_size=None),
         "rank": Workload(long, job="rank"),
         "score": Workload(long, job="score"),
