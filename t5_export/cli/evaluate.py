@@ -1,6 +1,7 @@
 """Runs one or several exports on your inputs, and scores their outputs against your references.
 
 Each export after the first is compared with the first, on the same rows, with a 95% interval.
+Every metric but accuracy needs the package's `evaluate` extra.
 `t5-export predict --help` lists the decoding options."""
 
 import dataclasses

@@ -1,7 +1,8 @@
 """Turns a checkpoint into a text-in, text-out model, checks it against the checkpoint's answers, and
 publishes it as the next numeric version below --export_dir. The last line of stdout is its path.
 
-Every flag has a gin binding. A flag wins over --gin_param, and --gin_param over --gin_file."""
+It needs --model_dir and --export_dir. --gin_file=export.gin gives defaults for both: T5-Small, and
+exports/t5. Every setting has a gin binding. A flag wins over --gin_param, and that over --gin_file."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from t5_export.cli.flags import Flag
 
 GIN_FLAGS = (
-    Flag("gin_file", list, None, "A gin file, sought as given and then among the packaged ones. Repeatable."),
+    Flag("gin_file", list, None, "A gin file: a path, or a packaged one such as export.gin. Repeatable."),
     Flag("gin_param", list, None, "A gin binding, such as 'Decoding.top_k = 40'. Repeatable."),
     Flag("gin_location_prefix", list, None, "A directory in which to look for gin files. Repeatable."),
 )
@@ -26,10 +27,15 @@ SOURCE_FLAGS = (
         "vocabulary",
         str,
         None,
-        "Replaces the source's own: a SentencePiece file, or for a Hugging Face model also a "
-        "tokenizer.json or a tokenizer's directory.",
+        "Replaces the checkpoint's tokenizer: a SentencePiece file. A Hugging Face model also takes a "
+        "tokenizer.json, or a tokenizer's directory or hub name.",
     ),
-    Flag("weights", str, None, "A PyTorch file or a LoRA adapter to apply over --model_dir."),
+    Flag(
+        "weights",
+        str,
+        None,
+        "A PyTorch file or a LoRA adapter to apply over --model_dir. For ELMo, the HDF5 file to read.",
+    ),
     Flag("module_import", list, None, "A module that registers your tasks or gin configurables. Repeatable."),
     Flag("verify_inputs", str, None, "A file of your own inputs, one a line, to verify on."),
 )
@@ -38,16 +44,40 @@ FLAGS = (
     *SOURCE_FLAGS,
     Flag("export_dir", str, None, "Where versions are published. Earlier ones are never touched."),
     Flag("target", str, None, "What to write; saved_model by default.", ("saved_model", "onnx", "triton")),
-    Flag("engine", str, None, "How a SavedModel is made; auto by default.", ("auto", "estimator", "native")),
-    Flag("quantize", str, None, "How weights are stored; none by default.", ("none", "int8", "int4")),
+    Flag(
+        "engine",
+        str,
+        None,
+        "How a SavedModel is made: native builds a graph from the weights, and estimator wraps Mesh-TF's "
+        "own, slower one. The default, auto, takes native wherever it can.",
+        ("auto", "estimator", "native"),
+    ),
+    Flag(
+        "quantize",
+        str,
+        None,
+        "How weights are stored. The default, none, is float32. int4 is for ONNX and Triton only.",
+        ("none", "int8", "int4"),
+    ),
     Flag("portable", bool, None, "Write ONNX graphs of standard ops only, for GPUs and other runtimes."),
     Flag("beam_size", int, None, "The default number of beams."),
     Flag("temperature", float, None, "Above 0, sample by default."),
-    Flag("max_input_length", int, None, "Tokens in; longer text is cut. The source's own setting, or 512."),
-    Flag("max_decode_length", int, None, "New tokens out by default. The source's own setting, or 128."),
+    Flag(
+        "max_input_length",
+        int,
+        None,
+        "The most tokens of an input; longer text is cut. By default, the checkpoint's own limit, or 512.",
+    ),
+    Flag(
+        "max_decode_length",
+        int,
+        None,
+        "The most tokens of an output, unless a request sets another number. "
+        "By default, the checkpoint's own setting, or 128.",
+    ),
     Flag("prefix", str, None, "Text to put before every input, such as 'summarize: '."),
     Flag("choice", list, None, "Makes serving_default answer with the likeliest of these texts. Repeatable."),
-    Flag("instance_key", bool, None, "Add a `key` input that passes through, for batch prediction jobs."),
+    Flag("instance_key", bool, None, "Give a SavedModel a `key` input that passes through, for batch jobs."),
     Flag("reuse", bool, None, "Keep the newest version if the source and the settings have not changed."),
 )
 

@@ -14,12 +14,17 @@ FLAGS = (
         "platform",
         str,
         None,
-        "Whose rules a SavedModel must keep. Default: vertex.",
+        "Whose rules a SavedModel must keep; vertex by default. If it is given, any other PATH fails.",
         choices=("ml_engine", "vertex", "tf_serving"),
     ),
     Flag("json", bool, False, "Print JSON."),
-    Flag("checkpoint_step", int, -1, "The step of a checkpoint; -1 is the highest complete one."),
-    Flag("vocabulary", str, None, "A SentencePiece file, where a checkpoint does not name one."),
+    Flag(
+        "checkpoint_step",
+        int,
+        -1,
+        "Which step of a training run to describe. -1 is its final model or its highest complete step.",
+    ),
+    Flag("vocabulary", str, None, "Replaces a checkpoint's tokenizer, as it does for `export`."),
 )
 
 

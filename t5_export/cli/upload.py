@@ -11,7 +11,7 @@ from t5_export.cli.flags import Flag
 from t5_export.errors import CheckFailed
 
 FLAGS = (
-    Flag("bucket", str, None, "Where the model is copied, such as gs://my-bucket/models."),
+    Flag("bucket", str, None, "Required. Where the model is copied, such as gs://my-bucket/models."),
     Flag("region", str, "us-central1", "The Vertex AI region."),
     Flag("project", str, None, "The Google Cloud project. Default: gcloud's own."),
     Flag("display_name", str, "t5", "The name that the console shows."),
@@ -20,10 +20,16 @@ FLAGS = (
         str,
         None,
         "Vertex AI's prebuilt TensorFlow image, stock TensorFlow Serving, or an ONNX export's own server. "
-        "Default: one that suits the export and will last.",
+        "Default: tf_serving for a SavedModel, and onnx for an ONNX export.",
         choices=("prebuilt", "tf_serving", "onnx"),
     ),
-    Flag("container_image", str, None, "Your own image of that kind. Then none is built."),
+    Flag(
+        "container_image",
+        str,
+        None,
+        "Your own image, so that none is built. It is of --container's kind, which for a SavedModel is "
+        "then prebuilt by default.",
+    ),
     Flag("deploy", bool, False, "Also create an endpoint and deploy the model to it."),
     Flag("endpoint", str, None, "Deploy to this existing endpoint, and give the model all its traffic."),
     Flag("machine_type", str, "n1-standard-4", "The machine of each replica."),

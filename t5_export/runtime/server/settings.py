@@ -52,15 +52,10 @@ class Flag(NamedTuple):
 
 FLAGS = (
     Flag("host", str, Settings.host, "The address to listen on. A container needs 0.0.0.0."),
-    Flag("port", int, None, f"0 takes a free one. Default: AIP_HTTP_PORT, or else {Settings.port}."),
+    Flag("port", int, None, f"The port, or 0 for a free one. Default: AIP_HTTP_PORT, or {Settings.port}."),
     Flag("model_name", str, None, "The NAME in /v1/models/NAME, and OpenAI's model. Default: any name."),
     Flag("threads", int, None, "Threads for the model. Default: one for each core."),
-    Flag(
-        "max_batch_size",
-        int,
-        None,
-        f"The most rows that run together. Default: {DEFAULT_BATCH_ROWS}, or the ONNX runtime's choice.",
-    ),
+    Flag("max_batch_size", int, None, f"The most rows that run together. Default: {DEFAULT_BATCH_ROWS}."),
     Flag("max_queue", int, Settings.max_queue, "Requests that may wait or run at once; more get status 429."),
     Flag("max_request_bytes", int, MAX_BODY_BYTES, "A larger request gets status 413."),
     Flag(
