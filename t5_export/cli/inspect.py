@@ -14,7 +14,7 @@ FLAGS = (
         "platform",
         str,
         None,
-        "Whose rules a SavedModel must keep; vertex by default. If it is given, any other PATH fails.",
+        "Whose rules a SavedModel must keep; vertex by default. With this flag, only a SavedModel passes.",
         choices=("ml_engine", "vertex", "tf_serving"),
     ),
     Flag("json", bool, False, "Print JSON."),

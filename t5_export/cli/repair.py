@@ -13,7 +13,7 @@ from t5_export.errors import InputError
 FLAGS = (
     Flag("export_dir", str, None, "Required. Where the repaired model is published, as the next version."),
     Flag("verify_inputs", str, None, "A file of texts, one a line, to compare the answers on."),
-    Flag("verify_request", list, (), "A JSON file of a predict request to compare the answers on. Repeatable."),
+    Flag("verify_request", list, (), "A file with a JSON predict request to compare on. Repeatable."),
 )
 
 
