@@ -79,6 +79,6 @@ def damaged_files(directory: str, hashes: Mapping[str, str], files: Files) -> li
 def sha256(path: str, files: Files) -> str:
     digest = hashlib.sha256()
     with files.open_binary(path) as stream:
-        while block := stream.read(2**20):
+        while block := stream.read(2**22):
             digest.update(block)
     return digest.hexdigest()

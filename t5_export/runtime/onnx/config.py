@@ -10,7 +10,7 @@ from ..interface import Signature, TensorSpec
 from ..options import Policy
 from ..pooling import Pooling
 
-CONFIG_FILE, WEIGHTS_FILE, MANIFEST_FILE = "runtime.json", "weights.bin", "t5_export.json"
+CONFIG_FILE, WEIGHTS_FILE = "runtime.json", "weights.bin"
 ENCODER_FILE, DECODER_FILE, STEP_FILE = "encoder.onnx", "decoder.onnx", "step.onnx"
 # What a portable export has in place of step.onnx.
 DEVICE_STEP_FILE, COPY_FILE, CLEAR_FILE = "device_step.onnx", "copy_cache.onnx", "clear_cache.onnx"

@@ -6,7 +6,6 @@ and shortening it would end the process.
 
 import concurrent.futures
 import contextlib
-import hashlib
 import json
 import math
 import mmap
@@ -16,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from .config import MANIFEST_FILE, WEIGHTS_FILE, Config
+from .. import versions
+from .config import WEIGHTS_FILE, Config
 
 
 class DamagedWeights(OSError):
@@ -28,7 +28,7 @@ class Weights:
         self._path = os.path.abspath(os.path.join(directory, WEIGHTS_FILE))
         self._identity = _identity(os.stat(self._path))
         self.size = self._identity[0]
-        self._manifest = os.path.join(directory, MANIFEST_FILE)
+        self._manifest = os.path.join(directory, versions.MANIFEST)
         self._shared: dict[str, Any] = {}
         self.arrays = {name: self._read(*place) for name, place in config.arrays.items()}
 
@@ -76,11 +76,7 @@ class Weights:
             return
         with open(self._manifest, encoding="utf-8-sig") as text:
             recorded = json.load(text).get("files", {}).get(WEIGHTS_FILE)
-        digest = hashlib.sha256()
-        with open(self._path, "rb") as stream:
-            while block := stream.read(2**22):
-                digest.update(block)
-        if recorded not in (None, digest.hexdigest()):
+        if recorded is not None and versions.sha256(self._path, versions.LocalFiles()) != recorded:
             raise DamagedWeights(f"{self._path} is damaged: it does not have the hash in the manifest")
 
 

@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from .. import versions
+from ..onnx.config import WEIGHTS_FILE
 from ..onnx.service import OnnxService
 from ..service import Service
 from .errors import CannotServe
@@ -47,12 +48,24 @@ class Loader:
     def is_complete(self, version: str) -> bool:
         return os.path.exists(os.path.join(version, versions.MANIFEST))
 
-    def load(self, version: str, settings: Settings) -> Model:
+    def load(self, version: str, settings: Settings, *, checks_first: bool = False) -> Model:
+        """Leaves the weights' hash to the ONNX runtime, which computes it while it loads them.
+
+        `checks_first` is for a server that is running already, and must not map a file in mid-copy.
+        """
         manifest = self._manifest(version) or {}
         hashes = {name: value for name, value in manifest.get("files", {}).items() if name not in _NOT_SERVED}
+        weights = {}
+        if WEIGHTS_FILE in hashes and not checks_first:
+            weights[WEIGHTS_FILE] = hashes.pop(WEIGHTS_FILE)
         if damaged := versions.damaged_files(version, hashes, self.files):
-            raise CannotServe(f"{version} is damaged: {', '.join(damaged)}.\nCopy or export it again.")
-        model = self._open(version, manifest, settings)
+            raise _damaged(version, damaged + versions.damaged_files(version, weights, self.files))
+        try:
+            model = self._open(version, manifest, settings)
+        except CannotServe as error:
+            if damaged := versions.damaged_files(version, weights, self.files):
+                raise _damaged(version, damaged) from error
+            raise
         number = versions.number_of(version)
         model.version = 1 if number is None else number
         if manifest.get("family"):  # A stranger's model may refuse our text.
@@ -84,6 +97,10 @@ class Loader:
                 f"{version} does not load: {str(error).strip()}\n"
                 f"Check that the packages in its {versions.REQUIREMENTS} are installed."
             ) from error
+
+
+def _damaged(version: str, findings: list[str]) -> CannotServe:
+    return CannotServe(f"{version} is damaged: {', '.join(findings)}.\nCopy or export it again.")
 
 
 def _warm_up(service: Service) -> None:

@@ -95,7 +95,7 @@ class Watcher:
             if version in self._failures and time.monotonic() < self._failures[version].retry_at:
                 continue
             try:
-                return self._loader.load(version, self._settings)
+                return self._loader.load(version, self._settings, checks_first=True)
             except Exception as error:  # Whatever it is, the present version must go on.
                 if self._note_failure(version, error):
                     count("refused")

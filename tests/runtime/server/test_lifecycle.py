@@ -14,8 +14,9 @@ import pytest
 
 import t5_export
 from t5_export.artifacts.serving import AnyExportLoader
-from t5_export.runtime import serve
+from t5_export.runtime import serve, versions
 from t5_export.runtime.server import reloading, settings
+from t5_export.runtime.server.errors import CannotServe
 from t5_export.runtime.server.loading import Model
 from t5_export.runtime.server.reloading import Watcher
 from tests.builders import huggingface
@@ -46,6 +47,16 @@ def test_a_damaged_export_does_not_start(copy, capsys, command):
     assert "is damaged: encoder.onnx is missing, weights.bin has changed" in capsys.readouterr().err
     with pytest.raises(t5_export.InputError, match="weights.bin has changed"):
         command("serve", copy, port=0)
+
+
+def test_the_weights_are_hashed_once_at_the_start_and_their_damage_is_named(copy, monkeypatch):
+    hashed, sha256, chosen = [], versions.sha256, settings.Settings(threads=1)
+    monkeypatch.setattr(versions, "sha256", lambda path, files: hashed.append(path) or sha256(path, files))
+    AnyExportLoader().load(str(copy), chosen).service.close()
+    assert hashed.count(str(copy / "weights.bin")) == 1
+    flip_a_bit(copy / "weights.bin")
+    with pytest.raises(CannotServe, match="is damaged: weights.bin has changed"):
+        AnyExportLoader().load(str(copy), chosen)
 
 
 def test_the_runtime_says_what_it_cannot_serve(copy, tmp_path, capsys, monkeypatch):

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import t5_export
-from t5_export.runtime import OnnxT5
+from t5_export.runtime import OnnxT5, versions
 from t5_export.runtime.onnx import providers
-from t5_export.runtime.onnx.config import MANIFEST_FILE, Config
+from t5_export.runtime.onnx.config import Config
 from t5_export.runtime.onnx.device.binding import Device
 from tests.builders import huggingface
 from tests.builders.huggingface import PROMPTS
@@ -90,7 +90,7 @@ def test_the_caches_go_to_the_gpu_that_the_session_got():
 @pytest.mark.parametrize("options", [{}, {"beam_size": 2}], ids=str)
 def test_nan_on_the_device_is_an_error_and_not_a_token(portable_of, tmp_path, options):
     copy = shutil.copytree(portable_of("t5").path, tmp_path / "1")
-    (copy / MANIFEST_FILE).unlink()
+    (copy / versions.MANIFEST).unlink()
     offset, dtype, shape = Config.load(copy).arrays["embedding"]
     np.memmap(copy / "weights.bin", dtype, "r+", offset, tuple(shape))[-1] = np.nan  # Spoils one logit.
     with pytest.raises(ArithmeticError, match="NaN"):
