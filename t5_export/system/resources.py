@@ -1,20 +1,17 @@
 """How much memory and disk there is, asked before work that would run out of it."""
 
-import contextlib
 import shutil
 
 import psutil
 
 from t5_export.errors import InputError
+from t5_export.runtime.onnx import machine
 from t5_export.system.files import format_size
 
 
 def available_memory() -> int:
-    available = psutil.virtual_memory().available
     # In a container the machine's figure is not ours.
-    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as limit:
-        available = min(available, int(limit.read()))
-    return available
+    return int(min(psutil.virtual_memory().available, machine.usable_memory()))
 
 
 def require(directory: str, disk: int, memory: int) -> None:

@@ -22,7 +22,7 @@ def usable_memory(cgroup: str = _CGROUP) -> float:
     with contextlib.suppress(AttributeError, ValueError):  # Windows has no sysconf.
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     words = _words(cgroup, "memory.max") + _words(cgroup, "memory/memory.limit_in_bytes")
-    return min(*limits, math.inf, *(int(word) for word in words if word.isdigit()))
+    return min(limits + [int(word) for word in words if word.isdigit()])
 
 
 def _words(cgroup: str, name: str) -> list[str]:
