@@ -24,7 +24,9 @@ def choose_checkpoint(request: SourceRequest, notes: list[str]) -> tuple[str, in
     """A Trainer's output directory holds checkpoint-N directories, and at the end the final model."""
     location, wanted = request.model_dir, request.checkpoint_step
     if is_file(location):
-        location = os.path.dirname(location) or "."
+        location, named = os.path.dirname(location) or ".", os.path.basename(location)
+        if named in hf_weights.FILE_NAMES and not request.weights:
+            _note_if_passed_over(location, named, notes)
     names = files.list_dir(location) if files.is_dir(location) else []
     own = TRAINER_STEP.fullmatch(os.path.basename(location.rstrip("/")))
     own_step = int(own[1]) if own else None
@@ -40,6 +42,15 @@ def choose_checkpoint(request: SourceRequest, notes: list[str]) -> tuple[str, in
         notes.append(f"checkpoint-{max(steps)} has no weights yet, so checkpoint-{saved[-1]} is exported.")
     step = saved[-1] if wanted == -1 else wanted
     return steps[step], step
+
+
+def _note_if_passed_over(directory: str, named: str, notes: list[str]) -> None:
+    preferred = next(name for name in hf_weights.FILE_NAMES if files.exists(os.path.join(directory, name)))
+    if preferred != named:
+        notes.append(
+            f"{preferred} is exported, and not {named}, because transformers prefers it. "
+            f"To export other weights from {directory}, name their file with --weights."
+        )
 
 
 def _has_weights(directory: str) -> bool:

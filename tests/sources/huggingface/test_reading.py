@@ -65,6 +65,12 @@ def test_reading_imports_nothing_heavy_and_holds_no_weights(original):
     assert len(pickle.dumps(read(original).tensors)) < (original / "model.safetensors").stat().st_size / 10
 
 
+def test_a_named_weight_file_is_not_passed_over_in_silence(directory):
+    torch.save(state_of(directory), named := directory / "pytorch_model.bin")
+    assert "model.safetensors is exported, and not pytorch_model.bin" in " ".join(read(named).source.notes)
+    assert read(directory / "model.safetensors").source.notes == read(directory).source.notes
+
+
 def test_a_torch_files_tensors_are_read_one_at_a_time_without_torch(directory, monkeypatch):
     torch.save(state := state_of(directory), directory / "new.pt")
     torch.save(state, directory / "old.pt", _use_new_zipfile_serialization=False)
