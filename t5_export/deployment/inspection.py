@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from t5_export import sources
-from t5_export.artifacts import layout, loading, manifest
+from t5_export.artifacts import layout, loading, manifest, publishing
 from t5_export.errors import InputError
 from t5_export.models.text import MeshOnlyModel
 from t5_export.sources.request import SourceRequest
@@ -97,11 +97,10 @@ def _checkpoint(request: SourceRequest) -> dict[str, Any]:
 
 def _other_export(version: str) -> dict[str, Any]:
     facts: dict[str, Any] = {"kind": "ONNX export", "path": version, "size_bytes": files.tree_size(version)}
-    model_dir = os.path.dirname(os.path.abspath(version))
+    model_dir = os.path.dirname(version.rstrip("/") if files.is_remote(version) else os.path.abspath(version))
     if layout.is_triton_model(model_dir):
-        versions = [name for name in files.list_dir(model_dir) if name.isdigit()]
         facts |= {"kind": "Triton model", "model": os.path.basename(model_dir)}
-        facts["versions"] = sorted(versions, key=int)
+        facts["versions"] = [os.path.basename(path) for path in publishing.versions(model_dir)]
     return {**facts, "manifest": _without_bulk(manifest.read(version) or {})}
 
 

@@ -15,9 +15,11 @@ from packaging.requirements import Requirement
 import t5_export
 from t5_export import main
 from t5_export.artifacts import loading
+from t5_export.deployment import inspection
 from t5_export.errors import InputError
 from t5_export.exporters.triton import repository
 from t5_export.exporters.triton.exporter import TritonExporter
+from t5_export.sources.request import SourceRequest
 from t5_export.system import files
 
 
@@ -183,6 +185,8 @@ def test_a_remote_repository_has_no_streaming_twin(publish):
     assert files.exists(f"{version}/model.py")
     assert files.exists("ram://triton/t5/config.pbtxt")
     assert not files.exists("ram://triton/t5_stream/config.pbtxt")
+    facts = inspection.inspect(SourceRequest("ram://triton")).facts
+    assert (facts["kind"], facts["versions"]) == ("Triton model", [os.path.basename(version)])
 
 
 @pytest.mark.parametrize(
