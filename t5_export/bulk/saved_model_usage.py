@@ -31,7 +31,8 @@ def measure(
         Usage(
             int(length),
             was_cut=bool(lengths["truncated"][row]),
-            has_unknown=bool(ids) and unknown in ids["input_ids"][row, :length],
+            # Less the end token, which stands in for the unknown one where a tokenizer has none.
+            has_unknown=bool(ids) and unknown in ids["input_ids"][row, : length - 1],
             hit_limit=not finished[row],
         )
         for row, length in enumerate(lengths["input_tokens"])
