@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import t5_export
 from t5_export.runtime.options import MAX_TEXT_BYTES, OPTION_NAMES
 from t5_export.system import files, text_lines
+from t5_export.system.tally import Tally
 from tools import fuzz
 
 
@@ -41,7 +42,7 @@ def test_the_graph_and_the_runtime_read_options_alike(runtimes, pairs):
 
 
 def test_an_endless_line_is_cut_and_the_next_one_kept():
-    lines = list(text_lines.read_lines(io.BytesIO(b"a" * (3 * MAX_TEXT_BYTES + 5) + b"\nnext")))
+    lines = list(text_lines.Text(io.BytesIO(b"a" * (3 * MAX_TEXT_BYTES + 5) + b"\nnext")).lines(Tally()))
     assert [len(line) for line in lines] == [MAX_TEXT_BYTES, 4]
 
 

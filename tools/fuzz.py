@@ -95,7 +95,7 @@ def _read_config(content: bytes) -> None:
 
 def _read_input_file(content: bytes) -> None:
     with contextlib.suppress(InputError), contextlib.redirect_stderr(io.StringIO()):
-        lines = list(text_lines.read_lines(io.BytesIO(content)))
+        lines = list(text_lines.Text(io.BytesIO(content)).lines(Tally()))
         encoding = "utf-32" if content.startswith(b"\xff\xfe\0\0") else files.encoding_of(content)
         text = content.decode(encoding, errors="replace")
         expected = text.split("\n" if "\n" in text else "\r")

@@ -109,10 +109,10 @@ def _examples(settings: EvaluateSettings) -> tuple[list[Row], metrics.References
         rows.pop()
     if not rows:
         raise InputError("there is no input to evaluate on.\nName a file that has some with --input_file.")
-    streams = [
+    columns = [
         _reference_lines(path, len(rows), settings.source.encoding) for path in settings.reference_files
     ]
-    references = list(zip(*streams, strict=True)) if streams else [tuple(row.texts[1:]) for row in rows]
+    references = list(zip(*columns, strict=True)) if columns else [tuple(row.texts[1:]) for row in rows]
     for row, texts in zip(rows, references, strict=True):
         if not any(map(str.strip, texts)):
             tally.add(_NO_REFERENCE, row.number)

@@ -22,10 +22,8 @@ from .vocabulary import (
 
 __all__ = ["Tokenizer", "Vocabulary", "bytes_read", "rewrite"]
 
-_REMEMBERED_WORDS, _LONGEST_REMEMBERED = (
-    2**14,
-    24,
-)  # Most words come again, and a call into SentencePiece is dear.
+# Most words come again, and a call into SentencePiece is dear.
+_REMEMBERED_WORDS, _LONGEST_REMEMBERED = 2**14, 24
 _BAD_BYTE_MARK = "\ufffd"
 _MAY_BE_CLEANED_UP = " 'nvr"  # All that CLEAN_UP_RULES match before their last character.
 

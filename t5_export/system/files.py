@@ -130,15 +130,27 @@ def rename(source: str, destination: str) -> None:
         gfile.rename(source, destination)
 
 
-def read_bytes(path: str, limit: int = MAX_CONFIG_BYTES) -> bytes:
-    """Reads a small file whole."""
+def first_bytes(path: str, count: int) -> bytes:
     try:
         with open_binary(path) as stream:
-            content = stream.read(limit + 1)
+            return stream.read(count)
     except OSError as error:
         raise InputError(
             f"cannot read {path}: {error.strerror}.\nCheck the path and its permissions."
         ) from error
+
+
+def refuse_lfs_pointer(path: str) -> None:
+    if first_bytes(path, 64).startswith(b"version https://git-lfs."):
+        raise InputError(
+            f"{path} is a Git LFS pointer, not the file that it points to.\n"
+            "Run `git lfs pull` in that repository, or for a Hugging Face model use its hub name."
+        )
+
+
+def read_bytes(path: str, limit: int = MAX_CONFIG_BYTES) -> bytes:
+    """Reads a small file whole."""
+    content = first_bytes(path, limit + 1)
     if len(content) > limit:
         raise InputError(f"{path} is larger than the limit of {format_size(limit)}.\nIs it the right file?")
     return content

@@ -55,7 +55,10 @@ class Text:
             )
 
     def lines(self, tally: Tally | None = None) -> Iterator[str]:
-        """Without their ends, and cut if endless. With no `tally`, undecodable bytes are an error."""
+        """Without their ends, and cut if endless. With no `tally`, undecodable bytes are an error.
+
+        A line ends in LF, with any CRs before it, or in CR where there is no LF.
+        """
         for number, line in enumerate(self._split(r"\n", MAX_TEXT_BYTES), 1):
             line = line.rstrip("\r\n")[:MAX_TEXT_BYTES]
             if _UNDECODABLE in line:
@@ -117,11 +120,6 @@ def _codec(name: str) -> str:
             f"{name!r} is not a text encoding.\nGive one of Python's names, such as cp1252 or shift_jis."
         ) from error
     return codecs.lookup(name).name.removesuffix("-sig")
-
-
-def read_lines(stream: IO[bytes]) -> Iterator[str]:
-    """Lines end in LF, with any CRs before it, or in CR where there is no LF."""
-    return Text(stream).lines(Tally())
 
 
 @contextlib.contextmanager

@@ -20,7 +20,6 @@ _STEP = re.compile(r"-(\d+)$")
 # Optimizer slots, the step counter, and the teacher of a distilled model.
 _NOT_WEIGHTS = re.compile(r"(_slot_(v|vr|vc|m)|/adam_[mv]|_momentum_v|^global_step)$|^teacher/")
 _TRANSFORMER_SCOPES = r"(^|/)(encoder|decoder|transformer|shared)/"
-_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,8 +173,8 @@ def _read_index(prefix: str, paths: tuple[str, ...], fix: str, scopes: str) -> t
     try:
         sizes = [files.size(path) for path in paths]
         for path, size in zip(paths, sizes, strict=True):
-            if size < 1024 and files.read_bytes(path).startswith(_LFS_POINTER):
-                raise InputError(f"{path} is a Git LFS pointer, not the file itself.\nRun `git lfs pull`.")
+            if size < 1024:
+                files.refuse_lfs_pointer(path)
         with _reader(prefix) as reader:
             shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
     except (tf.errors.OpError, ValueError, RuntimeError, IndexError, OSError) as error:

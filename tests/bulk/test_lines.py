@@ -10,10 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from t5_export.bulk import answering, batches
+from t5_export.bulk import answering, batches, saved_model_usage
 from t5_export.bulk.rows import Row
 from t5_export.runtime.options import ALIASES, OPTION_NAMES
 from t5_export.system import text_lines
+from t5_export.system.tally import Tally
 from tests.bulk.conftest import TEXTS, command_line
 from tests.fixtures.exports import LENGTH, TARGETS
 
@@ -30,7 +31,7 @@ def test_lines_do_not_depend_on_how_the_bytes_arrive(text, encoding):
     if text.endswith("\n") or not text or ("\r" in text[-1] and not expected[-1]):
         expected.pop()
     for kind in (io.BytesIO, Trickle):
-        assert list(text_lines.read_lines(kind(text.encode(encoding)))) == expected
+        assert list(text_lines.Text(kind(text.encode(encoding))).lines(Tally())) == expected
 
 
 @pytest.mark.parametrize("end", ["\r\r\n", "\r\n", "\r"])
@@ -88,6 +89,12 @@ def test_cut_inputs_unknown_characters_and_unfinished_outputs_are_counted(predic
     ends = reference.generate(TEXTS)[1].sequences == reference.tokenizer.eos_token_id
     assert f"{int((~ends.any(axis=1)).sum())} of the outputs hit the length limit" in done.err
     assert "were cut" not in done.err and ends.shape[1] == LENGTH + 1
+
+
+def test_an_end_token_that_stands_in_for_the_unknown_one_is_not_counted(runtimes, reference):
+    record = {"vocabulary": {"unknown_id": reference.tokenizer.eos_token_id}}
+    [usage] = saved_model_usage.measure(runtimes["saved_model"], record, {"inputs": ["a"]}, {})
+    assert not usage.has_unknown
 
 
 def test_transformers_names_are_aliases_and_help_lists_every_option(predict, reference):

@@ -69,7 +69,9 @@ def test_a_fixed_outer_dimension_fails_in_the_cloud_and_only_rules_out_batching_
         platform_rules.check_export(saved_model_files.describe(scalar))
 
 
-def test_float16_cannot_travel_as_json_but_is_no_reason_to_refuse_an_export_or_a_repair(rules, tmp_path, in_process):
+def test_float16_cannot_travel_as_json_but_is_no_reason_to_refuse_an_export_or_a_repair(
+    rules, tmp_path, in_process
+):
     half = saved_models.word_scorer(tmp_path / "half", through=lambda values: tf.cast(values, tf.float16))
     detail = "REST cannot carry these: serving_default/values is float16 [None]"
     assert rules(half) == {"REST types": f"warn: {detail}"}

@@ -128,7 +128,7 @@ class Repository(publishing.Destination):
                 f"{self._root} holds another kind of export, whose versions Triton would take for models.\n"
                 "Choose another --export_dir."
             )
-        if files.exists(os.path.join(self._root, layout.TRITON_CONFIG)):
+        if layout.is_triton_model(self._root):
             raise InputError(f"{self._root} is a Triton model.\nGive --export_dir the repository above it.")
         for version in publishing.versions(self.versions_dir):
             if cause := self._why_it_would_break(version):

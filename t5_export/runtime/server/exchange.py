@@ -147,9 +147,8 @@ class Exchange:
         try:
             async with asyncio.timeout(UPLOAD_SECONDS):
                 return await self.request.read()
-        except (
-            web.HTTPRequestEntityTooLarge
-        ):  # A chunked or compressed body shows its size only as it is read.
+        except web.HTTPRequestEntityTooLarge:
+            # A chunked or compressed body shows its size only as it is read.
             raise TooLarge(too_large) from None
         except web.RequestPayloadError:
             raise Refusal(

@@ -12,8 +12,7 @@ import numpy as np
 from t5_export.errors import InputError
 from t5_export.models import tensor_checks
 from t5_export.models.base import LazyTensor, Source
-from t5_export.models.elmo import CHARACTER_COUNT, ElmoArchitecture, ElmoModel
-from t5_export.sources.formats.folder import first_bytes, refuse_lfs_pointer
+from t5_export.models.elmo import CHARACTER_COUNT, ElmoArchitecture, ElmoModel, cell_name
 from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.request import SourceRequest
 from t5_export.system import files
@@ -29,7 +28,7 @@ _T5_CONFIGS = {"config.json", "operative_config.gin"}
 _ANOTHER_MODEL = re.compile(r"checkpoint[-_]\d+|adapter_config\.json|.+\.safetensors|pytorch_model.*")
 # The optimizer's slots, the counters, and the softmax, which only training uses.
 _NOT_WEIGHTS = re.compile(r"/Adagrad(_\d+)?$|^(lm/)?softmax/|^(global_step|train_perplexity)$")
-_CELL_VARIABLE = re.compile(r"(RNN_\d)/rnn/(?:multi_rnn_cell/cell_(\d+)/)?lstm_cell/(.+)")
+_CELL_VARIABLE = re.compile(r"RNN_(\d)/rnn/(?:multi_rnn_cell/cell_(\d+)/)?lstm_cell/(.+)")
 _CELL_PARTS = {"kernel": "W_0", "bias": "B", "projection/kernel": "W_P_0"}
 
 
@@ -190,7 +189,7 @@ def _hdf5_file(request: SourceRequest, directory: str, named: str, notes: list[s
 
 
 def _is_hdf5(path: str) -> bool:
-    return path.endswith(_HDF5_SUFFIXES) or first_bytes(path, len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE
+    return path.endswith(_HDF5_SUFFIXES) or files.first_bytes(path, len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE
 
 
 def _has_weights(path: str) -> bool:
@@ -202,7 +201,7 @@ def _has_weights(path: str) -> bool:
 def _opened(path: str) -> Iterator[Any]:
     import h5py
 
-    refuse_lfs_pointer(path)
+    files.refuse_lfs_pointer(path)
     try:
         with files.open_binary(path) as stream, h5py.File(stream, "r") as content:
             yield content
@@ -240,9 +239,7 @@ def _checkpoint_tensors(checkpoint: tf_checkpoint.Checkpoint) -> Tensors:
             continue
         name = variable.removeprefix("lm/")
         if cell := _CELL_VARIABLE.fullmatch(name):
-            name = (
-                f"{cell[1]}/RNN/MultiRNNCell/Cell{cell[2] or 0}/LSTMCell/{_CELL_PARTS.get(cell[3], cell[3])}"
-            )
+            name = f"{cell_name(int(cell[1]), int(cell[2] or 0))}/{_CELL_PARTS.get(cell[3], cell[3])}"
         load = functools.partial(tf_checkpoint.load, checkpoint.prefix, variable, shape)
         tensors[name] = LazyTensor(f"{variable} in {checkpoint.prefix}", shape, load)
     return tensors

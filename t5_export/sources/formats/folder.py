@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-from t5_export.errors import InputError
 from t5_export.sources.formats import hub
 from t5_export.system import files
 
@@ -42,23 +41,5 @@ class Folder:
         """Empty where there is no such file."""
         if (path := self.find(filename)) is None:
             return {}
-        refuse_lfs_pointer(path)
+        files.refuse_lfs_pointer(path)
         return files.read_json(path)
-
-
-def first_bytes(path: str, count: int) -> bytes:
-    try:
-        with files.open_binary(path) as stream:
-            return stream.read(count)
-    except OSError as error:
-        raise InputError(
-            f"cannot read {path}: {error.strerror}.\nCheck the path and its permissions."
-        ) from error
-
-
-def refuse_lfs_pointer(path: str) -> None:
-    if first_bytes(path, 64).startswith(b"version https://git-lfs."):
-        raise InputError(
-            f"{path} is a Git LFS pointer, not the file that it points to.\n"
-            "Run `git lfs pull` in that repository, or use the model's hub name."
-        )

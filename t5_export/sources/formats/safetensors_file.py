@@ -7,7 +7,6 @@ import json
 
 from t5_export.errors import InputError
 from t5_export.models.base import LazyTensor
-from t5_export.sources.formats.folder import first_bytes
 from t5_export.sources.formats.stored_tensor import StoredTensor, refuse_type
 from t5_export.system import files
 
@@ -16,7 +15,7 @@ _LENGTH_BYTES = 8
 
 
 def read(path: str) -> dict[str, LazyTensor]:
-    length = int.from_bytes(first_bytes(path, _LENGTH_BYTES), "little")
+    length = int.from_bytes(files.first_bytes(path, _LENGTH_BYTES), "little")
     start, size = _LENGTH_BYTES + length, files.size(path)
     damaged = InputError(f"{path} is not a safetensors file, or its header is damaged.\nCopy it again.")
     if length > files.MAX_CONFIG_BYTES:
@@ -25,7 +24,7 @@ def read(path: str) -> dict[str, LazyTensor]:
         raise _truncated(path, size, start)
     tensors, end = {}, start
     try:
-        for name, entry in json.loads(first_bytes(path, start)[_LENGTH_BYTES:]).items():
+        for name, entry in json.loads(files.first_bytes(path, start)[_LENGTH_BYTES:]).items():
             if name == "__metadata__":
                 continue
             if entry["dtype"] not in _TYPES:

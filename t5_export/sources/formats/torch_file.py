@@ -14,7 +14,6 @@ import numpy as np
 from t5_export.errors import InputError
 from t5_export.models.base import LazyTensor
 from t5_export.sources.formats import inert_pickle
-from t5_export.sources.formats.folder import first_bytes
 from t5_export.sources.formats.inert_pickle import Tensor
 from t5_export.sources.formats.stored_tensor import FLOAT_TYPES, StoredTensor, refuse_type
 from t5_export.system import files
@@ -49,7 +48,7 @@ class _Compressed:
 
 
 def read(path: str) -> dict[str, LazyTensor]:
-    is_archive, size = first_bytes(path, 2) == b"PK", files.size(path)
+    is_archive, size = files.first_bytes(path, 2) == b"PK", files.size(path)
     try:
         with files.open_binary(path) as stream:
             content, places = _read_archive(stream) if is_archive else _read_old_format(stream)

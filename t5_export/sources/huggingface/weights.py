@@ -13,8 +13,9 @@ from t5_export.models.architecture import Architecture, Role
 from t5_export.models.base import LazyTensor, Shape
 from t5_export.sources import foreign
 from t5_export.sources.formats import safetensors_file, torch_file
-from t5_export.sources.formats.folder import Folder, first_bytes, refuse_lfs_pointer
+from t5_export.sources.formats.folder import Folder
 from t5_export.sources.huggingface.families.family import EMBEDDING, HEAD, Family, Stored, Tensors
+from t5_export.system import files
 
 # In transformers' order of preference.
 INDEX_NAMES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
@@ -30,8 +31,8 @@ _WRAPPERS = re.compile(r"(?<=\.)(module|_orig_mod|_fsdp_wrapped_module|_checkpoi
 
 
 def read_file(path: str) -> Tensors:
-    refuse_lfs_pointer(path)
-    is_safetensors = path.endswith(".safetensors") or first_bytes(path, 10)[8:] == b'{"'
+    files.refuse_lfs_pointer(path)
+    is_safetensors = path.endswith(".safetensors") or files.first_bytes(path, 10)[8:] == b'{"'
     return safetensors_file.read(path) if is_safetensors else torch_file.read(path)
 
 

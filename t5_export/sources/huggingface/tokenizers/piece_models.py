@@ -13,7 +13,6 @@ from sentencepiece import sentencepiece_model_pb2
 
 from t5_export.errors import InputError
 from t5_export.runtime.vocabulary import BREAK
-from t5_export.sources.formats.folder import refuse_lfs_pointer
 from t5_export.sources.huggingface.tokenizers.patterns import Unsupported
 from t5_export.system import files
 
@@ -22,7 +21,7 @@ BYTE_PIECES = {f"<0x{byte:02X}>": byte for byte in range(256)}
 
 
 def read(path: str) -> Any:
-    refuse_lfs_pointer(path)
+    files.refuse_lfs_pointer(path)
     model = sentencepiece_model_pb2.ModelProto()
     try:
         model.ParseFromString(files.read_bytes(path))

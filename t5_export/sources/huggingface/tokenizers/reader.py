@@ -15,7 +15,7 @@ from typing import Any
 
 from t5_export.errors import InputError
 from t5_export.runtime.vocabulary import Vocabulary
-from t5_export.sources.formats.folder import Folder, refuse_lfs_pointer
+from t5_export.sources.formats.folder import Folder
 from t5_export.sources.huggingface.tokenizers import conversion, fast, piece_models, slow
 from t5_export.sources.huggingface.tokenizers import settings as tokenizer_settings
 from t5_export.sources.huggingface.tokenizers.patterns import Json, Unsupported
@@ -110,7 +110,7 @@ def _read(
     if settings.kind in (LLAMA, BORROWED):
         raise Unsupported(f"it is a {settings.class_name} that was saved without tokenizer.json")
     if settings.kind == BART:
-        refuse_lfs_pointer(path := _needed(folder, "merges.txt"))
+        files.refuse_lfs_pointer(path := _needed(folder, "merges.txt"))
         ids, merges = _json(_needed(folder, "vocab.json")), files.read_bytes(path).decode()
         return fast.vocabulary(conversion.of_merges(ids, merges, settings), settings, notes)
     return _of_sentencepiece(_needed(folder, "spiece.model"), settings, notes, may_be_slow=True)
@@ -170,5 +170,5 @@ def _needed(folder: Folder, name: str) -> str:
 
 
 def _json(path: str) -> Json:
-    refuse_lfs_pointer(path)
+    files.refuse_lfs_pointer(path)
     return files.read_json(path)
