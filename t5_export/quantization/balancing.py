@@ -2,7 +2,8 @@
 
 A few of T5's channels are far larger than the rest, and would use up a row's 8 bits. Dividing a
 channel by a factor and multiplying the matrix's row by it shares that burden between the two
-(SmoothQuant, Xiao et al., 2023). The division costs nothing: it is folded into whatever made the channel.
+(SmoothQuant, Xiao et al., 2023). The division is folded into whatever made the channel. A norm that
+also makes the residual cannot take it, so there the graph multiplies by a vector of its own.
 """
 
 import dataclasses
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from t5_export.models.architecture import bias_of
+from t5_export.models.architecture import Architecture, TensorSpec, bias_of
 from t5_export.models.base import LazyTensor
 from t5_export.models.text import Seq2SeqModel
 from t5_export.quantization import calibration
@@ -24,9 +25,15 @@ def unbalancer_of(name: str) -> str:
     return f"{name}.unbalance"
 
 
+def balancer_of(matrix: str) -> str:
+    """The name of the vector that a fused matrix's input must be multiplied by, if it has one."""
+    return f"{matrix}.balance"
+
+
 class Balanced(NamedTuple):
     model: Seq2SeqModel  # The same function, with other weights.
     final_states: np.ndarray | None  # What its output projection was multiplied with, on the built-in text.
+    typical_inputs: dict[str, np.ndarray]  # Of each matrix that has a bias: every channel's median.
 
 
 def balance(model: Seq2SeqModel) -> Balanced:
@@ -34,13 +41,16 @@ def balance(model: Seq2SeqModel) -> Balanced:
     activations: dict[str, np.ndarray] = {}
     weights: dict[str, np.ndarray] = {}
     readers: dict[str, str] = {}
+    medians: dict[str, np.ndarray] = {}
     final_states = None
 
     def note(name: str, x: np.ndarray, matrix: np.ndarray) -> None:
         nonlocal final_states
         if name == architecture.head_name:
             final_states = x
-        if maker := specs[name].fed_by:
+        if bias_of(name) in specs:
+            medians[name] = np.median(x, axis=0)
+        if maker := _maker(architecture, name, specs[name]):
             readers[name] = maker
             activations[maker] = np.abs(x).max(axis=0)
             # Each column has its own scale, so a weight is large or small only beside its column.
@@ -56,17 +66,28 @@ def balance(model: Seq2SeqModel) -> Balanced:
 
     for name, maker in readers.items():
         scale(name, factors[maker] if name == architecture.head_name else factors[maker][:, None])
+    added = {maker: 1 / factor for maker, factor in factors.items() if maker not in specs}
     for maker, factor in factors.items():
         for name in filter(specs.__contains__, (maker, bias_of(maker))):
             scale(name, 1 / factor)
-    if architecture.decoder_layers and architecture.norm_first:
-        undone = {"encoder.final_norm": factors["encoder.final_norm"]}
+    if "encoder.final_norm" in factors:
+        added[unbalancer_of("encoder.final_norm")] = factors["encoder.final_norm"]
+    if final_states is not None:
+        of_the_head = factors[readers[architecture.head_name]]
+        final_states = final_states / of_the_head
         if architecture.tied:
-            undone["embedding"] = 1 / factors["decoder.final_norm"]
-        tensors |= {unbalancer_of(name): LazyTensor(name, by.shape, by.copy) for name, by in undone.items()}
-        assert final_states is not None
-        final_states = final_states / factors["decoder.final_norm"]
-    return Balanced(dataclasses.replace(model, tensors=tensors), final_states)
+            added[unbalancer_of("embedding")] = 1 / of_the_head
+    tensors |= {name: LazyTensor(name, by.shape, by.copy) for name, by in added.items()}
+    typical = {name: x / factors[readers[name]] if name in readers else x for name, x in medians.items()}
+    return Balanced(dataclasses.replace(model, tensors=tensors), final_states, typical)
+
+
+def _maker(architecture: Architecture, name: str, spec: TensorSpec) -> str | None:
+    """The tensor that is to take the division of a matrix's input."""
+    # Which channels are loud after an activation changes with the text, so factors there do harm.
+    if spec.fed_by or architecture.norm_first or spec.part == "wo":
+        return spec.fed_by
+    return balancer_of(spec.fused_into or name)
 
 
 def _factors(activations: np.ndarray, weights: np.ndarray) -> np.ndarray:

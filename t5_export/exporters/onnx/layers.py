@@ -17,6 +17,7 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "gelu_tanh": ("com.microsoft.FastGelu", {}),
     "silu": ("com.microsoft.QuickGelu", {"alpha": 1.0}),
 }
+_DIPS = {"gelu": 0.17, "gelu_tanh": 0.171, "silu": 0.279}  # How far below zero each can go.
 
 
 class Layers:
@@ -55,9 +56,10 @@ class Layers:
             gate, linear = self.graph.ops("Split", [True] * 2, hidden.values, axis=1, num_outputs=2)
             activated = self.op(kind, products.scaled(ScaledRows(gate, hidden.scale)), **attributes)
             inner = ScaledRows(self.op("Mul", activated, linear), hidden.scale)
-        else:
-            inner = ScaledRows(self.op(kind, products.scaled(hidden), **attributes))
-        return products.scaled(products.project(inner, f"{block}.wo"))
+            return products.scaled(products.project(inner, f"{block}.wo"))
+        activated = self.op(kind, products.scaled(hidden), **attributes)
+        dip = _DIPS[architecture.activation]
+        return products.scaled(products.project_after_dip(activated, f"{block}.wo", dip))
 
     def logits(self, states: str) -> ScaledRows:
         return self.products.project(ScaledRows(states), self.architecture.head_name, LOGIT_BIAS)

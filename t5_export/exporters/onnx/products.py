@@ -12,8 +12,10 @@ from onnx import TensorProto
 from t5_export.exporters.onnx.graph import Graph
 from t5_export.exporters.onnx.weights import INT4_BLOCK, TRANSPOSED
 from t5_export.models.architecture import bias_of
+from t5_export.quantization.balancing import balancer_of
 
 _ZERO_LEVEL = np.uint8(128)
+_LEVELS_FOR_A_DIP = 24  # Of the 255, for what GELU and SiLU leave below zero.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,18 +38,30 @@ class Products:
 
     def project(self, x: ScaledRows, name: str, bias: str | None = None) -> ScaledRows:
         """Leaves the rows' scales to the caller, who may be able to save a pass over a wide result."""
+        graph = self._graph
+        if graph.has_weight(balancer_of(name)):
+            x = ScaledRows(graph.op("Mul", x.values, graph.weight(balancer_of(name))), x.scale)
         return self._with_bias(self._product(x, name), bias or bias_of(name))
 
     def project_after_relu(self, x: ScaledRows, name: str) -> ScaledRows:
-        graph = self._graph
-        if not graph.has_weight(f"{name}.int8"):
-            return self.project(ScaledRows(graph.op("Relu", x.values), x.scale), name)
+        if not self._graph.has_weight(f"{name}.int8"):
+            return self.project(ScaledRows(self._graph.op("Relu", x.values), x.scale), name)
         # Rounding to unsigned levels is the ReLU, and leaves all eight bits to the positive side.
-        peak = graph.op("Max", graph.op("ReduceMax", x.values, [1]), 1e-20)
-        levels = graph.op("QuantizeLinear", graph.op("Div", x.values, peak), 1 / 255, np.uint8(0))
-        return self._with_bias(
-            self._int8_product(x, levels, peak, name, 127 / 255, np.uint8(0)), bias_of(name)
-        )
+        return self._lopsided_product(x, name, zero=0, least_peak=1e-20)
+
+    def project_after_dip(self, values: str, name: str, dip: float) -> ScaledRows:
+        """For values that are never further than `dip` below zero, and so need few levels there."""
+        if not self._graph.has_weight(f"{name}.int8"):
+            return self.project(ScaledRows(values), name)
+        least_peak = dip * (255 - _LEVELS_FOR_A_DIP) / _LEVELS_FOR_A_DIP
+        return self._lopsided_product(ScaledRows(values), name, _LEVELS_FOR_A_DIP, least_peak)
+
+    def _lopsided_product(self, x: ScaledRows, name: str, zero: int, least_peak: float) -> ScaledRows:
+        op, steps = self._graph.op, 255 - zero
+        peak = op("Max", op("ReduceMax", x.values, [1]), least_peak)
+        levels = op("QuantizeLinear", op("Div", x.values, peak), 1 / steps, np.uint8(zero))
+        product = self._int8_product(x, levels, peak, name, 127 / steps, np.uint8(zero))
+        return self._with_bias(product, bias_of(name))
 
     def _with_bias(self, x: ScaledRows, bias: str) -> ScaledRows:
         if not self._graph.has_weight(bias):

@@ -33,8 +33,8 @@ def save(
     architecture = model.architecture
     with open(os.path.join(directory, WEIGHTS_FILE), "wb") as stream:
         file = WeightFile(stream)
-        stored, final_states = balancing.balance(model) if bits else (model, None)
-        weights.write(stored, file, bits, kept_in_float)
+        stored, final_states, typical_inputs = balancing.balance(model) if bits else (model, None, {})
+        weights.write(stored, file, bits, kept_in_float, typical_inputs)
         if shortlists.is_worthwhile(architecture) and not is_portable:
             weights.write_shortlist(stored, file, final_states)
     if is_portable:

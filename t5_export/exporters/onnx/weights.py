@@ -1,6 +1,6 @@
 """Writes T5's tensors to the weight file, one at a time, in the form that each kernel takes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import assert_never
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from t5_export import quantization
 from t5_export.exporters.onnx.graph import WeightFile
 from t5_export.models import fusion
-from t5_export.models.architecture import Architecture, Role, TensorSpec
+from t5_export.models.architecture import Architecture, Role, TensorSpec, bias_of
 from t5_export.models.text import Seq2SeqModel
 from t5_export.quantization import shortlists
 from t5_export.runtime.onnx.shortlist import CHANNEL_FACTORS, ROUNDING_ERRORS
@@ -25,15 +25,27 @@ def head_size(architecture: Architecture) -> int:
     return -(-architecture.d_kv // 8) * 8
 
 
-def write(model: Seq2SeqModel, file: WeightFile, bits: int | None, kept_in_float: Collection[str]) -> None:
+def write(
+    model: Seq2SeqModel,
+    file: WeightFile,
+    bits: int | None,
+    kept_in_float: Collection[str],
+    typical_inputs: Mapping[str, np.ndarray],
+) -> None:
     architecture = model.architecture
+    # What rounding a matrix takes from its product with a typical input, its bias gives back.
+    drifts: dict[str, np.ndarray] = {}
     for name, parts in progress.track(fusion.fused_tensors(architecture).items(), "weights"):
         padded = [_with_padded_heads(architecture, parts[part], model.tensors[part].read()) for part in parts]
         values, spec = np.concatenate(padded, axis=-1), next(iter(parts.values()))
         its_bits = None if name in kept_in_float else bits
         match spec.role:
             case Role.MATRIX:
-                _add_matrix(file, name, values, its_bits)
+                rounded = _add_matrix(file, name, values, its_bits)
+                if rounded and (typical := typical_inputs.get(next(iter(parts)))) is not None:
+                    if spec.heads_axis == 0:
+                        typical = _with_padded_heads(architecture, spec, typical)
+                    drifts[bias_of(name)] = _drift(typical, values, *rounded)
             case Role.TOKEN_TABLE:
                 # Four bits would cost too much here: every error in this table lands straight on a logit.
                 _add_matrix(file, name, values.T, its_bits and 8)
@@ -42,7 +54,7 @@ def write(model: Seq2SeqModel, file: WeightFile, bits: int | None, kept_in_float
             case Role.NORM | Role.BIAS if (spec.stack, spec.part) == ("decoder", "final_norm"):
                 file.add(name, values * np.float32(architecture.logit_scale))
             case Role.NORM | Role.BIAS | Role.POSITION_TABLE | Role.POOLING:
-                file.add(name, values)
+                file.add(name, values + drifts.get(name, 0))
             case _:
                 assert_never(spec.role)
     for name in sorted(model.tensors.keys() - architecture.tensors().keys()):  # What balancing has added.
@@ -85,11 +97,15 @@ def _with_padded_heads(architecture: Architecture, spec: TensorSpec, values: np.
     return np.insert(values, np.repeat(head_ends, missing), 0, axis=spec.heads_axis)
 
 
-def _add_matrix(file: WeightFile, name: str, matrix: np.ndarray, bits: int | None) -> None:
+def _add_matrix(
+    file: WeightFile, name: str, matrix: np.ndarray, bits: int | None
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Returns the levels and scales, if it was rounded."""
     file.input_widths[name] = len(matrix)
     if bits is None:
         file.add(name, matrix.T if name in TRANSPOSED else matrix)
-    elif bits == 8:
+        return None
+    if bits == 8:
         levels, scales = quantization.quantize(matrix, 8, len(matrix))
         file.add(f"{name}.int8", levels[0].T if name in TRANSPOSED else levels[0])
         file.add(f"{name}.scales", scales[0, 0] / np.float32(127))  # And the activations' step.
@@ -99,3 +115,9 @@ def _add_matrix(file: WeightFile, name: str, matrix: np.ndarray, bits: int | Non
         nibbles = (levels.transpose(2, 0, 1) + 8).astype(np.uint8)
         file.add(f"{name}.int4", nibbles[:, :, 0::2] | nibbles[:, :, 1::2] << 4)
         file.add(f"{name}.scales", scales[:, 0].T.reshape(-1))
+    return levels, scales
+
+
+def _drift(typical: np.ndarray, matrix: np.ndarray, levels: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    rounded = (levels * scales).reshape(-1, matrix.shape[1])[: len(matrix)]
+    return typical @ (matrix - rounded)
