@@ -41,6 +41,24 @@ def quantize(matrix: np.ndarray, bits: int, block: int) -> tuple[np.ndarray, np.
     return np.rint(blocks / scales).astype(np.int8), scales
 
 
+def quantize_in_pairs(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `quantize` with 8 bits and a scale for each column, for x86's fast kernel.
+
+    Without VNNI that adds each two neighbouring products in 16 bits. They fit, whatever the activations,
+    if the two weights' levels add up to no more than 128.
+    """
+    even = len(matrix) // 2 * 2
+    pairs = matrix[0:even:2] + matrix[1:even:2]
+    peaks = np.maximum(_peaks(matrix), _peaks(pairs))
+    scales = np.where(peaks == 0, np.float32(1), peaks / np.float32(127))
+    levels = matrix / scales
+    return np.rint(levels, out=levels).astype(np.int8)[None], scales[None, None]
+
+
+def _peaks(matrix: np.ndarray) -> np.ndarray:
+    return np.maximum(matrix.max(axis=0, initial=0), -matrix.min(axis=0, initial=0))
+
+
 def matrices_kept_in_float(model: Seq2SeqModel, precision: Precision) -> tuple[str, ...]:
     if not precision.bits or not precision.float_share:
         return ()

@@ -37,7 +37,7 @@ def channel_factors(table: np.ndarray, final_norm: np.ndarray) -> np.ndarray:
 
 def rounding_errors(table: np.ndarray) -> np.ndarray:
     """[2, token]: the lengths of what int8 loses of each row of a token table, and of what it keeps."""
-    levels, scales = quantization.quantize(table.T, 8, table.shape[1])
+    levels, scales = quantization.quantize_in_pairs(table.T)
     rounded = levels[0] * scales[0]
     return np.stack([np.linalg.norm(rounded - table.T, axis=0), np.linalg.norm(rounded, axis=0)])
 

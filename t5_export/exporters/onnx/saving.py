@@ -52,6 +52,7 @@ def save(
         pooling=architecture.pooling,
         has_step_graph=architecture.decoder_layers > 0 and not is_portable,
         is_portable=is_portable,
+        may_saturate=False,
         shortlisted_table=weights.shortlisted_table(architecture, file),
         arrays={name: file.places[name] for name in weights.held_by_the_runtime(architecture, file)},
     )

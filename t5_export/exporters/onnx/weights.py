@@ -106,7 +106,7 @@ def _add_matrix(
         file.add(name, matrix.T if name in TRANSPOSED else matrix)
         return None
     if bits == 8:
-        levels, scales = quantization.quantize(matrix, 8, len(matrix))
+        levels, scales = quantization.quantize_in_pairs(matrix)
         file.add(f"{name}.int8", levels[0].T if name in TRANSPOSED else levels[0])
         file.add(f"{name}.scales", scales[0, 0] / np.float32(127))  # And the activations' step.
     else:

@@ -32,6 +32,7 @@ class Config:
     pooling: Pooling = Pooling()
     has_step_graph: bool = False
     is_portable: bool = False
+    may_saturate: bool = True  # Whether its int8 products can overflow on x86 without VNNI.
     shortlisted_table: str | None = None  # The output projection, if step.onnx only estimates its logits.
     # The tensors that the runtime holds itself: those that it computes with, and those that graphs share.
     arrays: Mapping[str, Place] = dataclasses.field(default_factory=dict)

@@ -13,6 +13,7 @@ from .weights import Weights
 Session = Any
 
 _CPU = "CPUExecutionProvider"
+_MICROSECONDS_BETWEEN_STEPS = 2000
 
 
 def import_onnxruntime() -> Any:
@@ -32,12 +33,13 @@ def open_session(
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
     options.enable_mem_pattern = False  # It would keep a plan for every shape ever seen.
-    if saturation.int8_products_saturate():
-        options.add_session_config_entry(
-            "session.x64quantprecision", "1"
-        )  # A kernel that is exact everywhere.
+    if weights.may_saturate and saturation.int8_products_saturate():
+        options.add_session_config_entry("session.x64quantprecision", "1")  # Slower, and exact everywhere.
     # Idle threads that spin would take cores from the other session.
-    options.add_session_config_entry("session.force_spinning_stop", "0" if runs_in_a_loop else "1")
+    if runs_in_a_loop:
+        options.add_session_config_entry("session.intra_op.spin_duration_us", str(_MICROSECONDS_BETWEEN_STEPS))
+    else:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     with weights.lent_to(options), denormals.making_a_session(options):
         session = onnxruntime.InferenceSession(graph, options, providers=providers or [_CPU])
     session.disable_fallback()

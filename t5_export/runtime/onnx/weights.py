@@ -27,7 +27,7 @@ class Weights:
     def __init__(self, directory: str, config: Config) -> None:
         self._path = os.path.abspath(os.path.join(directory, WEIGHTS_FILE))
         self._identity = _identity(os.stat(self._path))
-        self.size = self._identity[0]
+        self.size, self.may_saturate = self._identity[0], config.may_saturate
         self._manifest = os.path.join(directory, versions.MANIFEST)
         self._shared: dict[str, Any] = {}
         self.arrays = {name: self._read(*place) for name, place in config.arrays.items()}
