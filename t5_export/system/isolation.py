@@ -35,6 +35,8 @@ QUIET_ENVIRONMENT = {
 # Importing torch or TensorFlow makes millions of objects, which Python would search for garbage
 # every time that it has made 700 more.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
+# transformers and TensorFlow import these whenever they find them, which takes seconds and is of no use here.
+_OPTIONAL_PACKAGES = ("jax", "pandas", "sklearn")
 
 
 class Worker:
@@ -129,6 +131,16 @@ def _outcome(call: bytes) -> bytes:
         return pickle.dumps((None, RuntimeError(f"in a worker process:\n{traceback.format_exc()}")))
 
 
+def _import_ahead(modules: list[str]) -> None:
+    hidden = [name for name in _OPTIONAL_PACKAGES if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    for module in modules:
+        with contextlib.suppress(Exception):  # The call that needs the module meets the error again.
+            importlib.import_module(module)
+    for name in hidden:
+        del sys.modules[name]
+
+
 def _serve_parent(modules: list[str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C and ends this process.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
@@ -142,9 +154,7 @@ def _serve_parent(modules: list[str]) -> None:
     progress.forward_to(lambda event: send(pickle.dumps(event)))
     calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(calls,), daemon=True).start()
-    for module in modules:
-        with contextlib.suppress(Exception):  # The call that needs the module meets the error again.
-            importlib.import_module(module)
+    _import_ahead(modules)
     while True:
         send(_outcome(calls.get()))
 

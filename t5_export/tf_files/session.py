@@ -27,16 +27,24 @@ def _cause(error: tf.errors.OpError) -> str:
     return error.message.split("\n\t")[0].strip()
 
 
+def _config(threads: int | None) -> tf.compat.v1.ConfigProto:
+    config = tf.compat.v1.ConfigProto(
+        intra_op_parallelism_threads=threads or 0, inter_op_parallelism_threads=threads or 0
+    )
+    # Every pass that rewrites arithmetic runs, as in a server. These would only delay each first call.
+    passes = config.graph_options.rewrite_options
+    passes.layout_optimizer, passes.memory_optimization = passes.OFF, passes.NO_MEM_OPT
+    passes.meta_optimizer_iterations, passes.disable_tfg_optimizer = passes.ONE, True
+    return config
+
+
 class SavedModelSession(LoadedExport):
     _first_process: int | None = None  # The one that started TensorFlow's threads.
 
     def __init__(self, directory: str, threads: int | None = None) -> None:
         self._check_process()
         SavedModelSession._first_process = os.getpid()
-        config = tf.compat.v1.ConfigProto(
-            intra_op_parallelism_threads=threads or 0, inter_op_parallelism_threads=threads or 0
-        )
-        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
+        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=_config(threads))
         try:
             with self._session.graph.as_default():
                 # The public function around this class only adds a deprecation warning.

@@ -37,7 +37,9 @@ def open_session(
         options.add_session_config_entry("session.x64quantprecision", "1")  # Slower, and exact everywhere.
     # Idle threads that spin would take cores from the other session.
     if runs_in_a_loop:
-        options.add_session_config_entry("session.intra_op.spin_duration_us", str(_MICROSECONDS_BETWEEN_STEPS))
+        options.add_session_config_entry(
+            "session.intra_op.spin_duration_us", str(_MICROSECONDS_BETWEEN_STEPS)
+        )
     else:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     with weights.lent_to(options), denormals.making_a_session(options):
