@@ -56,7 +56,7 @@ PARQUET = ["pyarrow>=14.0.1", "pyarrow<26; python_version < '3.12'"]
 SETTINGS = dict(  # noqa: C408
     name="t5-export",
     version="0.1.0",
-    description="Turn a T5 or ELMo checkpoint into a verified, fast, text-in model for a stock server.",
+    description="Turn a T5, BART, Pegasus, Marian or ELMo checkpoint into a verified, fast, text-in model.",
     license="Apache-2.0",
     python_requires=">=3.11",
     # gin/ has no __init__.py, which would shadow gin-config, so it is mapped into the package.

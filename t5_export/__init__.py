@@ -1,4 +1,4 @@
-"""Turns a T5 or ELMo checkpoint into a verified text-in model that a stock server loads.
+"""Turns a checkpoint of T5, its relatives or ELMo into a verified text-in model that a stock server loads.
 
 The names in `__all__` are the public interface. Every submodule is private.
 """

@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from t5_export.errors import InputError
+from t5_export.system import packages
 
 
 def require(module: str, extra: str, purpose: str) -> Any:
@@ -11,5 +12,6 @@ def require(module: str, extra: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"{purpose} needs {module.partition('.')[0]} ({error}).\nRun `pip install 't5-export[{extra}]'`."
+            f"{purpose} needs {module.partition('.')[0]} ({error}).\n"
+            f"Run `pip install '{packages.own_name()}[{extra}]'`."
         ) from error

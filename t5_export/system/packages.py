@@ -18,8 +18,12 @@ def version(distribution: str) -> str | None:
         return None
 
 
+def own_name() -> str:
+    return next(filter(version, _DISTRIBUTIONS), _DISTRIBUTIONS[0])
+
+
 def own_version() -> str:
-    return next(filter(None, map(version, _DISTRIBUTIONS)), "(not installed)")
+    return version(own_name()) or "(not installed)"
 
 
 @contextlib.contextmanager

@@ -1,3 +1,5 @@
+import io
+import math
 import os
 import platform
 import shutil
@@ -9,10 +11,15 @@ import pytest
 
 import t5_export
 from t5_export import quantization, sources
+from t5_export.exporters.onnx import saving, weights
+from t5_export.exporters.onnx.graph import WeightFile
+from t5_export.models import fusion
 from t5_export.quantization import balancing
 from t5_export.reference.transformer import NumpyTransformer
+from t5_export.runtime import OnnxT5
 from t5_export.sources.request import SourceRequest
 from tests.builders import huggingface
+from tests.builders.families import FAMILIES
 from tests.builders.huggingface import PROMPTS
 from tests.fixtures.exports import Reference, no_workers
 
@@ -37,7 +44,7 @@ def int8(wide, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("target", "quantize", "weights", "share", "gap"),
+    ("target", "quantize", "file", "share", "gap"),
     [
         ("saved_model", "int8", "variables", 0.28, 0.05),
         ("onnx", "int8", "weights.bin", 0.3, 0.1),
@@ -45,12 +52,12 @@ def int8(wide, tmp_path_factory):
     ],
 )
 def test_a_quantized_export_is_small_and_close(
-    in_process, wide, tmp_path, target, quantize, weights, share, gap
+    in_process, wide, tmp_path, target, quantize, file, share, gap
 ):
     result = t5_export.export(
         wide, tmp_path, target=target, quantize=quantize, quality_gate=LOOSE, max_decode_length=8
     )
-    stored = tmp_path / "1" / weights
+    stored = tmp_path / "1" / file
     assert (
         sum(x.stat().st_size for x in [stored, *stored.glob("*")])
         < share * (wide / "model.safetensors").stat().st_size
@@ -73,8 +80,7 @@ def test_no_activation_scale_is_shared_among_rows(int8):
 
 
 def test_the_gate_refuses_a_badly_quantized_model(in_process, monkeypatch, wide, tmp_path):
-    rounding = quantization.quantize
-    monkeypatch.setattr(quantization, "quantize", lambda matrix, bits, block: rounding(matrix, 2, block))
+    monkeypatch.setattr(quantization, "quantize_in_pairs", lambda x: quantization.quantize(x, 2, len(x)))
     with pytest.raises(
         t5_export.CheckFailed, match="(?s)FAIL  top-token agreement.*FAIL  divergence.*QualityGate"
     ):
@@ -124,6 +130,46 @@ def test_balancing_changes_weights_and_not_answers(tmp_path, config):
     name = "decoder.0.feed_forward.wo"
     assert not np.allclose(balanced.tensors[name].read(), model.tensors[name].read(), rtol=0.05)
     np.testing.assert_allclose(logits(balanced), logits(model), atol=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_graph_of_a_balanced_model_gives_the_same_scores(tmp_path_factory, family):
+    model = sources.read(SourceRequest(str(FAMILIES[family](tmp_path_factory.mktemp(family)))))
+
+    def scores(bits):
+        directory = str(tmp_path_factory.mktemp("graphs"))
+        saving.save(model, directory, bits, kept_in_float=fusion.fused_tensors(model.architecture))
+        return OnnxT5(directory, threads=1).score(PROMPTS, PROMPTS)
+
+    added = balancing.balance(model).model.tensors.keys() - model.tensors.keys()
+    assert ("decoder.0.feed_forward.wi.balance" in added) != model.architecture.norm_first
+    np.testing.assert_allclose(scores(8), scores(None), rtol=1e-4)
+
+
+def test_a_bias_makes_up_for_its_matrixs_rounding_on_a_typical_input(tmp_path):
+    model, _, typical = balancing.balance(sources.read(SourceRequest(str(FAMILIES["bart"](tmp_path)))))
+    file = WeightFile(stream := io.BytesIO())
+    weights.write(model, file, 8, (), typical)
+
+    def stored(name):
+        offset, dtype, shape = file.places[name]
+        return np.frombuffer(stream.getvalue(), dtype, math.prod(shape), offset).reshape(shape)
+
+    name = "decoder.0.feed_forward.wo"
+    bias = model.tensors[f"{name}.bias"].read()
+    exact = typical[name] @ model.tensors[name].read() + bias
+    product = typical[name] @ (stored(f"{name}.int8") * stored(f"{name}.scales") * 127)
+    assert np.abs(product + stored(f"{name}.bias") - exact).max() < np.abs(product + bias - exact).max() / 100
+
+
+@pytest.mark.parametrize("rows", [1, 7, 512])
+def test_two_neighbouring_products_fit_in_16_bits(rows):
+    matrix = np.random.default_rng(0).normal(size=(rows, 300)).astype(np.float32)
+    matrix[:, :3] = [0, 1, -1]
+    (levels,), (scales,) = quantization.quantize_in_pairs(matrix)
+    pairs = np.pad(levels.astype(int), [(0, rows % 2), (0, 0)]).reshape(-1, 2, 300)
+    assert 255 * max(pairs.clip(min=0).sum(1).max(), -pairs.clip(max=0).sum(1).min()) < 2**15
+    assert (np.abs(levels * scales - matrix) <= 0.501 * scales).all()
 
 
 def test_int8_gives_the_same_scores_on_a_cpu_without_vnni(int8):

@@ -114,7 +114,8 @@ def _signature_for(task: Task, signatures: Mapping[str, Signature]) -> str:
     takes_options = generate is not None and {"inputs", "options"} <= generate.inputs.keys()
     # An export made with choices answers with one of them, unless it is asked to sample or search.
     has_choices = default is not None and "probabilities" in default.outputs
-    wants_free_text = task.decoding.samples or task.decoding.options.get("beam_size", 1) > 1
+    asked = task.decoding.options
+    wants_free_text = asked.get("temperature", 0) > 0 or asked.get("beam_size", 1) > 1
     if takes_options and (not has_choices or wants_free_text):
         return "generate"
     if default is None or not _text_input(default) or not _text_output(default):

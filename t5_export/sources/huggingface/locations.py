@@ -24,9 +24,9 @@ def choose_checkpoint(request: SourceRequest, notes: list[str]) -> tuple[str, in
     """A Trainer's output directory holds checkpoint-N directories, and at the end the final model."""
     location, wanted = request.model_dir, request.checkpoint_step
     if is_file(location):
-        location, named = os.path.dirname(location) or ".", os.path.basename(location)
-        if named in hf_weights.FILE_NAMES and not request.weights:
-            _note_if_passed_over(location, named, notes)
+        location = os.path.dirname(location) or "."
+        if not request.weights:
+            _note_if_passed_over(request.model_dir, notes)
     names = files.list_dir(location) if files.is_dir(location) else []
     own = TRAINER_STEP.fullmatch(os.path.basename(location.rstrip("/")))
     own_step = int(own[1]) if own else None
@@ -44,13 +44,16 @@ def choose_checkpoint(request: SourceRequest, notes: list[str]) -> tuple[str, in
     return steps[step], step
 
 
-def _note_if_passed_over(directory: str, named: str, notes: list[str]) -> None:
-    preferred = next(name for name in hf_weights.FILE_NAMES if files.exists(os.path.join(directory, name)))
-    if preferred != named:
-        notes.append(
-            f"{preferred} is exported, and not {named}, because transformers prefers it. "
-            f"To export other weights from {directory}, name their file with --weights."
-        )
+def _note_if_passed_over(path: str, notes: list[str]) -> None:
+    """For a file that stands for its whole directory."""
+    directory, named = os.path.split(path)
+    for names in (hf_weights.FILE_NAMES, lora.FILE_NAMES):
+        ahead = names[: names.index(named)] if named in names else ()
+        if preferred := next((name for name in ahead if files.exists(os.path.join(directory, name))), None):
+            notes.append(
+                f"{preferred} is exported, and not {named}, because transformers prefers it. "
+                f"To export {named}, move {preferred} out of its directory."
+            )
 
 
 def _has_weights(directory: str) -> bool:
@@ -63,6 +66,8 @@ def base_and_overlay(location: str, weights: str | None, notes: list[str]) -> tu
     has_config = folder.find(CONFIG_NAME)
     if folder.is_on_hub and has_config and files.is_dir(os.path.dirname(location) or location):
         notes.append(f"There is no directory {location}, so the hub's model of that name is exported.")
+    if weights and is_file(weights) and overlay_folder(weights):
+        _note_if_passed_over(weights, notes)
     if weights or not folder.find(lora.CONFIG_NAME):
         return folder, weights
     settings = lora.settings_of(folder)

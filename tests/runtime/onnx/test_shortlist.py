@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import t5_export
+from t5_export import quantization
 from t5_export.quantization import shortlists
 from t5_export.runtime.onnx import shortlist
 from tests.builders import huggingface
@@ -49,8 +50,8 @@ def test_the_proof_holds_where_int8_alone_picks_another_token():
         shortlist.CHANNEL_FACTORS: np.ones(64, np.float32),
         shortlist.ROUNDING_ERRORS: shortlists.rounding_errors(table),
     }
-    (levels, peaks), (weights, weight_peaks) = rounded(states), rounded(table)
-    estimates = levels @ weights.T * weight_peaks.T / 127**2
+    (levels, peaks), ((weights,), (scales,)) = rounded(states), quantization.quantize_in_pairs(table.T)
+    estimates = levels @ weights * scales / 127
     right, proven = (states @ table.T).argmax(1), shortlist.Proven(arrays, "head")
     found = [
         proven.best(estimates[row], peaks[row, 0], states[row], (levels[row] + 128).astype(np.uint8), [])[0]

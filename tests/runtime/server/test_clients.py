@@ -164,7 +164,7 @@ def test_a_cut_input_is_reported(onnx_server):
 
 def test_an_export_with_choices_answers_with_one(checkpoint, tmp_path, in_process, start):
     path = t5_export.export(
-        checkpoint, tmp_path, target="onnx", choices=["yes", "no"], max_decode_length=4
+        checkpoint, tmp_path, target="onnx", choices=["yes", "no"], max_decode_length=4, temperature=1.0
     ).path
     client = tgi_client(start(Loader().load(path, Settings(threads=1))))
     [expected] = t5_export.load(path).predict(PROMPTS[:1])

@@ -69,6 +69,10 @@ def test_a_named_weight_file_is_not_passed_over_in_silence(directory):
     torch.save(state_of(directory), named := directory / "pytorch_model.bin")
     assert "model.safetensors is exported, and not pytorch_model.bin" in " ".join(read(named).source.notes)
     assert read(directory / "model.safetensors").source.notes == read(directory).source.notes
+    (index := directory / "pytorch_model.bin.index.json").write_text("{}")
+    assert "and not pytorch_model.bin.index.json" in " ".join(
+        read(directory, weights=str(index)).source.notes
+    )
 
 
 def test_a_torch_files_tensors_are_read_one_at_a_time_without_torch(directory, monkeypatch):
