@@ -137,13 +137,13 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", default=list(CONTENDERS), help=" ".join(CONTENDERS))
     columns = [*_USUAL_COLUMNS, "summary", *_ONLY_OURS, "export"]
     parser.add_argument("--workloads", nargs="*", choices=columns, default=_USUAL_COLUMNS)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--file_rounds", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--rounds", type=int, default=5, help="timings of each contender on a workload")
+    parser.add_argument("--file_rounds", type=int, default=3, help="the same for file, load and export")
+    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for each contender")
     parser.add_argument(
         "--work_dir", default="exports/benchmark", help="keeps each contender's files between runs"
     )
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print what plot_benchmark.py reads, not a table")
     given = parser.parse_args()
 
     directories = {name: prepared(name, given.model, given.work_dir) for name in given.contenders}
