@@ -116,9 +116,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("repository")
+    parser.add_argument("repository", help="a Triton export's directory")
     parser.add_argument("--input_file", required=True, help="one text a line")
-    parser.add_argument("--prefix", default="")
+    parser.add_argument("--prefix", default="", help="goes before each line")
     parser.add_argument("--model", default="t5")
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--timed", type=int, default=192, help="texts in each timed run; 0 skips the timing")

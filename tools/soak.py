@@ -181,12 +181,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("export")
+    parser.add_argument("export", help="an ONNX export's directory")
     parser.add_argument("--input_file", required=True, help="one text a line")
-    parser.add_argument("--prefix", default="")
+    parser.add_argument("--prefix", default="", help="goes before each line")
     parser.add_argument("--texts", type=int, default=256, help="how many of the lines to use")
-    parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--clients", type=int, default=64, help="during the mixed traffic")
+    parser.add_argument("--seconds", type=float, default=600, help="of mixed traffic")
     parser.add_argument("--timing_seconds", type=float, default=20, help="for each of 1, 16 and 64 clients")
     arguments = parser.parse_args()
     found_export = loading.find_version(arguments.export)
