@@ -42,7 +42,7 @@ def test_the_commands_export_and_translate(tmp_path):
     for script in scripts:
         script = "trap 'kill $(jobs -p)' EXIT\n" + script.replace(":8501", f":{port}")
         printed = run("bash", "-euo", "pipefail", "-c", script).stdout.splitlines()[-1]
-        assert json.loads(printed) == json.loads(re.search("`(.*generated_text.*)`", README)[1])
+        assert json.loads(printed) == json.loads(re.search("`([^`]*generated_text[^`]*)`", README)[1])
     for code in blocks("python"):
         assert "Guten Morgen" in run(sys.executable, "-c", code).stdout
 

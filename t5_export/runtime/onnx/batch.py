@@ -100,6 +100,8 @@ class Batch:
 
     def _decode(self, is_alone: bool, left: dict[Task, Exception | None]) -> None:
         self._close_gaps()
+        # A newcomer may have taken an early seat, and some graphs tell their rows apart by order alone.
+        self._seats = dict(sorted(self._seats.items(), key=lambda item: item[1].memory))
         slots = sum(task.slots for task in self._seats)
         spare = max(_FREE_TOKENS // slots - 1, 0) if self._stepper.takes_guesses(slots) else 0
         fed = {task: task.feed(spare) for task in self._seats}
@@ -147,7 +149,6 @@ class Batch:
                 if row != source and task.cached:
                     self._past.copy(row, source, 0, task.cached)
             self._seats[task] = Seat(memory, rows)
-        self._seats = dict(sorted(self._seats.items(), key=lambda item: item[1].memory))
 
 
 def _free(taken: set[int]) -> Iterator[int]:

@@ -114,6 +114,31 @@ def test_every_surviving_row_has_the_answer_that_it_has_alone(version, seed, thr
     assert (living(Task), living(Cache)) == before
 
 
+@pytest.mark.parametrize("options", ["max_decode_length=8", "max_decode_length=8,beam_size=2"])
+def test_a_row_that_takes_the_seat_of_one_cancelled_before_its_first_step(version, options, monkeypatch):
+    service, futures, encode = OnnxService(version, 1), [], Batch._encode
+
+    def submit(text):
+        futures.append(generate(service, options, [text]))
+
+    def encode_and_change_the_company(*arguments):
+        encode(*arguments)
+        if len(futures) == 2:
+            futures[0].cancel()
+        if len(futures) < 3:
+            submit(PROMPTS[len(futures)])
+
+    alone = [generate(service, options, [text]).result().outputs["outputs"][0, 0] for text in PROMPTS[1:3]]
+    assert alone[0] != alone[1]
+    wait_until_idle(service)
+    has_begun = threading.Event()
+    monkeypatch.setattr(Batch, "_encode", lambda *x: has_begun.wait() and encode_and_change_the_company(*x))
+    submit(PROMPTS[0])
+    has_begun.set()
+    wait_until_idle(service)
+    assert [future.result().outputs["outputs"][0, 0] for future in futures[1:]] == alone
+
+
 def test_greedy_sampled_and_beam_rows_of_different_ages_share_a_step(tiny_export, step_log):
     service, later = OnnxService(tiny_export, 1), []
     modes = ["beam_size=3,min_decode_length=9", "temperature=1,n_best=2,min_decode_length=9"]
