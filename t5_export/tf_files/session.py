@@ -31,7 +31,7 @@ def _config(threads: int | None) -> tf.compat.v1.ConfigProto:
     config = tf.compat.v1.ConfigProto(
         intra_op_parallelism_threads=threads or 0, inter_op_parallelism_threads=threads or 0
     )
-    # Every pass that rewrites arithmetic runs, as in a server. These would only delay each first call.
+    # Every pass that rewrites arithmetic runs, once. The rest would only delay each first call.
     passes = config.graph_options.rewrite_options
     passes.layout_optimizer, passes.memory_optimization = passes.OFF, passes.NO_MEM_OPT
     passes.meta_optimizer_iterations, passes.disable_tfg_optimizer = passes.ONE, True
