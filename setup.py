@@ -1,5 +1,8 @@
 """Packaging for t5_export."""
 
+import os
+import platform
+import re
 import runpy
 from pathlib import Path
 
@@ -32,7 +35,15 @@ class WheelForAnyPython(bdist_wheel):
     """The library is called through ctypes, so it depends on the platform alone."""
 
     def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]
+        system = super().get_tag()[2]
+        libraries = b"".join(path.read_bytes() for path in Path(self.bdist_dir).rglob("*.so"))
+        needed = [int(minor) for minor in re.findall(rb"GLIBC_2\.(\d+)", libraries)]
+        # The library links to glibc alone, unless flags of the user's tie it to this machine.
+        if needed and not os.environ.get("T5_EXPORT_CFLAGS"):
+            if b"GLIBC_ABI_" in libraries:  # A feature of the loader, whose name has no version.
+                needed.append(int(platform.libc_ver()[1].split(".")[1]))
+            system = re.sub("^linux", f"manylinux_2_{max(17, *needed)}", system)
+        return "py3", "none", system
 
 
 # TensorFlow 2.15 is the last release that ships the estimator, and it stops at Python 3.11.
@@ -58,7 +69,7 @@ WITH_CURRENT_TENSORFLOW = [
     "tensorflow-text>=2.20,<2.23",
     "tf-keras>=2.20,<2.23",
     "sentencepiece>=0.2",
-    "numpy>=1.26",
+    "numpy>=1.26,<2.6",  # TensorFlow 2.22 cannot be imported beside 2.6, and does not say so.
     "onnx>=1.17",
 ]
 
@@ -66,6 +77,7 @@ EVERYWHERE = [
     "absl-py>=1.4",
     "aiohttp>=3.9",
     "babel>=2.14",
+    "cffi>=1.17",
     "filelock>=3.12",
     "fsspec>=2024.12",
     "gin-config==0.5.0",
@@ -73,7 +85,8 @@ EVERYWHERE = [
     "huggingface-hub>=0.26",
     "mesh-tensorflow==0.1.21",
     "ml-dtypes>=0.3",
-    "onnxruntime>=1.22",
+    "msgspec>=0.19",
+    "onnxruntime>=1.24",
     "prometheus-client>=0.17",
     "psutil>=5.9",
     "safetensors>=0.4",
@@ -148,6 +161,7 @@ SETTINGS = dict(  # noqa: C408
             *T5X,
             *XLSX,
             TRITON,
+            "auditwheel",
             "build",
             "flask-cors",  # For moto's server.
             "flax",
@@ -172,6 +186,7 @@ SETTINGS = dict(  # noqa: C408
             "tensorflow-serving-api",
             "text-generation",
             "transformers==4.57.6",  # The tests build their models with it. Version 5 has tests of its own.
+            "xlsxwriter",
         ],
         "benchmark": [
             "ctranslate2",
