@@ -29,6 +29,8 @@ class OnnxT5(LoadedExport):
         )
         self.policy, self.signatures = service.policy, service.signatures
         self.backend, self.tokenizer = service.backend, service.tokenizer
+        self.instruction_set = service.instruction_set
+        self.instruction_set_note = service.instruction_set_note
 
     def answer(self, signature: str, inputs: Mapping[str, Any], **settings: Any) -> Reply:
         return self.service.answer(Arguments(signature, inputs, **settings))

@@ -105,6 +105,8 @@ class Backend(abc.ABC):
     name: ClassVar[str]
     batch_rows: int  # How many rows should share a step, unless the user says otherwise.
     capacity: int  # The most tokens to cache at once: inputs and pasts together, in whole pages.
+    instruction_set: str | None = None  # Of the compiled back end's kernels, such as "avx2".
+    instruction_set_note: str = ""  # Why a better one that this CPU has was passed over.
 
     def lanes_for(self, rows: int) -> int:
         """How many batches should run side by side, when that many rows want to."""

@@ -169,6 +169,8 @@ class OnnxService(Service):
             return ForcingBatch(backend) if kind == FORCING else SearchBatch(decoder)
 
         self._backend, self.backend = backend, backend.name
+        self.instruction_set = backend.instruction_set
+        self.instruction_set_note = backend.instruction_set_note
         self._limits = Limits(self._slots or backend.batch_rows, backend.capacity, backend.lanes_for)
         self._scheduler, self._process = Scheduler(new_batch, self._limits, self._clock), os.getpid()
 

@@ -40,7 +40,7 @@ class CompiledBackend(Backend):
         self._model: ctypes.c_void_p | None = model
         self._free = weakref.finalize(self, self._library.t5_close, model)
         self._free.atexit = False  # A daemon thread may still be in a call.
-        self.instruction_set: str = self._library.t5_instruction_set(model).decode()
+        self.instruction_set = self._library.t5_instruction_set(model).decode()
         affordable = _CACHE_SHARE * machine.usable_memory() / self._library.t5_bytes_per_token(model)
         self.capacity = (capacity or int(min(affordable, 2**30))) // PAGE * PAGE
         self._library.t5_set_capacity(model, self.capacity)
