@@ -7,7 +7,7 @@ from t5_export.system import files
 from t5_export.tf_files import names
 
 MANIFEST = versions.MANIFEST
-SAVED_MODEL_MANIFEST = f"{names.EXTRA_ASSETS}/{MANIFEST}"
+SAVED_MODEL_MANIFEST = versions.SAVED_MODEL_MANIFEST
 ELMO_MIX = f"{names.EXTRA_ASSETS}/elmo_mix.json"
 RUNTIME_PACKAGE = "t5_runtime"
 REQUIREMENTS = versions.REQUIREMENTS

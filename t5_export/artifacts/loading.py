@@ -8,6 +8,7 @@ from typing import Any
 from t5_export.artifacts import layout, manifest, publishing
 from t5_export.artifacts.references import OncePerProcess, Reference
 from t5_export.errors import InputError
+from t5_export.runtime import versions
 from t5_export.runtime.backends.seam import BackendError
 from t5_export.runtime.interface import LoadedExport
 from t5_export.runtime.service import Reply, Service
@@ -127,10 +128,9 @@ def load_service(version: str, threads: int | None = None, **placement: Any) -> 
 def _loading_onnx(version: str) -> Iterator[None]:
     try:
         yield
+    except versions.DamagedExport as error:
+        raise InputError(str(error)) from error
     except BackendError as error:
         raise InputError(f"{version} does not load: {error}") from error
     except Exception as error:  # ONNX Runtime's errors have no narrower base.
-        raise InputError(
-            f"{version} does not load: {str(error).strip()}\n"
-            "`t5-export verify` says whether its files are intact."
-        ) from error
+        raise InputError(f"{version} does not load: {str(error).strip()}") from error

@@ -10,7 +10,7 @@ from t5_export.artifacts import layout, loading, manifest
 from t5_export.errors import InputError
 from t5_export.models.decoding import Decoding, of_policy
 from t5_export.pipeline.settings import Job
-from t5_export.runtime import backends
+from t5_export.runtime import backends, versions
 from t5_export.runtime.backends.seam import BackendError
 from t5_export.runtime.decoding.options import Policy
 from t5_export.system import downloads, progress, text_lines
@@ -36,12 +36,23 @@ def verify(path: str, job: Job, device: str = "cpu", dtype: str = "float32") -> 
     damaged = manifest.damaged_files(version, record)
     detail = "; ".join(damaged) or f"all {len(record['files'])} have their recorded hashes"
     reports = [Report("its manifest", (Check("files", not damaged, detail),))]
+    if damaged and not _loads(version):
+        return reports
     if job.settings.model_dir:
         reports.append(_compare(version, record, job, _settings(version, record, job, device, dtype)))
     elif device != "cpu":
         with progress.stage("Verifying"):
             reports.append(on_device.against_cpu(version, _settings(version, record, job, device, dtype)))
     return reports
+
+
+def _loads(version: str) -> bool:
+    """An export whose Dockerfile was adapted still has answers to compare."""
+    try:
+        versions.Contents.checked(version).check()
+    except versions.DamagedExport:
+        return False
+    return True
 
 
 @contextlib.contextmanager

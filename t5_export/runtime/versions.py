@@ -1,16 +1,28 @@
 """Published versions: numbered directories, each with a manifest that holds its files' hashes."""
 
+import concurrent.futures
 import contextlib
+import dataclasses
 import hashlib
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO, Any, Protocol
 
 MANIFEST = "t5_export.json"
+SAVED_MODEL_MANIFEST = f"assets.extra/{MANIFEST}"
 FORMAT_VERSION = 3
-# They only prepare an environment, and users adapt them to their own.
 REQUIREMENTS, DOCKERFILE, DOCKERIGNORE = "requirements.txt", "Dockerfile", ".dockerignore"
 CUDA_REQUIREMENTS, CUDA_DOCKERFILE = "requirements-cuda.txt", "Dockerfile.cuda"
+WARM_UP_REQUESTS = "assets.extra/tf_serving_warmup_requests"
+# No load reads these, and users adapt them to their own environment.
+_ADAPTABLE = (REQUIREMENTS, DOCKERFILE, DOCKERIGNORE, CUDA_REQUIREMENTS, CUDA_DOCKERFILE, WARM_UP_REQUESTS)
+_CODE = ("t5_runtime/", "t5_triton/", "model.py")  # The installed package runs its own instead.
+_WEIGHTS = ("weights.bin", "variables/variables.data-")
+
+
+class DamagedExport(OSError):
+    """A file is not as it was published. The message names it, and the fix."""
 
 
 class Files(Protocol):
@@ -49,6 +61,75 @@ def numbered(directory: str, files: Files) -> list[str]:
     names = files.list_dir(directory) if files.is_dir(directory) else []
     numeric = sorted((name for name in names if number_of(name) is not None), key=int)
     return [os.path.join(directory, name) for name in numeric]
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """The files of a local version, and their published hashes. Every load of any export goes through it:
+
+    contents = Contents.checked(directory)  # Before any file is parsed.
+    with contents.checking_weights():
+        ...  # Load the weights.
+    """
+
+    directory: str
+    hashes: Mapping[str, str]
+
+    @classmethod
+    def checked(cls, directory: str) -> "Contents":
+        """Checks every file but the weights, which take long enough to be checked as they load."""
+        listed = (read_manifest(directory) or {}).get("files", {})
+        contents = cls(
+            directory, {name: value for name, value in listed.items() if _is_read(directory, name)}
+        )
+        small = {name: value for name, value in contents.hashes.items() if not name.startswith(_WEIGHTS)}
+        if damaged_files(directory, small, LocalFiles()):
+            contents.check()  # So that the error names them all.
+        return contents
+
+    def check(self) -> None:
+        if damaged := damaged_files(self.directory, self.hashes, LocalFiles()):
+            raise DamagedExport(
+                f"{self.directory} is damaged: {', '.join(damaged)}.\nCopy or export it again."
+            )
+
+    @contextlib.contextmanager
+    def checking_weights(self) -> Iterator[None]:
+        """Hashes in a thread while the body loads. Damage replaces any error that it caused in the body.
+
+        It covers the small files again, because a forked process may load them anew much later.
+        """
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            check = pool.submit(self.check)
+            try:
+                yield
+            finally:
+                check.result()
+
+
+def _is_read(directory: str, name: str) -> bool:
+    if not name.startswith(_CODE):
+        return name not in _ADAPTABLE
+    is_running = os.path.realpath(__file__).startswith(os.path.join(os.path.realpath(directory), ""))
+    # A library that was left out is built again.
+    return is_running and (not name.endswith(".so") or os.path.exists(os.path.join(directory, name)))
+
+
+def read_manifest(directory: str) -> dict[str, Any] | None:
+    """None for someone else's SavedModel, and for an export that is being verified before it gets one."""
+    for name in (SAVED_MODEL_MANIFEST, MANIFEST):
+        path = os.path.join(directory, name)
+        if not os.path.lexists(path):
+            continue
+        try:
+            with open(path, encoding="utf-8-sig") as text:
+                manifest = json.load(text)
+        except (OSError, ValueError, RecursionError) as error:
+            raise DamagedExport(f"cannot read {path}: {error}.\nCopy or export it again.") from error
+        if fault := manifest_fault(manifest):
+            raise DamagedExport(f"{path} {fault}")
+        return manifest
+    return None
 
 
 def manifest_fault(manifest: Any) -> str | None:

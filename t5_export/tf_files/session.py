@@ -13,6 +13,7 @@ import tensorflow as tf
 from tensorflow.python.saved_model import loader_impl
 
 from t5_export.errors import ExportError, InputError
+from t5_export.runtime import versions
 from t5_export.runtime.decoding.option_strings import split_options
 from t5_export.runtime.decoding.options import OptionError, Options, Policy, saved_model_options
 from t5_export.runtime.interface import Arrays, LoadedExport, Text, check_request, warm_up_options
@@ -62,7 +63,8 @@ class SavedModelSession(LoadedExport):
         self._check_process()
         SavedModelSession._first_process = os.getpid()
         try:
-            with openable(os.path.join(directory, "")) as path:
+            contents = versions.Contents.checked(directory)
+            with contents.checking_weights(), openable(os.path.join(directory, "")) as path:
                 # The public function around this class only adds a deprecation warning.
                 loader = loader_impl.SavedModelLoader(path)
                 meta_graph = loader.get_meta_graph_def_from_tags(["serve"])
@@ -73,6 +75,8 @@ class SavedModelSession(LoadedExport):
                 )
                 with self._session.graph.as_default():
                     loader.load(self._session, ["serve"])
+        except versions.DamagedExport as error:
+            raise InputError(str(error)) from error
         except (OSError, RuntimeError, ValueError, tf.errors.OpError) as error:
             raise InputError(
                 f"{directory} does not load: {str(error).strip().splitlines()[0]}\n"

@@ -172,7 +172,7 @@ def test_verify_checks_hashes_and_answers(command, checkpoint, exports, tmp_path
     status, out, _ = command("verify", copy)
     assert status == 1 and "weights.bin has changed" in out and "decoder.onnx is missing" in out
     status, _, err = command("predict", copy)
-    assert status == 2 and "does not load" in err
+    assert status == 2 and "decoder.onnx is missing" in err
 
 
 @pytest.mark.parametrize("name", ["verify", "predict"])

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import t5_export
-from t5_export.runtime import OnnxT5
 from t5_export.runtime.decoding.options import NO_SCORE
 from t5_export.runtime.decoding.tasks import NotANumber
 from t5_export.runtime.service import RowError
@@ -36,16 +35,6 @@ def version(exports):
 @pytest.fixture
 def copy(version, tmp_path):
     return Path(shutil.copytree(version, tmp_path / "1"))
-
-
-def test_weights_that_are_damaged_but_of_the_right_size_are_refused(copy):
-    content = bytearray((copy / "weights.bin").read_bytes())
-    content[len(content) // 2] ^= 1
-    (copy / "weights.bin").write_bytes(content)
-    with pytest.raises(t5_export.InputError, match=r"weights\.bin is damaged"):
-        t5_export.load(copy)
-    with pytest.raises(OSError, match=r"weights\.bin is damaged"):
-        OnnxT5(str(copy))
 
 
 def test_nan_is_never_an_answer(copy):

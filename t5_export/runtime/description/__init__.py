@@ -25,13 +25,16 @@ class Description:
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> "Description":
+        """Raises `versions.DamagedExport` if any of the export's files but its weights has changed."""
         directory = os.fspath(directory)
+        hashes = versions.Contents.checked(directory).hashes
         fields = migration.current(directory, read_json(os.path.join(directory, DESCRIPTION_FILE)))
+        index = {name: Entry.from_json(entry) for name, entry in fields["weights"].items()}
         return cls(
             directory,
             Architecture.from_json(fields["architecture"]),
             Policy.from_json(fields["policy"]),
-            Weights(directory, {name: Entry.from_json(entry) for name, entry in fields["weights"].items()}),
+            Weights(directory, index, hashes),
             fields["is_portable"],
             fields["may_saturate"],
             fields.get("attends_at_once", False) or fields["is_portable"],

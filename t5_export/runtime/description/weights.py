@@ -14,10 +14,8 @@ Tensors have `Architecture.tensors`' names, fused as its specs say, with heads p
 The logit scale is part of `decoder.final_norm`.
 """  # noqa: E501
 
-import concurrent.futures
 import contextlib
 import dataclasses
-import hashlib
 import math
 import mmap
 import os
@@ -27,7 +25,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from .. import versions
-from .files import WEIGHTS_FILE, read_json
+from .files import WEIGHTS_FILE
 
 INT4_BLOCK = 32
 _TYPES = ("float32", "int8", "uint8")
@@ -59,6 +57,7 @@ class Opened(NamedTuple):
 class Weights:
     directory: str
     index: Mapping[str, Entry]
+    hashes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Of the files, as they were loaded.
 
     @property
     def path(self) -> str:
@@ -66,17 +65,12 @@ class Weights:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Opened]:
-        """Compares the file with the manifest's hash while the body loads it, which hides the cost."""
-        content = self._mapped()
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            check = pool.submit(self._check, content)
-            try:
-                yield Opened(content, {name: self._view(content, name) for name in self.index})
-            finally:
-                check.result()
+        with versions.Contents(self.directory, self.hashes).checking_weights():
+            content = self._mapped()
+            yield Opened(content, {name: self._view(content, name) for name in self.index})
 
     def read(self, name: str) -> np.ndarray:
-        """A copy of one tensor, unchecked."""
+        """A copy of one tensor. Only `opened` checks the file."""
         return self._view(self._mapped(), name).copy()
 
     def _mapped(self) -> mmap.mmap:
@@ -93,14 +87,6 @@ class Weights:
         if entry.offset + count * np.dtype(entry.type).itemsize > len(content):
             raise DamagedWeights(f"{self.path} is cut short")
         return np.frombuffer(content, entry.type, count, entry.offset).reshape(entry.shape, order=entry.order)
-
-    def _check(self, content: mmap.mmap) -> None:
-        manifest = os.path.join(self.directory, versions.MANIFEST)
-        if not os.path.exists(manifest):  # An export is verified before it gets one.
-            return
-        recorded = read_json(manifest).get("files", {}).get(WEIGHTS_FILE)
-        if recorded is not None and hashlib.sha256(content).hexdigest() != recorded:
-            raise DamagedWeights(f"{self.path} is damaged: it does not have the hash in the manifest")
 
 
 def role_of(name: str, roles: Mapping[str, str]) -> str | None:

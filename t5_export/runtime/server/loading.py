@@ -9,20 +9,12 @@ from typing import Any
 
 from .. import versions
 from ..backends.seam import BackendError
-from ..description.files import WEIGHTS_FILE, read_json
 from ..interface import warm_up_options
 from ..scheduling.service import OnnxService
 from ..service import Service
 from .errors import CannotServe
 from .settings import PATH_VARIABLE, Settings
 
-_NOT_SERVED = (
-    versions.REQUIREMENTS,
-    versions.DOCKERFILE,
-    versions.DOCKERIGNORE,
-    versions.CUDA_REQUIREMENTS,
-    versions.CUDA_DOCKERFILE,
-)
 _WARMED_SIGNATURES = ("serving_default", "generate")
 
 
@@ -62,23 +54,14 @@ class Loader:
         return _identity(self._manifest(version) or {})
 
     def load(self, version: str, settings: Settings, *, checks_first: bool = False) -> Model:
-        """Leaves the weights' hash to the ONNX runtime, which computes it while it loads them.
-
-        `checks_first` is for a server that is running already, and must not map a file in mid-copy.
-        """
-        manifest = self._manifest(version) or {}
-        hashes = {name: value for name, value in manifest.get("files", {}).items() if name not in _NOT_SERVED}
-        weights = {}
-        if WEIGHTS_FILE in hashes and not checks_first:
-            weights[WEIGHTS_FILE] = hashes.pop(WEIGHTS_FILE)
-        if damaged := versions.damaged_files(version, hashes, self.files):
-            raise _damaged(version, damaged + versions.damaged_files(version, weights, self.files))
+        """`checks_first` is for a server that is running already, and must not map a file in mid-copy."""
         try:
+            manifest = self._manifest(version) or {}
+            if checks_first:
+                versions.Contents.checked(version).check()
             model = self._open(version, manifest, settings)
-        except CannotServe as error:
-            if damaged := versions.damaged_files(version, weights, self.files):
-                raise _damaged(version, damaged) from error
-            raise
+        except versions.DamagedExport as error:
+            raise CannotServe(str(error)) from error
         number = versions.number_of(version)
         model.version, model.identity = 1 if number is None else number, _identity(manifest)
         if manifest.get("family"):  # A stranger's model may refuse our text.
@@ -92,20 +75,15 @@ class Loader:
         return model
 
     def _manifest(self, version: str) -> dict[str, Any] | None:
-        path = os.path.join(version, versions.MANIFEST)
-        try:
-            manifest = read_json(path)
-        except (OSError, ValueError, RecursionError) as error:
-            raise CannotServe(f"cannot read {path}: {error}.\nCopy or export it again.") from error
-        if fault := versions.manifest_fault(manifest):
-            raise CannotServe(f"{path} {fault}")
-        return manifest
+        return versions.read_manifest(version)
 
     def _open(self, version: str, record: dict[str, Any], settings: Settings) -> Model:
         try:
             return Model(
                 OnnxService(version, settings.threads, slots=settings.max_batch_size, **settings.placement)
             )
+        except versions.DamagedExport:
+            raise
         except BackendError as error:
             raise CannotServe(f"{version} does not load: {error}") from error
         except Exception as error:  # ONNX Runtime's errors have no narrower base.
@@ -117,10 +95,6 @@ class Loader:
 
 def _identity(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest["files"]).encode()).hexdigest()[:12] if manifest else ""
-
-
-def _damaged(version: str, findings: list[str]) -> CannotServe:
-    return CannotServe(f"{version} is damaged: {', '.join(findings)}.\nCopy or export it again.")
 
 
 def _warm_up(service: Service) -> None:

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import t5_export
+from t5_export.artifacts import manifest
 from t5_export.runtime.backends.compiled import building
 from tests.builders.huggingface import PROMPTS
 from tests.runtime.compiled.conftest import ints, opened, rows_of
@@ -55,6 +56,7 @@ def test_no_size_in_a_file_is_trusted(copy, part, change, cause):
     fields = json.loads((copy / "runtime.json").read_text())
     (fields.get(part) or fields["weights"][part]).update(change)
     (copy / "runtime.json").write_text(json.dumps(fields))
+    manifest.write(str(copy), {})  # Whoever changes a file can change its hash too.
     with pytest.raises(t5_export.InputError, match=cause):
         t5_export.load(copy, backend="compiled")
 
@@ -144,6 +146,7 @@ def test_an_export_brings_its_library(copy, runtimes, tmp_path):
 
 def test_without_a_library_or_a_compiler_onnxruntime_answers_and_says_so_once(copy, runtimes, tmp_path):
     (copy / "t5_runtime/backends/compiled" / building.library_name()).write_bytes(b"for another machine")
+    manifest.write(str(copy), json.loads((copy / "t5_export.json").read_text()))
     done = run_python(ANSWER, copy, CC="/no/compiler", XDG_CACHE_HOME=str(tmp_path))
     assert done.stdout == f"onnxruntime {runtimes['onnx'].predict(PROMPTS[:2])}\n"
     (line,) = done.stderr.splitlines()
