@@ -28,6 +28,10 @@ RECORDED = {
         "onnx_int4",
         "triton_float32",
     ],
+    "format_3": [
+        *("onnx_float32", "onnx_int8", "onnx_int4", "onnx_portable", "onnx_choices", "onnx_nllb"),
+        *("triton_float32", "saved_model_nllb"),
+    ],
 }
 
 
@@ -73,6 +77,7 @@ def test_every_target_and_precision_answers_as_its_release_did(archives, archive
     found = {
         "greedy": lambda: model.predict(inputs),
         "beam_3": lambda: model.predict(inputs, beam_size=3),
+        "in_french": lambda: model.predict(inputs, target_language="fr"),
         "scores": lambda: model.score(inputs, inputs),
         "embeddings": lambda: model.embed(inputs),
     }

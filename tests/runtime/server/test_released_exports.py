@@ -1,4 +1,4 @@
-"""Exports of format 1, of every kind, speak the newer protocols as far as they can."""
+"""Exports of earlier releases, of every kind, speak the newer protocols as far as they can."""
 
 import json
 
@@ -12,16 +12,16 @@ from tests.artifacts.test_stored_exports import unpacked
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    return unpacked("format_1_every_target", tmp_path_factory)
+    return {name: unpacked(name, tmp_path_factory) for name in ("format_1_every_target", "format_3")}
 
 
 @pytest.fixture
 def serve(released, start):
     """Gives the server, and the inputs and answers that the release recorded."""
 
-    def run(name):
-        recorded, loader = json.loads((released / "expected.json").read_text()), AnyExportLoader()
-        server = start(loader.load(loader.find(str(released / name)), Settings(threads=1)))
+    def run(name, archive="format_1_every_target"):
+        recorded, loader = json.loads((released[archive] / "expected.json").read_text()), AnyExportLoader()
+        server = start(loader.load(loader.find(str(released[archive] / name)), Settings(threads=1)))
         return server, recorded["inputs"], recorded["answers"][name]
 
     return run
@@ -50,3 +50,10 @@ def test_an_encoder_gives_embeddings_and_no_text(serve, name):
     np.testing.assert_allclose([row["embedding"] for row in reply["data"]], answers["embeddings"], atol=2e-3)
     status, reply = server.call("/generate", {"inputs": "a"})
     assert (status, "/v1/embeddings" in reply["error"]) == (422, True)
+
+
+@pytest.mark.parametrize("name", ["onnx_float32", "onnx_choices", "onnx_nllb", "triton_float32"])
+def test_an_export_of_format_3_is_served_with_its_choices_and_languages(serve, name):
+    server, inputs, answers = serve(name, "format_3")
+    _, reply = server.call("/v1/completions", {"prompt": inputs})
+    assert [choice["text"] for choice in reply["choices"]] == answers["greedy"]
