@@ -46,61 +46,69 @@ class WheelForAnyPython(bdist_wheel):
         return "py3", "none", system
 
 
+# What the light install leaves out. t5 asks for the two nightlies, which could otherwise change any night.
+WITH_TENSORFLOW = [
+    "h5py>=3.10",
+    "mesh-tensorflow==0.1.21",
+    "seqio-nightly==0.0.18.dev20250227",
+    "setuptools<81",  # tensorflow_hub imports pkg_resources.
+    "t5==0.9.4",
+    "tensorflow-estimator==2.15.0",
+    "tfds-nightly==4.9.2.dev202308090034",
+]
+
 # TensorFlow 2.15 is the last release that ships the estimator, and it stops at Python 3.11.
-# Everything here is held back to agree with it; the two nightlies are what t5 asks for, and
-# pinning them spares pip minutes of backtracking.
+# Everything here is held back to agree with it.
 WITH_TENSORFLOW_2_15 = [
     "tensorflow>=2.15,<2.16",
     "tensorflow-text>=2.15,<2.16",
     "tf-keras>=2.15,<2.16",
     "tensorflow-metadata<1.16",
-    "seqio-nightly==0.0.18.dev20250227",
-    "tfds-nightly==4.9.2.dev202308090034",
     "jax==0.4.34",
     "sentencepiece==0.2.0",
     "protobuf<5",
     "numpy<2",
-    "onnx>=1.17,<1.19",
+    "onnx<1.19",
 ]
 
-# Bringing the estimator back patches private modules, hence the upper bound.
+# Bringing the estimator back patches private modules, hence TensorFlow's upper bound.
+# It and t5 import the other three and set them no upper bound, and NumPy 2.6 breaks TensorFlow 2.22.
 WITH_CURRENT_TENSORFLOW = [
     "tensorflow>=2.20,<2.23",
     "tensorflow-text>=2.20,<2.23",
     "tf-keras>=2.20,<2.23",
-    "sentencepiece>=0.2",
-    "numpy>=1.26,<2.6",  # TensorFlow 2.22 cannot be imported beside 2.6, and does not say so.
-    "onnx>=1.17",
+    "jax<0.13",
+    "keras<4",
+    "numpy<2.6",
 ]
 
+# CI runs the light install at these lower bounds.
 EVERYWHERE = [
     "absl-py>=1.4",
-    "aiohttp>=3.9",
+    "aiohttp>=3.9,<4",
     "babel>=2.14",
     "cffi>=1.17",
     "filelock>=3.12",
     "fsspec>=2024.12",
     "gin-config==0.5.0",
-    "h5py>=3.10",
     "huggingface-hub>=0.26",
-    "mesh-tensorflow==0.1.21",
     "ml-dtypes>=0.3",
     "msgspec>=0.19",
-    "onnxruntime>=1.24",
+    "numpy>=1.26,<3",
+    "onnx>=1.17,<2",
+    "onnxruntime>=1.24,<2",
     "prometheus-client>=0.17",
     "psutil>=5.9",
     "safetensors>=0.4",
-    "setuptools<81",  # tensorflow_hub imports pkg_resources.
-    "t5==0.9.4",
-    "tensorflow-estimator==2.15.0",
+    "sentencepiece>=0.2",
     "tqdm>=4.66",
 ]
 
-CONSTRAINTS = ["llguidance>=1.9"]
+CONSTRAINTS = ["llguidance>=1.9,<2"]
 TRITON = "triton>=3.5; sys_platform == 'linux'"  # The kernel compiler, and not NVIDIA's server.
 GCS = ["gcsfs>=2024.12"]
 S3 = ["s3fs>=2024.12"]
-TRANSLATE = ["pyromark>=0.10", "sentencex>=1.0.32"]
+TRANSLATE = ["pyromark>=0.10", "sentencex>=1.0.32,<2"]
 DASK = ["dask[distributed]>=2024.1"]
 METRICS = ["rouge-score>=0.1.2", "sacrebleu>=2.3,<3"]
 # From 26 on, pyarrow installs beside TensorFlow 2.15's NumPy 1 but refuses to be imported.
@@ -128,16 +136,17 @@ SETTINGS = dict(  # noqa: C408
     cmdclass={"build_ext": BuildLibrary, "bdist_wheel": WheelForAnyPython},
     install_requires=[
         *EVERYWHERE,
+        *WITH_TENSORFLOW,
         *(f"{pin}; python_version < '3.12'" for pin in WITH_TENSORFLOW_2_15),
         *(f"{pin}; python_version >= '3.12'" for pin in WITH_CURRENT_TENSORFLOW),
     ],
     extras_require={
         # What verification needs to hold an export to the checkpoint's own libraries.
         "torch": [
-            "peft",
+            "peft>=0.17",
             "sentence-transformers>=5",
             "torch>=2.6",  # Earlier releases can run code even in weights-only mode.
-            "transformers>=4.56",
+            "transformers>=4.56,<6",
         ],
         "constraints": CONSTRAINTS,
         "cuda": ["torch>=2.9", TRITON],

@@ -1,7 +1,6 @@
 """The same package without TensorFlow, t5 and Mesh-TF: `pip install ./light`, in place of the full one."""
 
 import os
-import re
 import runpy
 import shutil
 
@@ -12,8 +11,6 @@ from setuptools.command.sdist import sdist
 IN_ARCHIVE = "full"
 ROOT = IN_ARCHIVE if os.path.isdir(IN_ARCHIVE) else os.pardir
 FULL = runpy.run_path(f"{ROOT}/setup.py")
-NEEDED_ONLY_WITH_TENSORFLOW = re.compile(r"(t5|mesh-tensorflow|tensorflow[\w-]*|tf-keras|h5py|setuptools)\b")
-REQUIREMENTS = [*FULL["EVERYWHERE"], *FULL["WITH_CURRENT_TENSORFLOW"]]
 
 
 class WholeArchive(sdist):
@@ -35,7 +32,7 @@ DIFFERENCES = {
     "description": "Turn a Hugging Face checkpoint into a verified ONNX model, without TensorFlow.",
     "packages": [*find_packages(ROOT, include=["t5_export*"]), "t5_export.gin_files"],
     "package_dir": {name: f"{ROOT}/{path}" for name, path in FULL["SETTINGS"]["package_dir"].items()},
-    "install_requires": [pin for pin in REQUIREMENTS if not NEEDED_ONLY_WITH_TENSORFLOW.match(pin)],
+    "install_requires": FULL["EVERYWHERE"],
     "cmdclass": FULL["SETTINGS"]["cmdclass"] | {"sdist": WholeArchive},
 }
 setup(**FULL["SETTINGS"] | DIFFERENCES)

@@ -20,11 +20,12 @@ else
   install=("$bin/pip" install --quiet)
 fi
 if [[ $kind == wheel ]]; then
-  "${install[@]}" build
+  "${install[@]}" auditwheel build
   # From a copy, since building writes beside the source, and through an sdist, as a release is built.
   mkdir "$work/$name/source"
   cp -r "$checkout"/{t5_export,gin,setup.py,pyproject.toml,MANIFEST.in,LICENSE,README.md} "$work/$name/source"
   "$bin/python" -m build --outdir "$work/$name/dist" "$work/$name/source" >/dev/null 2>&1
+  "$checkout/tools/check_wheel_tag.sh" "$bin" "$work/$name"/dist/*.whl
   "${install[@]}" "$work/$name"/dist/*.whl
 else
   "${install[@]}" "git+file://$checkout"

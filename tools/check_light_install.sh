@@ -1,22 +1,51 @@
 #!/usr/bin/env bash
-# Installs light/ into a clean environment, and exports T5-Small to ONNX there without TensorFlow.
+# Installs light/ from its wheel with every requirement at its lower bound, and uses T5-Small there.
 #
-#   tools/check_light_install.sh PYTHON WORK_DIR
+#   tools/check_light_install.sh WORK_DIR
+#
+# It takes .venv's Python, which must be the oldest that is supported: newer ones have no wheels of old releases.
 set -euo pipefail
 unset PYTHONDONTWRITEBYTECODE PYTHONPATH
 checkout=$(cd "$(dirname "$0")/.." && pwd)
-work=$(realpath -m "$2")/light
-uv=$checkout/.venv/bin/uv
+tools=${VENV:-$checkout/.venv}/bin
+work=$(realpath -m "$1")/light
 
-"$uv" venv --quiet --clear --python "$1" "$work"
-rm -rf "$checkout/light/build"
-"$uv" pip install --quiet --python "$work/bin/python" --reinstall-package t5-export-light "$checkout/light"
-# This builds the wheel from the source archive, and so shows that the archive is whole.
-"$checkout/.venv/bin/python" -m build --outdir "$work/dist" "$checkout/light" >/dev/null
+"$tools/uv" venv --quiet --clear --python "$tools/python" "$work"
 cd "$work"
+# The wheel is built from the source archive, which shows that the archive is whole.
+"$tools/uv" build --quiet --out-dir dist "$checkout/light"
+"$checkout/tools/check_wheel_tag.sh" "$tools" dist/*.whl
+"$tools/uv" pip install --quiet --python bin/python --resolution lowest-direct -r "$checkout/light/setup.py" \
+  --extra={constraints,evaluate,parquet,translate,xlsx}
+"$tools/uv" pip install --quiet --python bin/python --no-deps dist/*.whl
 bin/python -c 'import importlib.util as u; assert not any(map(u.find_spec, ["tensorflow", "t5", "mesh_tensorflow"]))'
+
 # The wheel must hold the library, so nothing may be built at the first use.
-export CC=/no/compiler XDG_CACHE_HOME=$work/cache HF_HOME=${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}
-published=$(bin/t5-export --gin_file=export.gin --target=onnx)
-echo 'translate English to German: Thank you.' | bin/t5-export predict "$published" | grep -i 'dank'
+export HF_HOME=${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface} UV_CACHE_DIR=$("$tools/uv" cache dir)
+export CC=/no/compiler XDG_CACHE_HOME=$work/cache
+published=$(bin/t5-export --gin_file=export.gin --target=onnx --quantize=int8)
 bin/python -c 'import sys, t5_export; assert t5_export.load(sys.argv[1]).backend == "compiled"' "$published"
+german=("$published" --target_language=de)
+echo '# Thank **you**.' | bin/t5-export translate "${german[@]}" --format=markdown | grep -i '^# .*dank'
+echo 'Thank you.' | bin/t5-export predict "${german[@]}" --options='regex=Merci|Danke' | grep -x Danke
+printf 'en,de\nGood morning.,Guten Morgen.\n' >in.csv
+for table in out.parquet out.xlsx; do
+  bin/t5-export predict "${german[@]}" --input_file=in.csv --column=en --output_file=$table
+  bin/t5-export evaluate "${german[@]}" --input_file=$table --column=en --reference_column=de \
+    --metric={chrf,rouge1} | grep '100\.0'
+done
+
+port=$(bin/python -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+(cd "$published" && exec "$work/bin/python" -m t5_runtime.serve --host=127.0.0.1 --port="$port") &
+trap "kill $!" EXIT
+ask() { curl -sS --fail --retry 9 --retry-connrefused -H 'Content-Type: application/json' "127.0.0.1:$port/$1" -d "$2"; }
+ask generate '{"inputs": "translate English to German: Thank you."}' | grep -i dank
+ask translate '{"q": "Thank you.", "source": "en", "target": "de"}' | grep -i dank
+
+# Without a compiler the source installs all the same, and ONNX Runtime answers.
+"$tools/uv" pip install --quiet --python bin/python --no-deps --no-cache --reinstall dist/*.tar.gz
+bin/python - "$published" <<'PYTHON'
+import sys, t5_export
+model = t5_export.load(sys.argv[1])
+assert (model.backend, model.predict(["Good morning."], target_language="de")) == ("onnxruntime", ["Guten Morgen."])
+PYTHON

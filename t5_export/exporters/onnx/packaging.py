@@ -9,13 +9,14 @@ from t5_export.artifacts import layout
 from t5_export.runtime.backends.compiled import library
 from t5_export.system import files
 
-_TO_RUN = ("llguidance>=1.9", "numpy>=1.24", "onnxruntime>=1.22", "sentencepiece>=0.2")
+# The bounds are setup.py's, where CI tries them.
+_TO_RUN = ("llguidance>=1.9,<2", "numpy>=1.26,<3", "onnxruntime>=1.24,<2", "sentencepiece>=0.2")
 _ON_A_GPU = ("torch>=2.9", "triton>=3.5")
 _TO_SERVE = (
-    "aiohttp>=3.9",
+    "aiohttp>=3.9,<4",
     "prometheus-client>=0.17",
     "pyromark>=0.10",
-    "sentencex>=1.0.32",
+    "sentencex>=1.0.32,<2",
 )
 
 _DOCKERFILE = """\
