@@ -1,3 +1,7 @@
+import itertools
+import os
+import signal
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,7 +14,23 @@ from tools import fuzz
 
 @pytest.mark.parametrize("name", fuzz.PARSERS)
 def test_mutated_input_is_read_or_refused(name):
-    fuzz.fuzz(name, cases=1000, seed=0)
+    fuzz.fuzz(name, cases=60 if name in ("rules", "documents") else 1000, seed=0)
+
+
+@pytest.mark.parametrize(
+    ("parse", "fault"),
+    [
+        (lambda content: os.kill(os.getpid(), signal.SIGKILL), "ended with status -9"),
+        (lambda content: sum(itertools.count()), "took"),
+        (lambda content: [b"a" * 2**28, signal.pause()], "took"),
+    ],
+    ids=["crash", "time", "memory"],
+)
+def test_the_fuzzer_notices_more_than_exceptions(monkeypatch, parse, fault):
+    monkeypatch.setitem(fuzz.PARSERS, "bad", (parse, [b"sample"]))
+    monkeypatch.setattr(fuzz, "_MOST_SECONDS", 0.5)
+    monkeypatch.setattr(fuzz, "_MOST_BYTES", 2**27)
+    assert f"case 1 of seed 0 {fault}" in fuzz.watch("bad", cases=5, seed=0, seconds=60)
 
 
 SHARED_OPTIONS = [name for name in OPTION_NAMES if name not in ONNX_ONLY]

@@ -1,27 +1,41 @@
-"""Throws mutated input at the parsers written here. Anything but a result or a clear refusal is a bug.
+"""Throws mutated input at what reads a stranger's text. Anything but a result or a clear refusal is a bug.
 
-python tools/fuzz.py --cases=100000 --seed=1
+So is a crash, or a case that takes too much time or memory, child processes included.
+
+python tools/fuzz.py --parsers rules documents --seconds=600 --seed=1
 """
 
 import argparse
 import contextlib
+import functools
 import io
+import itertools
 import json
+import multiprocessing
 import random
+import string
 import sys
-from collections.abc import Callable, Sequence
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
+import psutil
+import sentencepiece
 
 from t5_export.bulk import tables
 from t5_export.bulk.input_file import InputFile
 from t5_export.errors import InputError
 from t5_export.models import decoding
 from t5_export.runtime.decoding.options import OptionError, Policy
+from t5_export.runtime.decoding.rules import RuleBook
 from t5_export.runtime.interface import Signature, TensorSpec
 from t5_export.runtime.server import json_body, stop_sequences
 from t5_export.runtime.server.errors import BadRequest
 from t5_export.runtime.server.generation import Prompt
 from t5_export.runtime.server.protocols import openai_requests, tf_serving, tgi
+from t5_export.runtime.text.vocabulary import Vocabulary
 from t5_export.sources.formats import gin_syntax
 from t5_export.sources.mesh import bindings as mesh_bindings
 from t5_export.sources.mesh import operative_config
@@ -29,6 +43,9 @@ from t5_export.sources.notes import Notes
 from t5_export.system import text_lines
 from t5_export.system.tally import Tally
 
+# Of one case: the processor's seconds, and the memory that the processes hold alone.
+_MOST_SECONDS, _MOST_BYTES = 5, 600 * 2**20
+_LONGEST_GROWN = 60_000
 _CONFIG = b"""import t5.data.sentencepiece_vocabulary
 include 'other.gin'
 d_ff = 3072
@@ -182,6 +199,48 @@ def _read_options(content: bytes) -> None:
         assert 1 <= Policy().options(content.decode(errors="replace")).beam_size <= Policy.beam_size_limit
 
 
+@functools.cache
+def _rule_books() -> list[RuleBook]:
+    """One vocabulary of bytes, and one of pieces that lacks most characters."""
+    chooser, model = random.Random(0), io.BytesIO()
+    letters = string.ascii_letters + string.digits + '[]",.:-ä      '
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=("".join(chooser.choices(letters, k=80)) for _ in range(200)),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=1000,
+        num_threads=1,
+        pad_id=0,
+        eos_id=1,
+        unk_id=2,
+        bos_id=-1,
+        minloglevel=2,
+    )
+    vocabularies = Vocabulary("mesh", None, 259), Vocabulary("mesh", model.getvalue(), 1000)
+    return [RuleBook(vocabulary, vocabulary.size) for vocabulary in vocabularies]
+
+
+def _follow_rule(content: bytes) -> None:
+    """A schema or a regex, and after each tab a banned word. Any allowed token may be the next."""
+    chooser = random.Random(zlib.crc32(content))
+    rule, *banned = content.decode(errors="replace").split("\t")
+    option = "json_schema" if rule.startswith("{") else "regex"
+    with contextlib.suppress(OptionError):
+        options = Policy().options({option: rule, "banned_words": banned})
+        if not (rule or options.banned_words):
+            return
+        start = chooser.choice(_rule_books()).rules(options)
+        rules, ids = start.copy(), []
+        while len(ids) < 60 and ids[-1:] != [1]:
+            allowed = np.flatnonzero(np.unpackbits(rules.mask().view(np.uint8), bitorder="little"))
+            ids.append(int(chooser.choice(allowed)))
+            assert rules.take(ids[-1])
+        written = b"".join(rules.spelling.tokens[token] for token in ids)
+        assert not any(word.encode() in written for word in options.banned_words)
+        if ids[-1] == 1 and option == "json_schema":
+            json.loads(written, strict=False)
+
+
 PARSERS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
     "config": (_read_config, [_CONFIG]),
     "table": (
@@ -233,7 +292,22 @@ PARSERS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
         _read_options,
         [b"beam_size=4, n_best=2,early_stopping=never", b"temperature=.7,top_p=9e-1,seed=3"],
     ),
+    "rules": (
+        _follow_rule,
+        [
+            rb"(yes|no|x{3}a?b*)+[0-9]{1,3}\.",
+            rb"(?i)x{20}(\w|[^a-c\d]?){2,9}(.*a.{5})",
+            b"[a-z ]{1,30}(a|ab)*\tab\tba\taab",
+            b"\taa\ta b\tabab",
+            b'{"type": "array", "items": {"anyOf": [{"type": "integer", "multipleOf": 7}, {"enum": ["a"]}]}}',
+            b'{"type": "string", "pattern": "^a?(b|c)+$", "minLength": 2, "maxLength": 9}',
+            b'{"allOf": [{"type": "number", "minimum": 0.5}, {"oneOf": [{"maximum": 9}, {"type": "null"}]}]}',
+            b'{"$defs": {"a": {"items": {"$ref": "#/$defs/a"}, "minItems": 0}}, "$ref": "#/$defs/a"}',
+            b'{"properties": {"a": {"format": "date"}}, "patternProperties": {"^b": {}}, "required": ["a"]}',
+        ],
+    ),
 }
+_GROWN = ("rules", "documents")  # Their cost depends on an input's shape, and not only on its size.
 
 
 def _with_another_value(value: Any, chooser: random.Random) -> Any:
@@ -257,16 +331,79 @@ def _mutated(content: bytes, chooser: random.Random) -> bytes:
     return content
 
 
-def fuzz(name: str, cases: int, seed: int) -> None:
-    parse, samples = PARSERS[name]
+def _grown(content: bytes, chooser: random.Random) -> bytes:
+    """Repeats one or two parts, as in (((a))), or nests a JSON object in itself."""
+    times = chooser.choice((3, 30, 300, 3000, 30_000))
+    if content.startswith(b'{"') and chooser.random() < 0.5:
+        head, tail = chooser.choice(
+            [
+                (b'{"items": ', b"}"),
+                (b'{"anyOf": [%s, ' % content, b"]}"),
+                (b'{"allOf": [%s, ' % content, b"]}"),
+            ]
+        )
+        times = min(times, chooser.randrange(1, 60))
+        return head * times + content + tail * times
+    for end in sorted(chooser.choices(range(1, len(content) + 2), k=chooser.choice((1, 1, 2))), reverse=True):
+        part = content[max(end - chooser.choice((1, 1, 2, 3, 5, 8, 20, 60)), 0) : end]
+        content = content[:end] + part * min(times, _LONGEST_GROWN // 2 // max(len(part), 1)) + content[end:]
+    return content
+
+
+def _inputs(name: str, seed: int) -> Iterator[bytes]:
     chooser = random.Random(seed)
-    for _ in range(cases):
-        content = _mutated(chooser.choice(samples), chooser)
+    while True:
+        content = chooser.choice(PARSERS[name][1])
+        if name in _GROWN and chooser.random() < 0.3:
+            yield _grown(_mutated(content, chooser) if chooser.random() < 0.5 else content, chooser)
+        else:
+            yield _mutated(content, chooser)
+
+
+def fuzz(name: str, cases: int, seed: int, begun: Any = None) -> None:
+    """`begun` counts the cases for another process."""
+    for content in itertools.islice(_inputs(name, seed), cases):
+        if begun is not None:
+            begun.value += 1
         try:
-            parse(content)
-        except Exception as error:
+            PARSERS[name][0](content)
+        except BaseException as error:  # A panic in Rust is no Exception.
             error.add_note(f"{name} input: {content!r:.2000}")
             raise
+
+
+def watch(name: str, cases: int, seed: int, seconds: float) -> str | None:
+    """Fuzzes in a child process, and returns what went wrong."""
+    context = multiprocessing.get_context("fork")
+    begun = context.RawValue("q", 0)
+    child = context.Process(target=fuzz, args=(name, cases, seed, begun))
+    child.start()
+    deadline, root = time.monotonic() + seconds, psutil.Process(child.pid)
+    used: dict[psutil.Process, float] = {}
+    case, spent, slowest, largest, fault = 0, 0.0, 0.0, 0, None
+    while not fault and time.monotonic() < deadline:
+        child.join(0.2)
+        if child.exitcode is not None:
+            fault = f"ended with status {child.exitcode}" if child.exitcode else None
+            break
+        size = 0
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in (root, *root.children(recursive=True)):
+                total = sum(process.cpu_times()[:2])
+                spent, used[process] = spent + total - used.get(process, 0), total
+                size += process.memory_full_info().uss
+        if case != begun.value:
+            case, spent = begun.value, 0.0
+        slowest, largest = max(slowest, spent), max(largest, size)
+        if spent > _MOST_SECONDS or size > _MOST_BYTES:
+            fault = f"took {spent:.1f} s and {size >> 20} MB"
+    child.kill()
+    child.join()
+    print(f"{name}: {begun.value} cases, at most {slowest:.1f} s and {largest >> 20} MB", file=sys.stderr)
+    if not fault:
+        return None
+    content = next(itertools.islice(_inputs(name, seed), begun.value - 1, None))
+    return f"{name}: case {begun.value} of seed {seed} {fault}: {content!r}"
 
 
 if __name__ == "__main__":
@@ -274,9 +411,9 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--parsers", nargs="+", choices=PARSERS, default=list(PARSERS))
-    parser.add_argument("--cases", type=int, default=20_000)
+    parser.add_argument("--cases", type=int, default=sys.maxsize, help="The most for each parser.")
+    parser.add_argument("--seconds", type=float, default=20, help="The most for each parser.")
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
-    for chosen in given.parsers:
-        fuzz(chosen, given.cases, given.seed)
-        print(f"{chosen}: {given.cases} cases, no failure", file=sys.stderr)
+    faults = [watch(chosen, given.cases, given.seed, given.seconds) for chosen in given.parsers]
+    sys.exit("\n".join(filter(None, faults)) or 0)

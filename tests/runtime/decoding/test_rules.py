@@ -1,14 +1,22 @@
 """Under a rule, every finished output of a random model keeps it, as Python's `re` and `jsonschema` judge."""
 
+import concurrent.futures
 import functools
 import json
 import re
+import threading
+import time
 
 import jsonschema
+import numpy as np
+import psutil
 import pytest
 
 import t5_export
+from t5_export.runtime.decoding.options import Options
+from t5_export.runtime.decoding.rules import RuleBook, grammars, worker
 from t5_export.runtime.interface import to_rows, without_padding
+from t5_export.runtime.text.vocabulary import Vocabulary
 from tests.builders import families
 from tests.builders.huggingface import PROMPTS
 from tests.fixtures.workers import no_workers
@@ -19,8 +27,9 @@ REGEXES = [
     r"\w{2,6}( [a-z]{1,4}){1,2}\.",
     r"^ ?[^\W\d]{3} \S$",
     "(?i)the?",
-    "a{,2}",
+    "a{0,2}",
 ]
+LATE = "x{40}" + "a?" * 4000  # It compiles at once, and its mask after the last x takes very long.
 SHORT = {"type": "string", "maxLength": 4}
 SCHEMA = {
     "type": "object",
@@ -133,6 +142,12 @@ def nested(depth):
     return functools.reduce(lambda inner, _: {"type": "array", "items": inner}, range(depth), {})
 
 
+def chained(length):
+    """It overflows llguidance's stack."""
+    links = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(length)}
+    return {"$defs": links | {f"d{length}": {}}, "$ref": "#/$defs/d0"}
+
+
 @pytest.mark.parametrize(
     ("rule", "cause"),
     [
@@ -151,9 +166,112 @@ def nested(depth):
             "uniqueItems",
         ),
         ({"json_schema": "{"}, "not a schema"),
+        ({"regex": "a\\"}, "half an escape"),
+        ({"regex": "[" * 16000}, "unclosed character class"),
+        ({"regex": "a?" * 30000}, "regex takes more than 2 s or 256 MB to compile"),
+        ({"json_schema": chained(1200)}, "json_schema takes more .* or is nested too deeply"),
     ],
     ids=lambda value: str(value)[:30],
 )
 def test_a_rule_that_cannot_be_kept_is_refused_before_any_work(models, rule, cause):
     with pytest.raises(ValueError, match=cause):
         models("t5").service.submit("serving_default", {"inputs": ["a"]}, options=rule)
+
+
+@pytest.fixture
+def book():
+    """Of Mesh-TF's bytes, whose ids are 3 more than their values."""
+    return RuleBook(Vocabulary("mesh", None, 259), 259)
+
+
+def next_characters(rules):
+    ids = np.flatnonzero(np.unpackbits(rules.mask().view(np.uint8), bitorder="little"))
+    return "".join(chr(token - 3) if token > 2 else "$" for token in ids.tolist())
+
+
+def after(rules, text):
+    rules = rules.copy()
+    assert all(rules.take(byte + 3) for byte in text.encode())
+    return rules
+
+
+def rule_processes(book, count):
+    """Waits until there are that many."""
+    for _ in range(2000):
+        if len(found := psutil.Process(book._grammars._processes._worker.pid).children()) == count:
+            return found
+        time.sleep(0.01)
+    raise AssertionError(f"{len(found)} processes, not {count}")
+
+
+def test_the_syntax_is_rusts(book):
+    assert next_characters(after(book.rules(Options(regex="x{1, 2}")), "x")) == "$x"
+    assert next_characters(book.rules(Options(regex="[a-e&&[^bd]]"))) == "ace"
+
+
+def test_a_compilation_ends_when_it_is_stopped(book):
+    stop = threading.Event()
+    with pytest.raises(ValueError, match="unclosed"):
+        book.rules(Options(regex="("))
+    rule_processes(book, 0)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        compiling = pool.submit(book.rules, Options(regex="a?" * 30000), stop)
+        rule_processes(book, 1)[0].suspend()  # So its own limits cannot be what ends it.
+        stop.set()
+        assert isinstance(compiling.exception(30), concurrent.futures.CancelledError)
+    rule_processes(book, 0)
+    with pytest.raises(concurrent.futures.CancelledError):
+        book.rules(Options(banned_words=("a",)), stop)
+
+
+def test_a_compilation_is_held_to_its_time(book, monkeypatch):
+    rule = Options(regex="|".join(f"{n * n}x{n}" for n in range(3000)))
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="to compile"):
+        patch.setattr(worker, "COMPILE_SECONDS", 0.001)
+        book.rules(rule)
+    assert next_characters(book.rules(rule)) == "0123456789"
+
+
+def test_a_rule_that_turns_costly_late_costs_only_its_own_outputs(book):
+    other, costly = book.rules(Options(regex="ab")), book.rules(Options(regex=LATE))
+    with pytest.raises(ValueError, match="to follow"):
+        next_characters(after(costly, "x" * 40))
+    assert next_characters(after(other, "a")) == "b"
+
+
+def test_a_crash_costs_only_the_outputs_that_were_under_way(book):
+    rules = book.rules(Options(regex="abc"))
+    rule_processes(book, 1)[0].kill()
+    with pytest.raises(ValueError, match="to follow"):
+        next_characters(after(rules, "a"))
+    book._grammars._processes._worker.kill()
+    book._grammars._processes._worker.wait()
+    assert next_characters(after(book.rules(Options(regex="abc")), "a")) == "b"
+
+
+def test_more_rules_than_processes_take_turns(book, monkeypatch):
+    monkeypatch.setattr(grammars, "_MOST_PROCESSES", 3)
+    rules = [book.rules(Options(regex=f"ab{n}")) for n in range(8)]
+    assert [next_characters(after(own, "ab")) for own in rules] == list("01234567")
+    rule_processes(book, 3)
+
+
+def test_a_process_ends_with_the_last_use_of_its_rule(book, monkeypatch):
+    monkeypatch.setattr(grammars, "_REMEMBERED", 1)
+    rules = [book.rules(Options(regex=f"a{n}")) for n in range(4)]
+    rule_processes(book, 4)
+    rules.clear()
+    rule_processes(book, 1)
+
+
+def test_more_outputs_than_matchers_each_keep_their_place(book):
+    start = book.rules(Options(regex="|".join(f"{n:02}-{n:02}" for n in range(100))))
+    outputs = [after(start, f"{n:02}") for n in range(100)]
+    assert [next_characters(after(own, f"-{n // 10}")) for n, own in enumerate(outputs)] == [
+        str(n % 10) for n in range(100)
+    ]
+
+
+def test_a_long_banned_word_that_overlaps_itself_is_kept_out(book):
+    rules = after(book.rules(Options(banned_words=("a" * 5000 + "b",))), "a" * 4999)
+    assert "b" in next_characters(rules) and "b" not in next_characters(after(rules, "aaa"))

@@ -1,18 +1,16 @@
 """Rules for the text of an output: `banned_words`, `regex` and `json_schema`."""
 
 import functools
+import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...text.vocabulary import Vocabulary
 from ..options import OptionError, Options
+from .grammars import Grammars, Matcher
 from .spelling import Spelling
-from .words import BannedWords, Node
-
-if TYPE_CHECKING:
-    from .grammars import Grammars, Matcher
+from .words import BannedWords
 
 _REMEMBERED = 4
 _JOINED_BY_CLEAN_UP = frozenset(".?!,'")
@@ -21,9 +19,9 @@ _JOINED_BY_CLEAN_UP = frozenset(".?!,'")
 class Rules:
     """Where one output stands under its rules."""
 
-    def __init__(self, spelling: Spelling, words: BannedWords | None, matcher: "Matcher | None") -> None:
+    def __init__(self, spelling: Spelling, words: BannedWords | None, matcher: Matcher | None) -> None:
         self.spelling, self._words, self._matcher = spelling, words, matcher
-        self._begun: tuple[Node, ...] = ()  # The banned words that the output ends in a part of.
+        self._written = b""  # Kept only under banned words.
 
     @property
     def spells_plainly(self) -> bool:
@@ -41,32 +39,29 @@ class Rules:
 
     def allows(self, ids: Sequence[int]) -> bool:
         """Whether an output that got here may end after those ids."""
-        if self._matcher is None:
-            return True
-        matcher = self._matcher.copy()
-        return all(map(matcher.take, ids)) and matcher.may_end()
+        return self._matcher is None or self._matcher.allows(ids)
 
     def mask(self) -> np.ndarray:
         """The ids that may come next, as a line of the seam's masks. Raises OptionError if none may."""
         if self._matcher is None:
             assert self._words
-            return self._words.mask(self._begun)
+            return self._words.mask(self._written)
         mask = self._matcher.mask()
-        if self._words and not (mask := mask & self._words.mask(self._begun)).any():
+        if self._words and not (mask := mask & self._words.mask(self._written)).any():
             raise OptionError("the output can only go on with one of banned_words: loosen one of the rules")
         return mask
 
     def take(self, token: int) -> bool:
         """False if the token breaks a rule."""
         if self._words:
-            if (begun := self._words.after(self._begun, self.spelling.tokens[token])) is None:
+            if not int(self._words.mask(self._written)[token // 32]) >> token % 32 & 1:
                 return False
-            self._begun = begun
+            self._written += self.spelling.tokens[token]
         return self._matcher is None or self._matcher.take(token)
 
     def copy(self) -> "Rules":
         copy = Rules(self.spelling, self._words, self._matcher and self._matcher.copy())
-        copy._begun = self._begun
+        copy._written = self._written
         return copy
 
 
@@ -75,22 +70,26 @@ class RuleBook:
 
     def __init__(self, vocabulary: Vocabulary, size: int) -> None:
         self._spelling = Spelling(vocabulary, size)
-        self._words = functools.lru_cache(_REMEMBERED)(functools.partial(BannedWords, self._spelling))
+        self._lock = threading.Lock()
+        self._words: dict[tuple[str, ...], BannedWords] = {}  # The oldest first.
 
     @functools.cached_property
-    def _grammars(self) -> "Grammars":
-        try:
-            from .grammars import Grammars
-        except ImportError as error:
-            raise OptionError(
-                "regex and json_schema need llguidance: pip install llguidance, or the `constraints` extra"
-            ) from error
+    def _grammars(self) -> Grammars:
         return Grammars(self._spelling)
 
-    def rules(self, options: Options) -> Rules:
-        """At the start of an output. Only its copies may move on."""
-        matcher = None
+    def rules(self, options: Options, stop: threading.Event | None = None) -> Rules:
+        """At the start of an output. Only its copies may move on.
+
+        It blocks while a new rule is compiled, and raises CancelledError soon after `stop` is set.
+        """
+        matcher = words = None
         if options.regex or options.json_schema:
-            matcher = self._grammars.matcher(options.regex, options.json_schema, options.banned_words)
-        words = self._words(options.banned_words) if options.banned_words else None
+            matcher = self._grammars.matcher((options.regex, options.json_schema, options.banned_words), stop)
+        if banned := options.banned_words:
+            words = self._words.get(banned) or BannedWords(self._spelling, banned, stop)
+            with self._lock:
+                self._words.pop(banned, None)
+                self._words[banned] = words
+                if len(self._words) > _REMEMBERED:
+                    del self._words[next(iter(self._words))]
         return Rules(self._spelling, words, matcher)

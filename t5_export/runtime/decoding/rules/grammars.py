@@ -1,239 +1,295 @@
-"""Regular expressions and JSON schemas, which llguidance turns into the tokens that may come next."""
+"""Regular expressions and JSON schemas. Each is followed by a process of its own, which `worker` runs.
 
-import functools
-import json
-import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+A process is asked about a whole output at a time. So it holds nothing that cannot be made again, and any
+number of rules can share a limited number of processes.
+"""
 
-import llguidance
+import concurrent.futures
+import contextlib
+import importlib.util
+import os
+import pickle
+import selectors
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from ..controls import mask_for
 from ..options import OptionError
+from . import worker
 from .spelling import Spelling
 
-_REMEMBERED = 16
-# Any tokenization of a text will do, so the model keeps its own.
-_HEADER = '%llguidance {"no_forcing": true}\n'
-# Free white space would let a model write nothing else. A schema cannot ask for its keywords to be ignored.
-_JSON_SETTINGS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-# Where Rust's regular expressions differ from Python's.
-_ESCAPES = {
-    r"\w": r"[\p{L}\p{N}_]",
-    r"\W": r"[^\p{L}\p{N}_]",
-    r"\s": r"[\s\x1c-\x1f]",
-    r"\S": r"[^\s\x1c-\x1f]",
-    r"\Z": "$",
-    r"\<": "<",
-    r"\>": ">",
-}
-_PARTS = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\{,(?=\d*\})", re.DOTALL)
-_SPELLED_OUT = re.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|[afnrtv])")
-_BYTES = [bytes([byte]) for byte in range(256)]
-# Trying these first ends a JSON value soonest.
-_CLOSERS_FIRST = sorted(range(256), key=lambda byte: (byte not in b'"]},:', byte))
-_MOST_FORESEEN = 1000  # Characters of banned words.
-_MOST_PROBES, _MOST_NAMED = 2000, 12
+_REMEMBERED, _REMEMBERED_BYTES = 16, 128 * 2**20  # Of the latest rules, whether or not they are in use.
+_MOST_PROCESSES, _MOST_BYTES = 256, 2**30  # Of all rules together.
+_MOST_COMPILING = 4
+_REMEMBERED_MASKS = 16  # Of each rule. A choice among a few answers then never asks its process.
+_STOP_SECONDS = 0.02  # How often a wait looks at `stop`.
+_STUCK_SECONDS = 60  # By the clock, should a process ever hang without working.
+_TOO_COSTLY = (
+    "{option} takes more than {seconds:g} s or {size} MB {task}, or is nested too deeply: simplify it"
+)
+
+Rule = tuple[str, str, tuple[str, ...]]  # A regex or a schema, and banned words.
+
+
+def check(stop: threading.Event | None) -> None:
+    if stop is not None and stop.is_set():
+        raise concurrent.futures.CancelledError
 
 
 class Matcher:
     """One output's place in a grammar."""
 
-    def __init__(self, grammars: "Grammars", inner: Any, may_open: bool = True) -> None:
-        self._grammars, self._inner, self._may_open = grammars, inner, may_open
+    def __init__(self, grammar: "_Grammar", ids: bytes = b"", may_open: bool = True) -> None:
+        self._grammar, self._ids, self._may_open = grammar, ids, may_open
+        self._mask: np.ndarray | None = None
 
     def mask(self) -> np.ndarray:
-        grammars, words = self._grammars, self._grammars.spelling.mask_words
-        bits = np.frombuffer(self._inner.compute_bitmask(), np.uint32)
-        if self._inner.get_error().startswith("NoExtension"):
-            raise OptionError(_needs(""))
-        if self._inner.is_error():
-            raise OptionError(f"the rule is too complex to follow: {_cause(self._inner.get_error())}")
-        mask = bits[:words] & grammars.with_text
-        if self._inner.is_accepting():
-            mask |= grammars.stops
-        if not mask.any():
-            raise OptionError(_needs(_completed(self._inner.deep_copy(), b"", 32 * words)))
-        return mask | grammars.opening if self._may_open else mask
+        if self._mask is None:
+            self._mask = self._grammar.mask(self._ids)
+        return self._mask | self._grammar.processes.opening if self._may_open else self._mask
 
     def take(self, token: int) -> bool:
-        spelling, self._may_open = self._grammars.spelling, False
-        if token in spelling.special.stops:
-            return self.may_end()
-        return not spelling.tokens[token] or bool(self._inner.consume_token(token))
+        spelling, self._may_open = self._grammar.processes.spelling, False
+        if not spelling.tokens[token] and token not in spelling.special.stops:
+            return True
+        try:
+            is_allowed = bool(int(self.mask()[token // 32]) >> token % 32 & 1)
+        except OptionError:
+            return False
+        if spelling.tokens[token]:
+            self._ids, self._mask = self._ids + struct.pack("I", token), None
+        return is_allowed
 
-    def may_end(self) -> bool:
-        return bool(self._inner.is_accepting())
+    def allows(self, ids: Sequence[int]) -> bool:
+        """Whether the output may end after those ids."""
+        processes = self._grammar.processes
+        written = [token for token in ids if processes.spelling.tokens[token]]
+        try:
+            mask = self._grammar.mask(self._ids + struct.pack(f"{len(written)}I", *written))
+        except OptionError:
+            return False
+        return bool((mask & processes.stops).any())
 
     def copy(self) -> "Matcher":
-        return Matcher(self._grammars, self._inner.deep_copy(), self._may_open)
+        copy = Matcher(self._grammar, self._ids, self._may_open)
+        copy._mask = self._mask
+        return copy
 
 
 class Grammars:
+    """One model's. Safe to use from several threads."""
+
+    def __init__(self, spelling: Spelling) -> None:
+        if not importlib.util.find_spec("llguidance"):
+            raise OptionError(
+                "regex and json_schema need llguidance: pip install llguidance, or the `constraints` extra"
+            )
+        if not hasattr(os, "fork"):
+            raise OptionError("regex and json_schema need Linux or macOS: on Windows, use WSL")
+        self._processes = _Processes(spelling)
+        self._compiling = threading.Semaphore(_MOST_COMPILING)
+        self._lock = threading.Lock()
+        self._latest: dict[Rule, _Grammar] = {}  # The oldest first.
+
+    def matcher(self, rule: Rule, stop: threading.Event | None) -> Matcher:
+        """At the start of an output."""
+        with self._lock:
+            grammar = self._latest.get(rule)
+        if not (grammar and grammar.process.is_running):
+            while not self._compiling.acquire(timeout=_STOP_SECONDS):
+                check(stop)
+            try:
+                grammar = _Grammar(self._processes, rule, stop)
+            finally:
+                self._compiling.release()
+        with self._lock:  # A rule's process ends once neither this nor an output refers to it.
+            latest = self._latest
+            latest.pop(rule, None)
+            latest[rule] = grammar
+            while (
+                len(latest) > _REMEMBERED or sum(x.process.size for x in latest.values()) > _REMEMBERED_BYTES
+            ):
+                del latest[next(iter(latest))]
+        return Matcher(grammar)
+
+
+class _Grammar:
+    """A compiled rule, which all outputs under it share."""
+
+    def __init__(self, processes: "_Processes", rule: Rule, stop: threading.Event | None) -> None:
+        self.processes, self._rule = processes, rule
+        self._lock = threading.Lock()
+        self._failure = ""
+        self._masks: dict[bytes, np.ndarray] = {}
+        try:
+            self._first = self._start(worker.COMPILE_SECONDS, stop)
+        except (ConnectionError, TimeoutError):
+            raise OptionError(self._too_costly(worker.COMPILE_SECONDS, "to compile")) from None
+
+    def mask(self, ids: bytes) -> np.ndarray:
+        """What may follow those ids, each of four bytes. Raises OptionError if nothing may."""
+        if not ids:
+            return self._first
+        with self._lock:
+            if (mask := self._masks.pop(ids, None)) is None:
+                mask = self._ask(ids)
+            self._masks[ids] = mask
+            if len(self._masks) > _REMEMBERED_MASKS:
+                del self._masks[next(iter(self._masks))]
+        return mask
+
+    def _ask(self, ids: bytes) -> np.ndarray:
+        tries = 0
+        while not self._failure:
+            try:
+                # Other rows wait for this mask, so to compile again may take no longer than a mask.
+                if not self.process.is_running:
+                    self._start(worker.MASK_SECONDS, None)
+                return self._exchange(ids)
+            except (ConnectionError, TimeoutError):
+                # One that was ended to make room gets one more try.
+                if not self.process.was_evicted or (tries := tries + 1) > 1:
+                    self._failure = self._too_costly(worker.MASK_SECONDS, "to follow")
+        raise OptionError(self._failure)
+
+    def _start(self, seconds: float, stop: threading.Event | None) -> np.ndarray:
+        self.process = self.processes.start(stop)
+        return self._exchange((*self._rule, seconds), stop)
+
+    def _exchange(self, request: object, stop: threading.Event | None = None) -> np.ndarray:
+        size = self.process.size
+        kind, content = self.process.ask(request, stop)
+        if self.process.size > size:
+            self.processes.make_room()
+        if kind == worker.REFUSED:
+            raise OptionError(content.decode())
+        mask = np.frombuffer(content, np.uint32)
+        return mask | self.processes.stops if kind == worker.MAY_END else mask
+
+    def _too_costly(self, seconds: float, task: str) -> str:
+        option = "regex" if self._rule[0] else "json_schema"
+        return _TOO_COSTLY.format(option=option, seconds=seconds, size=worker.MOST_BYTES >> 20, task=task)
+
+
+class _Process:
+    """One rule's process, which ends when its socket is closed."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection, self._answers = connection, connection.makefile("rb")
+        connection.settimeout(None)  # Python's own would cost each mask two more system calls.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _STUCK_SECONDS, 0))
+        weakref.finalize(self, _close, self._answers.close, connection.close)
+        self.is_running, self.was_evicted = True, False
+        self.size, self.last_used = 0, time.monotonic()
+        (self._pid,) = struct.unpack("<I", self._read(4))
+
+    def ask(self, request: object, stop: threading.Event | None) -> tuple[int, bytes]:
+        """Raises OSError if the process has ended, or hangs."""
+        self.last_used = time.monotonic()
+        try:
+            self._connection.sendall(pickle.dumps(request))
+            if stop is not None:
+                _wait(self._connection, stop)
+            kind, self.size, length = worker.ANSWER.unpack(self._read(worker.ANSWER.size))
+            return kind, self._read(length)
+        except BaseException as error:
+            if not isinstance(error, ConnectionError):  # Stopped or interrupted, while it still works.
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self._pid, signal.SIGKILL)
+            self.is_running, self.size = False, 0
+            raise
+
+    def evict(self) -> None:
+        self.was_evicted, self.is_running, self.size = True, False, 0
+        with contextlib.suppress(OSError):  # It may have just ended.
+            self._connection.shutdown(socket.SHUT_RDWR)
+
+    def _read(self, length: int) -> bytes:
+        if (content := self._answers.read(length)) is None:
+            raise TimeoutError
+        if len(content) < length:
+            raise ConnectionResetError
+        return content
+
+
+class _Processes:
+    """Has the worker fork them, and keeps their number and their memory within limits."""
+
     def __init__(self, spelling: Spelling) -> None:
         self.spelling, words = spelling, spelling.mask_words
-        has_text = np.array(list(map(bool, spelling.tokens)))
-        has_text[spelling.special.unknown] = False
-        self.with_text, self.stops = spelling.mask(has_text), mask_for(spelling.special.stops, words)
+        self.stops = mask_for(spelling.special.stops, words)
         # Such as BART's <s>, which has no text and which the model expects to write first.
         self.opening = mask_for([token for token in spelling.opening if not spelling.tokens[token]], words)
-        self._tokenizer = _tokenizer(spelling.tokens + [b""] * (32 * words - len(spelling.tokens)))
-        self._bytes_only = _tokenizer([])
-        self.matcher = functools.lru_cache(_REMEMBERED)(self._matcher)
+        self._lock, self._starting = threading.Lock(), threading.Lock()
+        self._all: weakref.WeakSet[_Process] = weakref.WeakSet()
+        self._worker: subprocess.Popen[bytes] | None = None
 
-    def _matcher(self, regex: str, schema: str, banned: tuple[str, ...]) -> Matcher:
-        """At the start of an output. It is shared, so only its copies may move on."""
-        grammar = self._of_regex(regex, banned) if regex else self._of_schema(schema)
-        matcher = Matcher(self, _compiled(self._tokenizer, grammar, "regex" if regex else "json_schema"))
-        matcher.mask()
-        return matcher
-
-    def _grammar(self, body: str) -> str:
-        space = '" " ' * self.spelling.opens_with_space
-        return f"{_HEADER}start: {space}{body}\n"
-
-    def _of_regex(self, regex: str, banned: tuple[str, ...]) -> str:
-        pattern, alphabet = _as_lark(regex), self.spelling.alphabet
-        # Else the model could start on a branch that only a banned word finishes.
-        if 0 < sum(map(len, banned)) <= _MOST_FORESEEN:
-            pattern += f" & ~{_holding(*banned)}"
-        grammar = self._grammar(f"TEXT\nTEXT: {pattern}")
-        bare = _compiled(self._bytes_only, f"{_HEADER}start: TEXT\nTEXT: {pattern}\n", "regex")
-        if alphabet is None:
-            return grammar
-        spelled = (escape.encode().decode("unicode_escape") for escape in _SPELLED_OUT.findall(regex))
-        lacking = [c for c in dict.fromkeys([*regex, *spelled]) if c not in alphabet]
-        # A brace is mostly a count, and a backslash an escape.
-        lacking = [c for c in lacking[:_MOST_NAMED] if not self._is_empty(f"{pattern} & {_holding(c)}")]
-        # Branches that could never be finished are cut off, so that the model does not take them.
-        writable = f"{pattern} & /{_class(alphabet)}*/"
-        if not self._is_empty(writable):
-            return self._grammar(f"TEXT\nTEXT: {writable}") if lacking else grammar
-        needed = [c for c in lacking if self._is_empty(f"{pattern} & ~{_holding(c)}")]
-        raise OptionError(_needs(needed or lacking or _in_the_way(bare, alphabet)))
-
-    def _is_empty(self, terminal: str) -> bool:
-        """False where that is too hard to tell."""
-        grammar = f"{_HEADER}start: TEXT\nTEXT: {terminal}\n"
-        inner = llguidance.LLMatcher(self._bytes_only, grammar, log_level=0, limits=_LIMITS)
-        if inner.is_error() or inner.is_accepting():
-            return False
-        return not any(inner.validate_tokens([byte]) for byte in range(256)) and not inner.is_error()
-
-    def _of_schema(self, text: str) -> str:
+    def start(self, stop: threading.Event | None) -> _Process:
+        check(stop)
+        ours, theirs = socket.socketpair()
         try:
-            schema = json.loads(text)
-            if not isinstance(schema, dict) and schema is not True:
-                raise ValueError("it must be an object")
-            written = json.dumps({**(schema if schema is not True else {}), "x-guidance": _JSON_SETTINGS})
-        except (ValueError, RecursionError) as error:
-            cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-            raise OptionError(f"json_schema is not a schema: {cause}") from None
-        body = f"value\nvalue: %json {written}"
-        if self.spelling.alphabet is not None:
-            inner = _compiled(self._bytes_only, f"{_HEADER}start: {body}\n", "json_schema")
-            if lacking := _in_the_way(inner, self.spelling.alphabet):
-                raise OptionError(_needs(lacking))
-        return self._grammar(body)
+            with theirs, self._starting:
+                if self._worker is None or self._worker.poll() is not None:
+                    self._start_worker()
+                socket.send_fds(self._connection, [b"."], [theirs.fileno()])
+            process = _Process(ours)
+        except ConnectionError:
+            ours.close()
+            raise RuntimeError(f"{sys.executable} could not start a process for a rule: see stderr") from None
+        with self._lock:
+            self._all.add(process)
+        self.make_room()
+        return process
+
+    def make_room(self) -> None:
+        with self._lock:
+            running = sorted((x for x in self._all if x.is_running), key=lambda x: x.last_used)
+            for process in running[:-_MOST_PROCESSES]:
+                process.evict()
+            while sum(process.size for process in running) > _MOST_BYTES:
+                max(running, key=lambda process: process.size).evict()
+
+    def _start_worker(self) -> None:
+        spelling = self.spelling
+        tokens = spelling.tokens + [b""] * (32 * spelling.mask_words - len(spelling.tokens))
+        tokens[spelling.special.unknown] = b""
+        self._worker = None
+        self._connection, theirs = socket.socketpair()
+        with theirs:  # In a session of its own, it is not reached by a terminal's Ctrl-C.
+            started = subprocess.Popen(
+                [sys.executable, "-P", "-S", worker.__file__],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        weakref.finalize(self, _close, self._connection.close, started.kill, started.wait)
+        vocabulary = tokens, spelling.alphabet, spelling.opens_with_space
+        self._connection.sendall(pickle.dumps((list(map(str, sys.path)), *vocabulary)))
+        if not self._connection.recv(1):
+            raise ConnectionResetError
+        self._worker = started
 
 
-class _Tokens:
-    """What llguidance asks of a tokenizer. Every byte gets an id after the model's, and so does the end."""
-
-    bos_token_id = None
-
-    def __init__(self, tokens: list[bytes]) -> None:
-        self._first_byte, self.eos_token_id = len(tokens), len(tokens) + 256
-        # One that begins with 0xFF is special to llguidance, and never matches text.
-        self.tokens = [token or b"\xff<none>" for token in tokens] + _BYTES + [b"\xff<end>"]
-
-    def __call__(self, text: bytes) -> list[int]:
-        return [self._first_byte + byte for byte in text]
+def _wait(connection: socket.socket, stop: threading.Event) -> None:
+    """Until there is something to read."""
+    deadline = time.monotonic() + _STUCK_SECONDS
+    with selectors.PollSelector() as selector:
+        selector.register(connection, selectors.EVENT_READ)
+        while not selector.select(_STOP_SECONDS):
+            check(stop)
+            if time.monotonic() > deadline:
+                raise TimeoutError
 
 
-def _tokenizer(tokens: list[bytes]) -> Any:
-    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokens(tokens)), slices=None if tokens else [])
-
-
-def _compiled(tokenizer: Any, grammar: str, option: str) -> Any:
-    inner = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
-    if inner.is_error():
-        raise OptionError(f"{option} cannot be used: {_cause(inner.get_error())}")
-    return inner
-
-
-def _as_lark(regex: str) -> str:
-    def in_class(found: re.Match[str]) -> str:
-        return _ESCAPES.get(found[0], found[0]) if len(found[0]) == 2 else "\\" + found[0]
-
-    def part(found: re.Match[str]) -> str:
-        if found[0].startswith("["):  # Rust nests classes, and has operators for them.
-            return "[" + re.sub(r"(?s)\\.|[\[&~]|(?<=-)-", in_class, found[0][1:])
-        return "{0," if found[0] == "{," else _ESCAPES.get(found[0], found[0])
-
-    return f"/{llguidance.regex_to_lark(_PARTS.sub(part, regex), '')}/"
-
-
-def _class(characters: Iterable[str]) -> str:
-    return "[" + "".join(f"\\x{{{ord(character):x}}}" for character in sorted(characters)) + "]"
-
-
-def _holding(*texts: str) -> str:
-    return f"/(?s).*({'|'.join(''.join(map(_class, text)) for text in texts)}).*/"
-
-
-def _in_the_way(start: Any, alphabet: frozenset[str]) -> str:
-    """Looks for one text that the grammar and the alphabet both allow. Failing that, says what stopped it."""
-    begun = {c.encode()[:end] for c in alphabet for end in range(1, len(c.encode()) + 1)}
-    inner, in_the_way = start, ""
-    # For each byte taken: the part of a character before it, and the bytes that are still to be tried there.
-    path: list[tuple[bytes, list[int]]] = []
-    part = b""
-    for _ in range(_MOST_PROBES):
-        if inner.is_accepting() or inner.is_error():
-            return ""
-        allowed = set(_set_bits(np.frombuffer(inner.compute_bitmask(), np.uint32)[:8]))
-        ways = [byte for byte in _CLOSERS_FIRST if byte in allowed and part + _BYTES[byte] in begun]
-        if not ways and allowed:
-            in_the_way = in_the_way or _completed(inner.deep_copy(), part)
-        while not ways:
-            if not path:
-                return in_the_way
-            part, ways = path.pop()
-            inner.rollback(1)
-        path.append((part, ways[1:]))
-        inner.consume_token(ways[0])
-        part += _BYTES[ways[0]]
-        part = b"" if part.decode(errors="ignore") else part
-    return in_the_way
-
-
-def _completed(inner: Any, part: bytes, first_byte: int = 0) -> str:
-    """A character that may come next, and starts with `part`."""
-    while not part.decode(errors="ignore") and len(part) < 4:
-        bits = np.frombuffer(inner.compute_bitmask(), np.uint32)[first_byte // 32 :][:8]
-        if not (allowed := _set_bits(bits)):
-            break
-        part += _BYTES[allowed[0]]
-        inner.consume_token(first_byte + allowed[0])
-    return part.decode(errors="ignore")
-
-
-def _set_bits(words: np.ndarray) -> list[int]:
-    return np.unpackbits(words.view(np.uint8), bitorder="little").nonzero()[0].tolist()
-
-
-def _needs(characters: Sequence[str]) -> str:
-    if not characters:
-        return "no text can keep the rule: correct it"
-    listed = " and ".join(map(repr, characters))
-    return f"the rule needs {listed}, which this model's vocabulary lacks: change the rule, or the model"
-
-
-def _cause(error: str) -> str:
-    """llguidance goes on to quote the whole grammar."""
-    lines = [line for line in error.splitlines() if line.strip()]
-    said = next((line for line in lines if line.startswith("error:")), lines[0] if lines else "")
-    return re.sub(r"^(error: |at \d+\(\d+\): )+", "", said)[:200]
+def _close(*steps: Callable[[], object]) -> None:
+    for step in steps:
+        step()
