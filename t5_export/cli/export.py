@@ -45,6 +45,15 @@ SOURCE_FLAGS = (
     ),
     Flag("module_import", list, None, "A module that registers your tasks or gin configurables. Repeatable."),
     Flag("verify_inputs", str, None, "A file of your own inputs, one a line, to verify on."),
+    Flag(
+        "oracle",
+        str,
+        None,
+        "What the answers are compared with. The default, auto, takes the checkpoint's own library "
+        "wherever it is installed, and stops if that fails. numpy is a weaker check, which cannot see a "
+        "misread checkpoint.",
+        ("auto", "numpy"),
+    ),
 )
 FLAGS = (
     *GIN_FLAGS,

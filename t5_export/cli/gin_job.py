@@ -155,4 +155,6 @@ def _evaluate(bindings: list[Binding]) -> Job:
         raise InputError("gin references refer to each other without end.\nBreak the cycle.") from None
     finally:
         gin.clear_config()
-    return Job(chosen, configured, gin_config="".join(f"{binding}\n" for binding in bindings))
+    # This text is published, and that binding may hold the user's own inputs.
+    published = [binding for binding in bindings if binding.argument != "verify_inputs"]
+    return Job(chosen, configured, gin_config="".join(f"{binding}\n" for binding in published))

@@ -67,7 +67,7 @@ def repair(path: str, export_dir: str, probes: Probes | None = None) -> Repair:
         account = {
             "original": downloads.origin(original),
             "changes": changes,
-            "comparison": dataclasses.asdict(report),
+            "comparison": report.to_json(),
         }
         manifest.write(staged, {**(record or {"target": "saved_model"}), "repair": account})
         return Repair(destination.publish(staged), tuple(changes), report)

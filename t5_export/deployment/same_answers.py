@@ -51,22 +51,25 @@ def compare(
     expected = _answers(original, graph.tags, requests, ignore_pins=True)
     batch = [_whole_batch(graph.signatures, texts)] if graph.hides_fixed_batch else []
     found = _answers(repaired, ("serve",), [*requests, *batch], ignore_pins=False)
-    checks, untried = [], []
+    checks, untried = [], {}
     for name in graph.signatures:
         pairs = [(expected[i], found[i]) for i, request in enumerate(requests) if request.signature == name]
         if answered := [(before, after) for before, after in pairs if not isinstance(before, str)]:
             differences = list(filter(None, (_difference(before, after) for before, after in answered)))
-            detail = differences[0] if differences else f"the same outputs for {len(answered)} requests"
-            checks.append(Check(name, not differences, detail))
+            detail = f"the same outputs for {len(answered) - len(differences)} requests"
+            if differences:
+                detail += f" of {len(answered)}"
+            checks.append(Check(name, not differences, detail, *differences[:1]))
         else:
-            untried.append(f"{name} ({pairs[0][0] if pairs else 'no inputs could be made up'})")
+            untried[name] = pairs[0][0] if pairs else "no inputs could be made up"
     if batch:
         checks.append(_batch_check(batch[0], found[-1]))
     advice = "Pass --verify_request=FILE, with the JSON of a predict request that it answers."
+    refusals = "; ".join(f"{name} ({why})" for name, why in untried.items())  # These may quote a request.
     if len(untried) == len(graph.signatures):
-        raise CheckFailed(f"the original answers none of the trial inputs: {'; '.join(untried)}.\n{advice}")
-    caveat = f"Not compared, as the original refuses the trial inputs: {'; '.join(untried)}. {advice}"
-    return Report("the original SavedModel", tuple(checks), caveat if untried else "")
+        raise CheckFailed(f"the original answers none of the trial inputs: {refusals}.\n{advice}")
+    caveat = f"Not compared, as the original refuses the trial inputs: {', '.join(untried)}. {advice}"
+    return Report("the original SavedModel", tuple(checks), caveat if untried else "", refusals)
 
 
 def _probes(signatures: Mapping[str, Signature], texts: Sequence[str]) -> Iterator[Request]:

@@ -53,7 +53,7 @@ class Source:
     step: int | None = None
     weights: str | None = None  # The file or adapter applied over it.
     notes: tuple[str, ...] = ()  # Whatever was assumed, substituted or overruled.
-    vocabulary: str | None = None  # The file or directory that a Hugging Face tokenizer was read from.
+    vocabulary: str | None = None  # The Hugging Face tokenizer that the user named, as a local path.
     t5x: T5xRecipe | None = None
 
 

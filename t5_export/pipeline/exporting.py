@@ -27,6 +27,8 @@ from t5_export.verification.verifier import Verifier
 
 # A library that fails to write reports it in its own way, so the disk itself is asked.
 _FULL_DISK_BYTES = 2**20
+# A version that was checked without one of these is not reused once it is installed.
+_ORACLE_PACKAGES = ("torch", "transformers", "peft", "sentence-transformers", "flax", "orbax-checkpoint")
 
 
 @packages.explaining_a_light_install()
@@ -40,7 +42,7 @@ def run(job: Job, live_model: Any = None) -> ExportResult:
         )
     if exporters.target_of(settings.target, settings.exporter, job.configured_exporters) == "saved_model":
         packages.require_tensorflow()  # Now, and not after a download.
-    with contextlib.closing(verification.start_ahead(job.source_request)) as head_start:
+    with contextlib.closing(verification.start_ahead(job.source_request, settings.oracle)) as head_start:
         return _export(job, live_model, head_start)
 
 
@@ -52,14 +54,15 @@ def _export(job: Job, live_model: Any, head_start: isolation.Worker) -> ExportRe
         progress.say(f"  chose {_checkpoint_of(model.source)}")
     placement.check(settings.export_dir, model.source)
     exporter, plan = _plan(job, model)
-    checks = VerificationSettings(inputs, settings.quality_gate if plan.is_quantized else None)
+    gate = settings.quality_gate if plan.is_quantized else None
+    checks = VerificationSettings(inputs, gate, oracle=settings.oracle)
     destination = exporter.destination(settings.export_dir)
     fingerprint = _fingerprint(model, exporter, checks)
     if settings.reuse and (version := _reusable(destination, fingerprint)):
         return ExportResult.of(version, destination.reported_path(version), reused=True)
     with destination.staging() as staged, _naming_a_full_disk(staged, settings.export_dir):
         with contextlib.closing(verification.verifier_for(model, checks, head_start)) as verifier:
-            record, hashes = _first_verified(plan, staged, verifier)
+            record, hashes, report = _first_verified(plan, staged, verifier)
         if _fingerprint(model, exporter, checks) != fingerprint:
             raise InputError(
                 f"the files of {model.source.location} changed during the export.\n"
@@ -71,6 +74,7 @@ def _export(job: Job, live_model: Any, head_start: isolation.Worker) -> ExportRe
                 **_provenance(model, exporter),
                 **record,
                 "notes": [*map(downloads.origin, model.source.notes), *record["notes"]],
+                "verification": report.to_json(),
                 "quality_gate": checks.gate and dataclasses.asdict(checks.gate),
                 "gin_config": job.gin_config,
                 "fingerprint": fingerprint,
@@ -78,7 +82,8 @@ def _export(job: Job, live_model: Any, head_start: isolation.Worker) -> ExportRe
             hashes,
         )
         version = destination.publish(staged)
-    return ExportResult.of(version, destination.reported_path(version))
+    # The stored report has no quotations.
+    return dataclasses.replace(ExportResult.of(version, destination.reported_path(version)), report=report)
 
 
 def _checkpoint_of(source: Source) -> str:
@@ -106,8 +111,10 @@ def _plan(job: Job, model: Model) -> tuple[Exporter, Plan]:
     return exporter, dataclasses.replace(plan, notes=notes)
 
 
-def _first_verified(plan: Plan, staged: str, verifier: Verifier) -> tuple[dict[str, Any], dict[str, str]]:
-    """Leaves in `staged` the first artifact that passes. Returns its part of the manifest, and its hashes."""
+def _first_verified(
+    plan: Plan, staged: str, verifier: Verifier
+) -> tuple[dict[str, Any], dict[str, str], Report]:
+    """Leaves in `staged` the first artifact that passes. Returns its record, hashes and report."""
     notes = list(plan.notes)
     refusals: list[Report] = []
     for writer in plan.writers:
@@ -128,13 +135,14 @@ def _first_verified(plan: Plan, staged: str, verifier: Verifier) -> tuple[dict[s
             report = verifier.verify(staged, engine)
         if report.passed:
             if refusals and writer.engine != plan.writers[0].engine:
-                notes.append(f"The {plan.writers[0].engine} graph was set aside: {refusals[0].failures}.")
-            return record | {
-                "engine": writer.engine,
-                "notes": notes + record["notes"],
-                "verification": dataclasses.asdict(report),
-            }, hashes.result()
-        progress.say(f"  refused: {report.failures}")
+                causes = "; ".join(f"{check.name}: {check.detail}" for check in refusals[0].failures)
+                notes.append(f"The {plan.writers[0].engine} graph was set aside: {causes}.")
+            return (
+                record | {"engine": writer.engine, "notes": notes + record["notes"]},
+                hashes.result(),
+                report,
+            )
+        progress.say(f"  refused: {'; '.join(check.finding for check in report.failures)}")
         refusals.append(report)
         shutil.rmtree(staged)
         os.mkdir(staged)
@@ -196,7 +204,8 @@ def _fingerprint(model: Model, exporter: Exporter, checks: VerificationSettings)
             f"{error.filename} disappeared during the export: training may have deleted an old checkpoint.\n"
             "Export a newer step, or a copy."
         ) from error
-    everything = [_provenance(model, exporter), stamps, repr(checks), manifest.package_versions()]
+    software = [manifest.package_versions(), *map(packages.version, _ORACLE_PACKAGES)]
+    everything = [_provenance(model, exporter), stamps, repr(checks), software]
     return hashlib.sha256(json.dumps(everything).encode()).hexdigest()
 
 

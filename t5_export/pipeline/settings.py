@@ -12,7 +12,7 @@ from t5_export.models.decoding import Decoding
 from t5_export.runtime.decoding.options import ALIASES
 from t5_export.sources.formats.gin_syntax import Binding
 from t5_export.sources.request import SourceRequest
-from t5_export.verification.settings import QualityGate
+from t5_export.verification.settings import ORACLES, QualityGate
 
 DECODING_NAMES = frozenset(field.name for field in dataclasses.fields(Decoding))
 FIELD_OF_FLAG = {"choice": "choices"}  # A repeatable flag names one of the field's items.
@@ -41,6 +41,7 @@ class ExportSettings:
     quality_gate: QualityGate = QualityGate()
     portable: bool | None = None
     ignore_setting: Sequence[str] = ()
+    oracle: str = "auto"
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -55,6 +56,8 @@ class ExportSettings:
             if not isinstance(getattr(self, name), kind):
                 raise InputError(f"{name} must be an instance.\nIn gin, end its reference with (): @Name().")
         check_types(self)
+        if self.oracle not in ORACLES:
+            raise InputError(f"there is no oracle {self.oracle!r:.80}.\nChoose from {', '.join(ORACLES)}.")
 
 
 def _plain(name: str, value: Any) -> Any:

@@ -17,8 +17,10 @@ from t5_export.verification.settings import VerificationSettings
 from t5_export.verification.verifier import Verifier
 
 
-def start_ahead(request: SourceRequest) -> isolation.Worker:
+def start_ahead(request: SourceRequest, oracle: str) -> isolation.Worker:
     """A worker that imports the likely oracle's library, which takes longer than reading the source."""
+    if oracle == "numpy":
+        return isolation.start()
     if huggingface_reader.recognizes(request):
         return isolation.start("t5_export.verification.oracles.transformers_asking")
     if t5x_reader.recognizes(request):

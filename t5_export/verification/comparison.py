@@ -13,6 +13,7 @@ from t5_export.verification.oracles.question import Answer
 from t5_export.verification.report import Check
 
 TOLERANCE = 1e-3
+NOTHING = "there was nothing to compare"
 
 
 def token_ids(answers: list[Answer], forced: list[Outputs]) -> Check:
@@ -41,10 +42,8 @@ def of_greedy(answers: list[Answer], generated: list[Outputs], model: TextModel)
         for answer, row in zip(answers, generated, strict=True)
         if min(answer.greedy_margins) > TOLERANCE
     ]
-    return [
-        tally("greedy text", texts, [answer.greedy_text for answer in answers], follows),
-        within("greedy scores, per token", gaps),
-    ]
+    of_texts = tally("greedy text", texts, [answer.greedy_text for answer in answers], follows)
+    return [of_texts, within("greedy scores, per token", gaps)] if gaps else [of_texts]
 
 
 def of_greedy_default(answers: list[Answer], served: list[str], model: TextModel, asked_length: int) -> Check:
@@ -120,14 +119,16 @@ def _parts_at_a_tie(text: str, answer: Answer, tokenizer: Tokenizer) -> bool:
 
 
 def gap(expected: Any, found: Any) -> float:
-    if np.shape(expected) != np.shape(found):
+    if np.shape(expected) != np.shape(found) or not np.size(expected):
         return np.inf
     # Float32 rounds more coarsely on large values, such as the log-probability of a hopeless token.
     return float(np.max(np.abs(np.subtract(expected, found)) / np.maximum(1, np.abs(expected) / 20)))
 
 
 def within(name: str, gaps: list[float]) -> Check:
-    worst = float(np.max(gaps, initial=0))
+    if not gaps:
+        return Check(name, False, NOTHING)
+    worst = float(np.max(gaps))
     return Check(name, worst <= TOLERANCE, f"largest difference {worst:.1e}, of {TOLERANCE:.0e} allowed")
 
 
@@ -137,7 +138,9 @@ def equal(name: str, found: Sequence[Any], expected: Sequence[Any]) -> Check:
 
 def tally(name: str, found: Sequence[Any], expected: Sequence[Any], agree: list[bool]) -> Check:
     detail = f"{sum(agree)} of {len(agree)} agree"
-    if not all(agree):
-        first = agree.index(False)
-        detail += f"; input {first + 1} gives {found[first]!r:.120}, not {expected[first]!r:.120}"
-    return Check(name, all(agree), detail)
+    if all(agree):
+        return Check(name, bool(agree), detail)
+    first = agree.index(False)
+    return Check(
+        name, False, detail, f"input {first + 1} gives {found[first]!r:.120}, not {expected[first]!r:.120}"
+    )

@@ -194,9 +194,9 @@ def has_text_rules(options: Options) -> bool:
 def _most(name: str, texts: Sequence[str], are_sound: list[bool], share: float, claim: str) -> Check:
     detail = f"{sum(are_sound)} of {len(are_sound)} {claim}, of {share:.0%} required"
     if sum(are_sound) >= share * len(are_sound):
-        return Check(name, True, detail)
+        return Check(name, bool(are_sound), detail)
     first = are_sound.index(False)
-    return Check(name, False, f"{detail}; input {first + 1} gives {texts[first]!r:.120}")
+    return Check(name, False, detail, f"input {first + 1} gives {texts[first]!r:.120}")
 
 
 def _with_lone_rows(check: Check, are_wrong: bool) -> Check:

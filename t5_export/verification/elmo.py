@@ -15,7 +15,7 @@ from t5_export.runtime.instance_key import with_key, without_key
 from t5_export.runtime.interface import Arrays, LoadedExport
 from t5_export.system import files, isolation
 from t5_export.verification.artifact import Broken
-from t5_export.verification.report import Check, Report
+from t5_export.verification.report import Check, Report, of_failed_loading
 from t5_export.verification.settings import VerificationSettings
 from t5_export.verification.verifier import Verifier
 
@@ -46,8 +46,8 @@ class ElmoVerifier(Verifier):
             try:
                 checks = worker.receive()
             except Broken as error:
-                checks = (Check("loading", False, str(error).splitlines()[0]),)
-        return Report(_ORACLE, checks, _CAVEAT)
+                checks = (of_failed_loading(error),)
+        return Report(_ORACLE, checks, _CAVEAT, is_independent=False)
 
 
 def _compare(model: ElmoModel, directory: str, sentences: tuple[str, ...]) -> tuple[Check, ...]:
@@ -61,12 +61,13 @@ def _compare(model: ElmoModel, directory: str, sentences: tuple[str, ...]) -> tu
             words = [text.split()[: model.max_input_length] for text in texts]
             expected = _expected(model, oracle, mix, words)
             for label, (signature, inputs, count) in _requests(texts, words).items():
+                found = gaps.setdefault(label, [])
                 for name, values in _run(artifact, signature, inputs).items():
                     wanted = expected[name][:count]
                     wanted = (
                         wanted[:, : max(map(len, words[:count]), default=0)] if wanted.ndim == 3 else wanted
                     )
-                    gaps.setdefault(label, []).append((*_gap(values, wanted), name))
+                    found.append((*_gap(values, wanted), name))
     except (InputError, ValueError, TypeError) as error:
         raise Broken(str(error)) from error
     return tuple(_check(label, found) for label, found in gaps.items())
@@ -113,6 +114,8 @@ def _gap(values: np.ndarray, wanted: np.ndarray) -> tuple[float, float]:
 
 
 def _check(label: str, gaps: list[tuple[float, float, str]]) -> Check:
+    if not gaps:
+        return Check(label, False, "it has no output")
     failed = [found for found in gaps if found[0] > found[1]]
     gap, allowed, name = max(failed or gaps)
     detail = f"{name} is off by {gap:.1e}, and {allowed:.1e} is allowed" if gap else "no difference"

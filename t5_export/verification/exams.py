@@ -74,7 +74,7 @@ class NativeExam(Exam):
     def __init__(self, model: TextModel, settings: VerificationSettings) -> None:
         self._has_decoder = require_seq2seq(model).architecture.decoder_layers > 0
         super().__init__(model, settings, in_other_languages=self._has_decoder)
-        self.oracle = oracle_choice.best(require_seq2seq(model))
+        self.oracle = oracle_choice.choose(require_seq2seq(model), settings.oracle)
         policy, defaults = self._policy, self._policy.defaults
         # With choices, generate chooses too. Mesh-TF has no bias, so it would write other text.
         self._writes = self._has_decoder and not policy.choices and not (model.mesh and policy.sequence_bias)

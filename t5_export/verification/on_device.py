@@ -11,7 +11,7 @@ from t5_export.verification.asking import Asking
 from t5_export.verification.consistency import OwnChoices
 from t5_export.verification.exams import GREEDY_LENGTH, plain_greedy
 from t5_export.verification.oracles.question import Answer
-from t5_export.verification.report import Check, Report
+from t5_export.verification.report import Check, Report, of_failed_loading
 from t5_export.verification.settings import VerificationSettings
 
 
@@ -26,10 +26,10 @@ def against_cpu(directory: str, settings: VerificationSettings) -> Report:
         artifact.load(place)  # A missing GPU is no finding about the export.
         checks = _checks(place, settings)
     except Broken as error:
-        checks = [Check("loading", False, str(error).splitlines()[0])]
+        checks = [of_failed_loading(error)]
     finally:
         artifact.unload()
-    return Report(f"its answers on the CPU, {describe(settings)}", tuple(checks))
+    return Report(f"its answers on the CPU, {describe(settings)}", tuple(checks), is_independent=False)
 
 
 def describe(settings: VerificationSettings) -> str:

@@ -1,40 +1,69 @@
-"""Which oracle a text model gets: its own library, if that is installed and fits in memory."""
+"""Which oracle a text model gets: its own library if that is installed, unless the user declines it."""
 
 import dataclasses
 from collections.abc import Callable
 
+from t5_export.errors import ExportError, InputError
 from t5_export.models.text import Seq2SeqModel, TextModel
 from t5_export.system import resources
 from t5_export.system.files import format_size
 from t5_export.verification.oracles import mesh_oracle, numpy_oracle, t5x_oracle, transformers_oracle
-from t5_export.verification.oracles.question import Answers
+from t5_export.verification.oracles.question import Answers, Question
+
+_WEAKER_CHECK = "pass --oracle=numpy for a weaker check that cannot see a misread checkpoint"
 
 
 @dataclasses.dataclass(frozen=True)
 class Oracle:
     answer: Callable[..., Answers]
     memory: int  # The most bytes that it takes.
+    library: str = ""  # The source's own, where the NumPy pass could take its place.
     excuse: str = ""  # Why it is not the source's own library.
+
+    def consult(self, model: TextModel, question: Question) -> Answers:
+        """Runs in a worker."""
+        try:
+            answers = self.answer(model, question)
+        except ExportError:
+            raise
+        except Exception as error:  # Each library refuses a checkpoint in many ways of its own.
+            if not self.library:
+                raise
+            raise self.failure(f"{type(error).__name__}: {' '.join(str(error).split()):.400}") from error
+        return dataclasses.replace(answers, caveat=f"{answers.caveat} {self.excuse}".strip())
+
+    def failure(self, cause: str) -> InputError:
+        return InputError(
+            f"{self.library} failed on this checkpoint, so the export cannot be checked ({cause}).\n"
+            f"Mend that, or {_WEAKER_CHECK}."
+        )
 
 
 def mesh(model: TextModel) -> Oracle:
     return Oracle(mesh_oracle.answer, mesh_oracle.memory_needed(model))
 
 
-def best(model: Seq2SeqModel) -> Oracle:
+def choose(model: Seq2SeqModel, wanted: str) -> Oracle:
     # transformers holds a file's weights beside their float32 copies, and the NumPy pass takes less.
     memory = 8 * model.parameter_count + 2**30
+    if wanted == "numpy":
+        return Oracle(numpy_oracle.answer, memory, excuse="It was chosen with --oracle=numpy.")
     if model.mesh:
-        needed = mesh_oracle.memory_needed(model)
-        if needed <= resources.available_memory():
-            return mesh(model)
-        excuse = f"Mesh-TF was left out, because it would need {format_size(needed)} of memory."
+        oracle = dataclasses.replace(mesh(model), library="Mesh-TF")
     elif transformers_oracle.is_usable(model):
-        return Oracle(transformers_oracle.answer, memory)
+        oracle = Oracle(transformers_oracle.answer, memory, "transformers")
     elif t5x_oracle.is_usable(model):
-        return Oracle(t5x_oracle.answer, memory)
-    elif model.source.t5x:
-        excuse = "With the `torch` extra, flax, orbax-checkpoint and enough memory, they would be the oracle."
+        oracle = Oracle(t5x_oracle.answer, memory, "Flax, Orbax or transformers")
     else:
-        excuse = "With the `torch` extra and enough memory, transformers would be the oracle."
-    return Oracle(numpy_oracle.answer, memory, excuse)
+        also = ", flax and orbax-checkpoint" if model.source.t5x else " (and peft, for an adapter)"
+        excuse = f"With the `torch` extra{also}, transformers would be the oracle."
+        return Oracle(numpy_oracle.answer, memory, excuse=excuse)
+    if not model.mesh and (outdated := transformers_oracle.outdated()):
+        raise InputError(f"verification needs {outdated}.\nUpgrade it, or {_WEAKER_CHECK}.")
+    if oracle.memory > (free := resources.available_memory()):
+        raise InputError(
+            f"checking the export against {'Mesh-TF' if model.mesh else 'transformers'} needs "
+            f"{format_size(oracle.memory)} of memory, and {format_size(free)} is available.\n"
+            f"Close other programs, use a larger machine, or {_WEAKER_CHECK}."
+        )
+    return oracle

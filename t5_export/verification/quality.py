@@ -3,6 +3,7 @@
 import numpy as np
 
 from t5_export.verification.artifact import Outputs
+from t5_export.verification.comparison import NOTHING
 from t5_export.verification.oracles.question import Answer
 from t5_export.verification.report import Check
 from t5_export.verification.settings import QualityGate
@@ -11,6 +12,8 @@ from t5_export.verification.settings import QualityGate
 def embeddings(answers: list[Answer], embedded: list[Outputs], gate: QualityGate) -> Check:
     expected = np.array([answer.embedding for answer in answers])
     found = np.array([row["embeddings"] for row in embedded])
+    if not answers:
+        return Check("embeddings", False, NOTHING)
     if expected.shape != found.shape:
         return Check("embeddings", False, f"their shape is {found.shape}, not {expected.shape}")
     error = float(np.mean(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)))
@@ -32,7 +35,7 @@ def of_decoder(
             if own["target_ids"][step] == answer.greedy_ids[step]:
                 gaps.append(own["token_log_probs"][step] - answer.greedy_log_probs[step])
     identical = [text == answer.greedy_text for answer, text in zip(answers, greedy, strict=False)]
-    divergence = float(np.mean(np.abs(gaps)))
+    divergence = float(np.mean(np.abs(gaps))) if gaps else np.nan
     return [
         _at_least("top-token agreement", agreements, gate.min_top_token_agreement, "tokens"),
         _at_most("divergence", divergence, gate.max_divergence, "mean gap in log-probability"),
@@ -52,8 +55,11 @@ def _comparable_steps(answer: Answer, retold_ids: list[int]) -> list[int]:
 
 
 def _at_least(name: str, hits: list[bool], floor: float, unit: str) -> Check:
+    if not hits:
+        return Check(name, False, NOTHING)
     share = float(np.mean(hits))
-    return Check(name, share >= floor, f"{share:.1%} of {len(hits)} {unit}, of {floor:.0%} required")
+    detail = f"{share:.1%} of {len(hits)} {unit}" + (f", of {floor:.0%} required" if floor else "")
+    return Check(name, share >= floor, detail, is_figure=not floor)
 
 
 def _at_most(name: str, value: float, ceiling: float, meaning: str) -> Check:

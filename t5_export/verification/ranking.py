@@ -55,7 +55,8 @@ def _of_rank(artifact: Artifact, texts: Sequence[str], lists: list[Sequence[str]
         if len(row["scores"]) != len(choices) or not _is_distribution_of(row, _softmax(row["scores"])):
             return Check("rank", False, f"input {number} has probabilities that are not its scores' softmax")
         if not _names_the_likeliest(row, choices):
-            return Check("rank", False, f"input {number} gives {row['outputs']!r:.120}, not the likeliest")
+            detail = f"input {number} is not given its likeliest choice"
+            return Check("rank", False, detail, f"it is given {row['outputs']!r:.120}")
     scores = [score for row in ranked for score in row["scores"]]
     gaps = [
         comparison.gap(row["scores"], score) / len(row["target_ids"])

@@ -7,13 +7,14 @@ from typing import Any
 
 from t5_export.artifacts import layout
 from t5_export.artifacts.manifest import Engine
+from t5_export.errors import ExportError, InputError
 from t5_export.models.text import TextModel
 from t5_export.system import isolation, resources
 from t5_export.verification import artifact, on_device
 from t5_export.verification.artifact import Broken, Call, Place
 from t5_export.verification.exams import EstimatorExam, Exam, NativeExam
 from t5_export.verification.oracles.question import Answers
-from t5_export.verification.report import Check, Report
+from t5_export.verification.report import Check, Report, of_failed_loading
 from t5_export.verification.settings import VerificationSettings
 from t5_export.verification.verifier import Verifier
 
@@ -28,15 +29,19 @@ class _Consultation:
     def __init__(self, exam: Exam, worker: isolation.Worker) -> None:
         self.exam, self._worker = exam, worker
         self._answers: Answers | None = None
-        worker.send(exam.oracle.answer, exam.model, exam.question)
+        worker.send(exam.oracle.consult, exam.model, exam.question)
 
     def answers(self) -> Answers:
         """Waits for them, and then gives the oracle's memory back."""
         if self._answers is None:
             with contextlib.closing(self._worker):
-                found = self._worker.receive()
-            caveat = f"{found.caveat} {self.exam.oracle.excuse}".strip()
-            self._answers = dataclasses.replace(found, caveat=caveat)
+                try:
+                    self._answers = self._worker.receive()
+                except (ExportError, RuntimeError) as error:
+                    if isinstance(error, InputError) or not self.exam.oracle.library:
+                        raise
+                    lines = str(error).strip().splitlines()  # Its worker died.
+                    raise self.exam.oracle.failure(f"{lines[0]} {lines[-1]:.400}") from error
         return self._answers
 
 
@@ -70,14 +75,15 @@ class TextVerifier(Verifier):
             try:
                 checks, caveat = self._checks(consultation, place, call)
             except Broken as error:
-                checks, caveat = [Check("loading", False, str(error).splitlines()[0])], ""
+                checks, caveat = [of_failed_loading(error)], ""
         answers = consultation.answers()
         oracle = (
             answers.oracle
             if place.device == "cpu"
             else f"{answers.oracle}, {on_device.describe(self._settings)}"
         )
-        return Report(oracle, tuple(checks), f"{answers.caveat} {caveat}".strip())
+        caveat = f"{answers.caveat} {caveat}".strip()
+        return Report(oracle, tuple(checks), caveat, answers.quotation, answers.is_independent)
 
     @contextlib.contextmanager
     def _caller(self, place: Place) -> Iterator[Call]:

@@ -5,6 +5,8 @@ import math
 
 from t5_export.errors import InputError
 
+ORACLES = ("auto", "numpy")
+
 
 @dataclasses.dataclass(frozen=True)
 class QualityGate:
@@ -31,3 +33,4 @@ class VerificationSettings:
     has_rank: bool = True  # Exports of format 1 lack that signature.
     device: str = "cpu"
     dtype: str = "float32"
+    oracle: str = "auto"  # One of ORACLES.

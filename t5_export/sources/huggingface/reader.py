@@ -92,7 +92,7 @@ def read(request: SourceRequest) -> Seq2SeqModel:
         step=step,
         weights=overlay_folder.directory if overlay_folder else overlay,
         notes=tuple(notes),
-        vocabulary=vocabulary_location,
+        vocabulary=vocabulary_location if request.vocabulary else None,
     )
     return Seq2SeqModel(
         source,

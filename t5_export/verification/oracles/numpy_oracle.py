@@ -1,4 +1,4 @@
-"""The oracle of last resort, for when the source's own library is absent or would not fit in memory."""
+"""The weaker oracle, for when the source's own library is absent or the user does without it."""
 
 import dataclasses
 from typing import Protocol
@@ -53,13 +53,7 @@ class Network(Protocol):
 
 def answer(model: Seq2SeqModel, question: Question) -> Answers:
     t5 = NumpyTransformer(model.architecture, _StreamedWeights(model))
-    return Answers("a NumPy forward pass", rows_of(t5, model, question), _CAVEAT)
-
-
-def in_place_of(library: str, error: Exception, model: Seq2SeqModel, question: Question) -> Answers:
-    answers = answer(model, question)
-    cause = (str(error).strip() or type(error).__name__).splitlines()[0][:160]
-    return dataclasses.replace(answers, caveat=f"{library} cannot load it ({cause}). {answers.caveat}")
+    return Answers("a NumPy forward pass", rows_of(t5, model, question), _CAVEAT, is_independent=False)
 
 
 def rows_of(t5: Network, model: Seq2SeqModel, question: Question) -> list[Answer]:

@@ -8,9 +8,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from t5_export.models.text import TextModel
 from t5_export.runtime.decoding.options import Options
 
 _LONG_LIMIT = 256
+# A large model's full search takes seconds for each prompt, and a few prompts show a wrong setting.
+_LARGE_MODEL, _SEARCHES_OF_A_LARGE_MODEL = 2 * 10**8, 4
+LEAST_SEARCHED = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +64,14 @@ class Answers:
     caveat: str = ""
     # The defaults that the source's library would decode with, of those that no text can show.
     settings: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    quotation: str = ""  # These two are a `Report`'s.
+    is_independent: bool = True
+
+
+def worth_searching(rows: Sequence[Answer], question: Question, model: TextModel) -> list[int]:
+    have_ended = [len(row.greedy_ids) < question.greedy_length for row in rows]
+    places = worth_finishing(have_ended, model.policy.defaults.max_decode_length, LEAST_SEARCHED)
+    return places[:_SEARCHES_OF_A_LARGE_MODEL] if model.parameter_count > _LARGE_MODEL else places
 
 
 def worth_finishing(have_ended: Sequence[bool], limit: int, least: int) -> list[int]:

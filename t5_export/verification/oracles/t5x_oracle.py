@@ -8,18 +8,14 @@ from t5_export.verification.oracles.question import Answers, Question
 
 def is_usable(model: Seq2SeqModel) -> bool:
     has_libraries = all(map(packages.version, ("flax", "orbax-checkpoint")))
-    return model.source.t5x is not None and has_libraries and transformers_oracle.can_run(model)
+    return model.source.t5x is not None and has_libraries and transformers_oracle.is_installed()
 
 
 def answer(model: Seq2SeqModel, question: Question) -> Answers:
-    assert model.source.t5x
-    try:
-        from t5_export.verification.oracles import t5x_network
+    from t5_export.verification.oracles import t5x_network
 
-        network = t5x_network.T5xInTransformers(model.source.t5x)
-    # Each of these libraries has errors of its own, and Orbax drops old layouts as it goes.
-    except Exception as error:
-        return numpy_oracle.in_place_of("Flax, Orbax or transformers", error, model, question)
+    assert model.source.t5x
+    network = t5x_network.T5xInTransformers(model.source.t5x)
     name = (
         f"transformers {packages.version('transformers')}, on the weights as {network.restorer} restores them"
     )

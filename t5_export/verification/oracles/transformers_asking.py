@@ -6,6 +6,7 @@ overruled, so that a setting which the reader dropped shows as a difference.
 
 import ast
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,14 +15,13 @@ import transformers
 
 from t5_export.models.text import Seq2SeqModel
 from t5_export.reference.transformer import NumpyTransformer
+from t5_export.runtime.decoding.options import MAX_LENGTH, ONNX_ONLY, Policy
 from t5_export.runtime.text.tokenizer import bytes_read
 from t5_export.verification.oracles import transformers_loading, transformers_text, transformers_tokenizer
-from t5_export.verification.oracles.question import Answer, Answers, Prompt, Question, worth_finishing
+from t5_export.verification.oracles.question import Answer, Answers, Prompt, Question, worth_searching
 
 _BATCH_ROWS = 32
 _MOST_PADDING = 200  # Characters.
-# A large model's full search takes seconds for each prompt, and a few prompts show a wrong setting.
-_LARGE_MODEL, _SEARCHES_OF_A_LARGE_MODEL = 2 * 10**8, 4
 _DEFAULT_MAX_LENGTH = 20
 _PLAIN = {
     "num_beams": 1,
@@ -62,20 +62,27 @@ class _Starting(transformers.LogitsProcessor):
         return scores
 
 
+class _Banning(transformers.LogitsProcessor):
+    """Beside the checkpoint's own suppress_tokens, which transformers' processor for those would replace."""
+
+    def __init__(self, ids: Sequence[int]) -> None:
+        self._ids = torch.tensor(ids, dtype=torch.long)
+
+    def __call__(self, written: Any, scores: Any) -> Any:
+        return scores.index_fill(1, self._ids, -torch.inf)
+
+
 class Asker:
     def __init__(self, model: Seq2SeqModel) -> None:
         self._model, self._policy, source = model, model.policy, model.source
         self._generates = model.architecture.decoder_layers > 0
         self._network = transformers_loading.load(source, self._generates, model.declined_settings)
-        self._tokenizer = transformers_tokenizer.load(
-            source, model.vocabulary.follows_slow_tokenizer, model.declined_settings
-        )
+        self._tokenizer = transformers_tokenizer.load(source, model.declined_settings)
         self._tokenizer.padding_side = "right"  # Each prompt is to be answered as if it were alone.
         self._cleans_up = model.chosen.clean_up_spaces
         if self._cleans_up is None:
-            saved = transformers_loading.read_json(
-                source.vocabulary or source.directory, "tokenizer_config.json"
-            )
+            location = transformers_tokenizer.location_of(source)
+            saved = transformers_loading.read_json(location, "tokenizer_config.json")
             self._cleans_up = transformers_text.asks_for_clean_up(self._tokenizer, saved)
         self._text = transformers_text.decoder(self._tokenizer, self._cleans_up)
         self._languages: Fields = {}
@@ -109,15 +116,12 @@ class Asker:
             by_place |= zip(places, self._rows(prompts, question.greedy_length), strict=True)
         rows = [by_place[place] for place in sorted(by_place)]
         if self._should_search(question):
-            have_ended = [len(row.greedy_ids) < question.greedy_length for row in rows]
-            places = worth_finishing(have_ended, self._policy.defaults.max_decode_length, least=2)
-            if self._model.parameter_count > _LARGE_MODEL:
-                places = places[:_SEARCHES_OF_A_LARGE_MODEL]
+            places = worth_searching(rows, question, self._model)
             for place, text in zip(places, self._search([question.prompts[i] for i in places]), strict=True):
                 rows[place] = dataclasses.replace(rows[place], searched_text=text)
         texts = [text for prompt in question.prompts for text in (prompt.prefixed, prompt.target)]
-        caveat = transformers_text.disagreement(self._tokenizer, self._other_tokenizer, texts)
-        return Answers(f"transformers {transformers.__version__}", rows, caveat, self._sampling())
+        caveat, quotation = transformers_text.disagreement(self._tokenizer, self._other_tokenizer, texts)
+        return Answers(f"transformers {transformers.__version__}", rows, caveat, self._sampling(), quotation)
 
     def _sampling(self) -> dict[str, float]:
         """The checkpoint's own, unless the user chose how to decode."""
@@ -131,7 +135,7 @@ class Asker:
         return {name: self._own(name, default) for name, default in _SAMPLING.items()}
 
     def _other_tokenizer(self) -> Any:
-        return transformers_tokenizer.load(self._model.source, is_slow=self._tokenizer.is_fast)
+        return transformers_tokenizer.as_saved(self._model.source, is_slow=self._tokenizer.is_fast)
 
     def _inputs(self, prompts: Sequence[Prompt]) -> Fields:
         """Also turns the tokenizer to their languages."""
@@ -143,8 +147,24 @@ class Asker:
             if start := self._languages.get("decoder_start_token_id"):
                 self._network.config.decoder_start_token_id = start
             self._text = transformers_text.decoder(self._tokenizer, bool(self._cleans_up))
-        limit = self._policy.max_input_length if self._policy.defaults.truncate else None
-        return self._encode([prompt.prefixed for prompt in prompts], limit)
+        return self._encode([prompt.prefixed for prompt in prompts], self._cut())
+
+    def _cut(self) -> int | None:
+        """The length at which the user, or else sentence-transformers, cuts an input."""
+        chosen = self._model.chosen
+        length = chosen.max_input_length or self._sentence_length()
+        if not (length if chosen.truncate is None else chosen.truncate):
+            return None
+        return length or getattr(self._network.config, "max_position_embeddings", Policy.max_input_length)
+
+    def _sentence_length(self) -> int | None:
+        source = self._model.source
+        for directory in filter(None, (source.weights, source.directory)):
+            if os.path.exists(os.path.join(directory, "modules.json")):
+                saved = transformers_loading.read_json(directory, "sentence_bert_config.json")
+                length = saved.get("max_seq_length") or self._tokenizer.model_max_length
+                return length if length <= MAX_LENGTH else None
+        return None
 
     def _rows(self, prompts: Sequence[Prompt], greedy_length: int) -> list[Answer]:
         inputs, targets = self._inputs(prompts), [prompt.target for prompt in prompts]
@@ -231,6 +251,8 @@ class Asker:
     def _should_search(self, question: Question) -> bool:
         if not self._generates or self._policy.beam_scoring != "transformers":
             return False
+        if question.options and any(getattr(question.options, name) for name in ONNX_ONLY):
+            return False
         is_plain = all(self._own(name, off) == off for name, off in _PLAIN.items()) and not self._own_length()
         # Where the reader found nothing to search with, but transformers did.
         is_greedy = self._policy.defaults.is_plain_greedy and not self._policy.choices
@@ -263,11 +285,23 @@ class Asker:
         texts = {}
         for places in _batches(prompts, 1 if reads_input else _BATCH_ROWS):
             inputs = self._inputs([prompts[place] for place in places])
-            rules = transformers.LogitsProcessorList([_Starting(self._start(chosen.target_prefix or ""))])
+            start, banned = (
+                self._start(chosen.target_prefix or ""),
+                self._unknown() if chosen.ban_unknown else [],
+            )
+            rules = transformers.LogitsProcessorList([_Banning(banned), _Starting(start)])
             found = self._generate(inputs, **settings, max_new_tokens=length, logits_processor=rules)
             for place, ids in zip(places, found.sequences[:, 1:].tolist(), strict=True):
                 texts[place] = self._text(self._until_end(ids))
         return [texts[place] for place in sorted(texts)]
+
+    def _unknown(self) -> list[int]:
+        """Some tokenizers have no unknown token, or name the end token in its place."""
+        tokenizer = self._tokenizer
+        own_ids = getattr(tokenizer, "target_encoder", {})  # Marian's separate_vocabs.
+        return list(
+            {own_ids.get(tokenizer.unk_token, tokenizer.unk_token_id)} - {None, tokenizer.eos_token_id}
+        )
 
     def _start(self, target_prefix: str) -> list[int]:
         """The labels of a text that starts so, up to the end of that start."""

@@ -47,8 +47,11 @@ def load(source: Source, has_decoder: bool, ignored: Collection[str]) -> Any:
     """The network in float32. Raises anything where transformers cannot load it."""
     weights = source.weights or source.directory
     is_adapted = os.path.exists(os.path.join(weights, "adapter_config.json"))
-    config = transformers.AutoConfig.from_pretrained(source.directory, **LOCAL)
     saved = read_json(source.directory, "config.json")
+    if "model_type" in saved:
+        config = transformers.AutoConfig.from_pretrained(source.directory, **LOCAL)
+    else:  # The first T5s were loaded by their own class, which started from the pad token.
+        config = transformers.T5Config(**{"decoder_start_token_id": 0} | saved)
     if not IS_VERSION_5:  # Saving leaves a null for each setting that it moves, on which 4.57 fails.
         usual = config._get_global_generation_defaults()
         config.update({key: usual[key] for key, value in saved.items() if value is None and key in usual})

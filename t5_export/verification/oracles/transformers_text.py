@@ -49,17 +49,17 @@ def _slow_parts(tokenizer: Any, ids: list[int], added: dict[int, Any]) -> list[s
     return parts
 
 
-def disagreement(tokenizer: Any, load_other: Callable[[], Any], texts: Sequence[str]) -> str:
-    """A sentence if the slow and the fast tokenizer give other ids for any of `texts`, or else nothing."""
+def disagreement(tokenizer: Any, load_other: Callable[[], Any], texts: Sequence[str]) -> tuple[str, str]:
+    """A caveat and a quotation, if the slow and the fast tokenizer give other ids for any of `texts`."""
     try:
         other = load_other()
     # Its files are missing, or it cannot read them, so nobody has used it. transformers says so in many ways.
     except Exception:
-        return ""
+        return "", ""
     if not other or other.is_fast == tokenizer.is_fast:
-        return ""
-    if other.is_fast and (erased := _erased_token(other)):  # It would panic.
-        return f"transformers' fast tokenizer fails on the added token {erased!r}."
+        return "", ""
+    if other.is_fast and (erased := transformers_tokenizer.erased_token(other)):  # It would panic.
+        return f"transformers' fast tokenizer fails on the added token {erased!r}.", ""
     if hasattr(type(other), "src_lang"):
         other.src_lang = tokenizer.src_lang
     differing = [
@@ -68,15 +68,9 @@ def disagreement(tokenizer: Any, load_other: Callable[[], Any], texts: Sequence[
         if tokenizer(text, verbose=False)["input_ids"] != other(text, verbose=False)["input_ids"]
     ]
     if not differing:
-        return ""
-    followed = "fast" if tokenizer.is_fast else "slow"
+        return "", ""
     return (
-        f"transformers' slow and fast tokenizers disagree on {len(differing)} of the {len(texts)} texts, "
-        f"such as {min(differing, key=len)[:60]!r}. The export follows the {followed} one."
+        f"transformers' slow and fast tokenizers disagree on {len(differing)} of the {len(texts)} texts. "
+        f"The export follows the {'fast' if tokenizer.is_fast else 'slow'} one.",
+        f"One of those is {min(differing, key=len)[:60]!r}.",
     )
-
-
-def _erased_token(fast: Any) -> str | None:
-    normalizer = fast.backend_tokenizer.normalizer
-    contents = [token.content for token in fast.added_tokens_decoder.values() if token.normalized]
-    return next((text for text in contents if normalizer and not normalizer.normalize_str(text)), None)

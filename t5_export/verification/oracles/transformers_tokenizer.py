@@ -1,4 +1,4 @@
-"""Loads a source's tokenizer with transformers, as its user would."""
+"""Loads a source's tokenizer with transformers, as its user would. The files alone decide which one."""
 
 import os
 from collections.abc import Collection
@@ -19,11 +19,26 @@ from t5_export.verification.oracles.transformers_loading import (
 
 _NAMED_TOKENS = ("pad_token", "eos_token", "unk_token", "bos_token")
 _KEPT_SETTINGS = ("add_prefix_space", "truncation_side", "split_special_tokens")
+_PIECE_FILES = ("spiece.model", "sentencepiece.bpe.model")
+_VOCABULARY_FILES = ("tokenizer.json", *_PIECE_FILES, "merges.txt", "source.spm", "vocab.txt")
 
 
-def load(source: Source, is_slow: bool = False, declined: Collection[str] = ()) -> Any:
+def location_of(source: Source) -> str:
+    """The user's own choice, or else the nearest: with the weights, the model or a Trainer's whole run."""
+    if source.vocabulary:
+        return source.vocabulary
+    run = os.path.dirname(source.directory.rstrip("/")) or "."
+    for directory in filter(None, (source.weights, source.directory, run)):
+        names = ("tokenizer_config.json", "config.json")[: 2 if directory == source.directory else 1]
+        classes = [str(read_json(directory, name).get("tokenizer_class")) for name in names]
+        if _file_in(directory, _VOCABULARY_FILES) or "ByT5Tokenizer" in classes:
+            return directory
+    return source.directory
+
+
+def load(source: Source, declined: Collection[str] = ()) -> Any:
     """`declined` are the settings that the user chose to do without."""
-    tokenizer = _as_saved(source, is_slow)
+    tokenizer = _as_trained(source)
     if "dropout" in declined and tokenizer.is_fast:
         tokenizer.backend_tokenizer.model.dropout = None
     for name in (
@@ -75,12 +90,57 @@ def _language_ids(tokenizer: Any) -> set[int]:
     return named | set(getattr(tokenizer, "lang_code_to_id", {}).values())
 
 
-def _as_saved(source: Source, is_slow: bool) -> Any:
-    location = source.vocabulary or source.directory
+def erased_token(fast: Any) -> str | None:
+    """An added token of which the normalizer leaves nothing."""
+    normalizer = fast.backend_tokenizer.normalizer
+    contents = [token.content for token in fast.added_tokens_decoder.values() if token.normalized]
+    return next((text for text in contents if normalizer and not normalizer.normalize_str(text)), None)
+
+
+def _file_in(directory: str, names: Collection[str]) -> str | None:
+    return next(filter(os.path.exists, (os.path.join(directory, name) for name in names)), None)
+
+
+def _trainer_spec(path: str) -> Any:
+    with open(path, "rb") as stream:
+        return sentencepiece_model_pb2.ModelProto.FromString(stream.read()).trainer_spec
+
+
+def _as_trained(source: Source) -> Any:
+    """The fast tokenizer, unless training had the slow one and converting that loses something."""
+    location = location_of(source)
+    pieces = _file_in(location, _PIECE_FILES) if os.path.isdir(location) else location
+    if pieces is None or pieces.endswith(".json"):
+        return as_saved(source, is_slow=False)
+    was_slow = not _file_in(location, ["tokenizer.json"])
+    if was_slow:
+        trained = _trainer_spec(pieces)
+        is_convertible = trained.model_type in (trained.UNIGRAM, trained.BPE)
+        if trained.byte_fallback or trained.treat_whitespace_as_suffix or not is_convertible:
+            return as_saved(source, is_slow=True)
+    fast = as_saved(source, is_slow=False)
+    if fast.is_fast and (erased_token(fast) or (was_slow and _loses_added_token(fast, location))):
+        return as_saved(source, is_slow=True)
+    return fast
+
+
+def _loses_added_token(fast: Any, location: str) -> bool:
+    directory = location if os.path.isdir(location) else os.path.dirname(location)
+    table = read_json(directory, "tokenizer_config.json").get("added_tokens_decoder", {})
+    saved = {x["content"]: int(token) for token, x in table.items() if not x.get("special")}
+    saved = saved if table else read_json(directory, "added_tokens.json")
+    normalized = [x.content for x in fast.added_tokens_decoder.values() if x.normalized]
+    has_lost_spaces = any(text != " ".join(text.split()) for text in normalized)
+    ordinary = saved.keys() - set(fast.all_special_tokens)
+    return has_lost_spaces or any(fast.convert_tokens_to_ids(text) != saved[text] for text in ordinary)
+
+
+def as_saved(source: Source, is_slow: bool) -> Any:
+    location = location_of(source)
     if not os.path.isdir(location):
         return _of_one_file(location, source.directory, is_slow)
     settings = read_json(location, "tokenizer_config.json")
-    has_settings = settings or os.path.exists(os.path.join(location, "config.json"))
+    has_settings = settings or "model_type" in read_json(location, "config.json")
     # Only version 5 writes a backend, and only version 4 lists the added tokens there.
     is_from_5 = "backend" in settings or (
         "added_tokens_decoder" not in settings and saved_by_version_5(location)
@@ -111,8 +171,7 @@ def _require_usual_t5(path: str, settings: dict[str, Any], is_slow: bool) -> Non
     """Version 5 reads a SentencePiece file as if it were T5's, and has no slow tokenizer for one."""
     if not os.path.exists(path):
         return
-    with open(path, "rb") as stream:
-        trained = sentencepiece_model_pb2.ModelProto.FromString(stream.read()).trainer_spec
+    trained = _trainer_spec(path)
     is_usual = trained.model_type == trained.UNIGRAM and trained.unk_id == SpecialTokens().unknown
     if is_slow or not is_usual or False in (settings.get("legacy"), settings.get("add_prefix_space")):
         raise ValueError("version 5 does not tokenize with this spiece.model as version 4 did")

@@ -288,6 +288,6 @@ def test_the_commands_work_on_it(source, loaded, tmp_path):
     row = json.loads(command("predict", path, stdin="Yes\n"))
     assert list(row) == ["default"]
     np.testing.assert_allclose(row["default"], 2 * loaded.embed(["Yes"])[0], atol=1e-6)
-    assert "Verified against a NumPy" in command("verify", path, f"--model_dir={source}")
+    assert "Checked only against a NumPy" in command("verify", path, f"--model_dir={source}")
     assert "tokens" in command("inspect", path, "--platform=ml_engine")
     assert "cell_size" in command("inspect", source)

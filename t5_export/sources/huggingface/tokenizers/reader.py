@@ -3,8 +3,6 @@
 That is the fast tokenizer, with these exceptions. ByT5, Marian, M2M-100 and BARTpho have only a slow one.
 And where a SentencePiece file has no tokenizer.json beside it, training had the slow one, which is followed
 if the fast one would lose something: bytes, a model of characters or words, or an added token.
-`Vocabulary.follows_slow_tokenizer` tells an oracle, which loads
-`AutoTokenizer.from_pretrained(directory, use_fast=not vocabulary.follows_slow_tokenizer)`.
 
 transformers 5 has one tokenizer for each model and saves all of it, so its tokenizer.json is taken as it is.
 """
