@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from t5_export.errors import CheckFailed, ExportError, InputError
+from t5_export.runtime.api.errors import LossWarning
 
 if TYPE_CHECKING:
     from t5_export.pipeline.result import ExportResult
-    from t5_export.runtime.interface import LoadedExport
+    from t5_export.runtime.model import LoadedModel
 
 # Imported on first use, so that `import t5_export` stays quick.
 _LAZY = {
@@ -28,6 +29,7 @@ __all__ = [
     "CheckFailed",
     "ExportError",
     "InputError",
+    "LossWarning",
     "define_flags",
     "export",
     "export_from_flags",
@@ -66,16 +68,15 @@ def load(
     device: str = "cpu",
     dtype: str = "float32",
     backend: str = "auto",
-) -> "LoadedExport":
+) -> "LoadedModel":
     """Loads an export, or the newest one below `path`. All but `threads` are for ONNX exports.
 
     `device` is cpu, cuda or cuda:N, and `dtype` may be bfloat16 on a GPU. `providers` are ONNX Runtime's.
     """
     from t5_export.artifacts import loading
+    from t5_export.runtime.api.calls import Placement
 
-    return loading.load(
-        os.path.expanduser(path), threads, providers, device=device, dtype=dtype, backend=backend
-    )
+    return loading.load(os.path.expanduser(path), Placement(threads, device, dtype, backend, providers))
 
 
 def patch_t5() -> None:

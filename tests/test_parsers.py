@@ -7,7 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import t5_export
-from t5_export.runtime.decoding.options import MAX_TEXT_BYTES, ONNX_ONLY, OPTION_NAMES
+from t5_export.runtime.api.limits import MAX_TEXT_BYTES
+from t5_export.runtime.api.options import ONNX_ONLY
+from t5_export.runtime.decoding.options import OPTION_NAMES
 from t5_export.system import files, text_lines
 from tools import fuzz
 

@@ -11,11 +11,11 @@ import time
 
 import numpy as np
 
+from t5_export.runtime.api.options import Options, Policy
 from t5_export.runtime.backends.seam import Backend, Choices, Forced, Rows
-from t5_export.runtime.decoding.options import Options, Policy
-from t5_export.runtime.decoding.search import Decoder, SearchBatch
-from t5_export.runtime.decoding.tasks import Recipe, Search
-from t5_export.runtime.scheduling.requests import Request
+from t5_export.runtime.decoding.search import SearchContext, SearchBatch
+from t5_export.runtime.decoding.tasks import SearchParams, Search
+from t5_export.runtime.scheduling.submissions import Submission
 from t5_export.runtime.scheduling.scheduler import Limits, Scheduler
 from t5_export.runtime.text.special_tokens import SpecialTokens
 
@@ -62,17 +62,17 @@ class Idle(Backend):
 
 def measure(options: Options, rows: int, inputs: list[list[int]], at_once: int) -> tuple[int, float]:
     """The tokens of the best outputs, and the CPU seconds. Each request has `at_once` inputs."""
-    backend, policy, recipe = Idle(rows), Policy(), Recipe(options, 0, is_scored=False)
-    decoder = Decoder(backend, SpecialTokens(), policy, _VOCABULARY)
-    scheduler = Scheduler(lambda _: SearchBatch(decoder), Limits(rows, backend.capacity, backend.lanes_for))
+    backend, policy, params = Idle(rows), Policy(), SearchParams(options, 0, is_scored=False)
+    context = SearchContext(backend, SpecialTokens(), policy, _VOCABULARY)
+    scheduler = Scheduler(lambda _: SearchBatch(context), Limits(rows, backend.capacity, backend.lanes_for))
     ended: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
     tokens, began = 0, time.process_time()
     for first in range(0, len(inputs), at_once):
-        tasks = [Search(ids, recipe, policy) for ids in inputs[first : first + at_once]]
-        scheduler.submit(Request(ended.put), tasks, lends_thread=True)
+        tasks = [Search(ids, params, policy) for ids in inputs[first : first + at_once]]
+        scheduler.submit(Submission(ended.put), tasks, lends_thread=True)
         if error := ended.get():
             raise error
-        tokens += sum(len(task.outputs[0].ids) for task in tasks)
+        tokens += sum(len(task.hypotheses[0].ids) for task in tasks)
     return tokens, time.process_time() - began
 
 

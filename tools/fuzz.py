@@ -28,9 +28,10 @@ from t5_export.bulk import tables
 from t5_export.bulk.input_file import InputFile
 from t5_export.errors import InputError
 from t5_export.models import decoding
-from t5_export.runtime.decoding.options import OptionError, Policy
+from t5_export.runtime.api.errors import OptionError
+from t5_export.runtime.api.options import Policy
+from t5_export.runtime.api.signatures import Signature, TensorSpec
 from t5_export.runtime.decoding.rules import RuleBook
-from t5_export.runtime.interface import Signature, TensorSpec
 from t5_export.runtime.server import json_body, stop_sequences
 from t5_export.runtime.server.errors import BadRequest
 from t5_export.runtime.server.generation import Prompt

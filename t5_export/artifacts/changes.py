@@ -9,7 +9,7 @@ from typing import Any
 from t5_export.artifacts import manifest, publishing
 from t5_export.errors import InputError
 from t5_export.runtime import versions
-from t5_export.runtime.decoding.options import Policy
+from t5_export.runtime.api.options import Policy
 
 _LONGEST_SHOWN = 60
 

@@ -1,21 +1,22 @@
 """Finds an export below a path and loads it with the runtime that it needs."""
 
 import contextlib
+import io
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 from t5_export.artifacts import layout, manifest, publishing
 from t5_export.artifacts.references import OncePerProcess, Reference
 from t5_export.errors import InputError
-from t5_export.runtime import versions
-from t5_export.runtime.backends.seam import BackendError
-from t5_export.runtime.interface import LoadedExport
-from t5_export.runtime.service import Reply, Service
+from t5_export.runtime import model as runtime_model
+from t5_export.runtime.api.calls import Call, Kind, Placement, Result
+from t5_export.runtime.api.options import Options
+from t5_export.runtime.model import LoadedModel
 from t5_export.system import downloads, files, isolation
 
 _STDERR = 2
-_USUAL_PLACEMENT = {"backend": "auto", "device": "cpu", "dtype": "float32"}
 
 
 def find_version(path: str) -> str:
@@ -36,22 +37,46 @@ def find_version(path: str) -> str:
     raise InputError(f"{path} holds no export.\nGive the directory that `export` printed.")
 
 
-def load(
-    path: str, threads: int | None = None, providers: Sequence[Any] | None = None, **placement: str
-) -> LoadedExport:
-    """`placement` is any of `backend`, `device` and `dtype`, here and below."""
+def load(path: str, placement: Placement) -> LoadedModel:
+    """The newest version below `path`, as a model that pickles as its path."""
     version = find_version(path)
-    reference = Reference.to(version, threads, providers, **placement)  # Refuses a format from the future.
-    model = load_version(version, threads, providers, **placement)
+    reference = Reference.to(version, placement)
+    model = open(version, placement)
     # On the instance, because the runtimes' classes know nothing of versions and manifests.
     model.__reduce_ex__ = _Unpickled(reference).__reduce_ex__  # type: ignore[method-assign]
     return model
 
 
-_models = OncePerProcess(lambda x: load_version(x.version, x.threads, x.providers, **x.placement))
+def open(version: str, placement: Placement, record: Mapping[str, Any] | None = None) -> LoadedModel:
+    """Any kind of export, local or in a bucket. `record` stands in for a manifest that is yet to come."""
+    if files.is_remote(version):
+        return downloads.opened(version, lambda copy: open(copy, placement))
+    if not layout.is_saved_model(version):
+        try:
+            return runtime_model.open(version, placement)
+        except runtime_model.CannotLoad as error:
+            raise InputError(str(error)) from error
+    for name in ("providers", "backend", "device", "dtype"):
+        if (value := getattr(placement, name)) and value != getattr(Placement, name):
+            raise InputError(
+                f"{version} is a SavedModel, which TensorFlow runs, so {name}={value} cannot apply.\n"
+                "Leave it out, or export with --target=onnx."
+            )
+    from t5_export.tf_files.model import SavedModel
+
+    return SavedModel(version, placement, manifest.read(version) or record)
 
 
-class _Unpickled(LoadedExport):
+def open_quietly(version: str, placement: Placement) -> LoadedModel:
+    """Only TensorFlow is silenced. What the ONNX runtime says, such as which back end stands in, matters."""
+    with quietly() if layout.is_saved_model(version) else contextlib.nullcontext():
+        return open(version, placement)
+
+
+models = OncePerProcess(lambda reference: open(reference.version, reference.placement))
+
+
+class _Unpickled(LoadedModel):
     """Loads at its first use: a scheduler only passes it on, and a pool hangs on an error in unpickling."""
 
     def __init__(self, reference: Reference) -> None:
@@ -63,10 +88,16 @@ class _Unpickled(LoadedExport):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # Libraries probe objects for their own hooks.
             raise AttributeError(name)
-        return getattr(_models.get(self._reference), name)
+        return getattr(models.get(self._reference), name)
 
-    def answer(self, signature: str, inputs: Mapping[str, Any], **settings: Any) -> Reply:
-        return _models.get(self._reference).answer(signature, inputs, **settings)
+    def options(self, chosen: Mapping[str, Any], kind: Kind = Kind.GENERATE) -> Options:
+        return models.get(self._reference).options(chosen, kind)
+
+    def submit(self, call: Call) -> Future[list[Result]]:
+        return models.get(self._reference).submit(call)
+
+    def close(self) -> None:
+        """The process's other copies share the model."""
 
 
 @contextlib.contextmanager
@@ -77,60 +108,9 @@ def quietly() -> Iterator[None]:
         return
     original = os.dup(_STDERR)
     try:
-        with open(os.devnull, "wb") as nowhere:
+        with io.FileIO(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), _STDERR)
         yield
     finally:
         os.dup2(original, _STDERR)
         os.close(original)
-
-
-def load_quietly(path: str, threads: int | None, **placement: str) -> LoadedExport:
-    """Only TensorFlow is silenced. What the ONNX runtime says, such as which back end stands in, matters."""
-    with quietly() if layout.is_saved_model(find_version(path)) else contextlib.nullcontext():
-        return load(path, threads, **placement)
-
-
-def load_version(
-    version: str, threads: int | None = None, providers: Sequence[Any] | None = None, **placement: str
-) -> LoadedExport:
-    if files.is_remote(version):
-        return downloads.opened(version, lambda copy: load_version(copy, threads, providers, **placement))
-    if layout.is_saved_model(version):
-        if providers:
-            raise InputError(f"{version} is a SavedModel, and providers are ONNX Runtime's.\nLeave them out.")
-        for name, value in placement.items():
-            if value != _USUAL_PLACEMENT[name]:
-                raise InputError(
-                    f"{version} is a SavedModel, which TensorFlow runs, so {name}={value} cannot apply.\n"
-                    "Leave it out, or export with --target=onnx."
-                )
-        from t5_export.tf_files.session import SavedModelSession
-
-        return SavedModelSession(version, threads, manifest.read(version))
-    from t5_export.runtime import OnnxT5
-
-    with _loading_onnx(version):
-        return OnnxT5(version, threads, providers, **placement)
-
-
-def load_service(version: str, threads: int | None = None, **placement: Any) -> Service:
-    """Of an ONNX export."""
-    from t5_export.runtime.scheduling.service import OnnxService
-
-    if files.is_remote(version):
-        return downloads.opened(version, lambda copy: load_service(copy, threads, **placement))
-    with _loading_onnx(version):
-        return OnnxService(version, threads, **placement)
-
-
-@contextlib.contextmanager
-def _loading_onnx(version: str) -> Iterator[None]:
-    try:
-        yield
-    except versions.DamagedExport as error:
-        raise InputError(str(error)) from error
-    except BackendError as error:
-        raise InputError(f"{version} does not load: {error}") from error
-    except Exception as error:  # ONNX Runtime's errors have no narrower base.
-        raise InputError(f"{version} does not load: {str(error).strip()}") from error

@@ -5,12 +5,13 @@ import hashlib
 import json
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from t5_export.artifacts import layout, manifest
 from t5_export.errors import InputError
 from t5_export.runtime import versions
+from t5_export.runtime.api.calls import Placement
 from t5_export.system import files
 from t5_export.tf_files import names
 
@@ -32,18 +33,14 @@ def fingerprint(version: str) -> str:
 @dataclasses.dataclass(frozen=True)
 class Reference:
     version: str  # Absolute.
-    threads: int | None
-    providers: Sequence[Any] | None
+    placement: Placement
     fingerprint: str
-    placement: Mapping[str, str]  # Any of `backend`, `device` and `dtype`.
 
     @classmethod
-    def to(
-        cls, version: str, threads: int | None, providers: Sequence[Any] | None = None, **placement: str
-    ) -> "Reference":
+    def to(cls, version: str, placement: Placement) -> "Reference":
         # A link such as `latest` may point elsewhere by the time a worker follows it.
         absolute = version if files.is_remote(version) else os.path.realpath(version)
-        return cls(absolute, threads, providers, fingerprint(version), placement)
+        return cls(absolute, placement, fingerprint(version))
 
     def check(self) -> None:
         advice = "Every worker needs the same export at the same path: use a shared disk, or copy it there."

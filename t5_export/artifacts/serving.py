@@ -3,7 +3,7 @@
 from typing import Any
 
 from t5_export.artifacts import layout, loading, manifest
-from t5_export.runtime.decoding.options import Policy
+from t5_export.runtime.api.options import Policy
 from t5_export.runtime.server.batching import BatchingService
 from t5_export.runtime.server.loading import Loader, Model
 from t5_export.runtime.server.settings import DEFAULT_BATCH_ROWS, Settings

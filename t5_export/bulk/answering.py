@@ -13,7 +13,7 @@ from t5_export.bulk.operation import Operation, Outcome
 from t5_export.bulk.records import Record
 from t5_export.bulk.runners import Runner, RunnerSettings
 from t5_export.errors import CheckFailed, InputError
-from t5_export.runtime.decoding.options import OptionError
+from t5_export.runtime.api.errors import OptionError
 from t5_export.system import streams
 from t5_export.system.tally import Tally
 

@@ -11,7 +11,7 @@ from t5_export.bulk.records import Record
 from t5_export.bulk.tables.plain import Document, Lines
 from t5_export.bulk.template import Template
 from t5_export.errors import InputError
-from t5_export.runtime.decoding.options import MAX_TEXT_BYTES
+from t5_export.runtime.api.limits import MAX_TEXT_BYTES
 from t5_export.system.tally import Tally
 
 # Neither white space, nor a control character, nor one of the marks that take no room.

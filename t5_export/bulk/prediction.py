@@ -9,9 +9,10 @@ from t5_export.bulk.operation import Operation, Outcome
 from t5_export.bulk.records import Record
 from t5_export.bulk.runners import Call, Runner
 from t5_export.errors import InputError
-from t5_export.runtime.decoding.options import READING_OPTIONS, OptionError, Policy, spaced_prefix
-from t5_export.runtime.instance_key import KEY
-from t5_export.runtime.interface import Signature, to_rows, without_padding
+from t5_export.runtime.api.errors import OptionError
+from t5_export.runtime.api.options import READING_OPTIONS, Policy, spaced_prefix
+from t5_export.runtime.api.signatures import KEY, Signature
+from t5_export.runtime.interface import to_rows, without_padding
 from t5_export.runtime.service import Reply
 from t5_export.tf_files.names import ROW_ERROR
 

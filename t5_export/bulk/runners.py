@@ -9,9 +9,9 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, Self, TypeVar
 
 from t5_export.artifacts import layout, loading, manifest
-from t5_export.runtime.decoding.options import Policy
+from t5_export.runtime.api.options import Policy
+from t5_export.runtime.api.signatures import Signature
 from t5_export.runtime.instance_key import with_key
-from t5_export.runtime.interface import Signature
 from t5_export.runtime.service import Reply
 
 _Result = TypeVar("_Result")

@@ -12,7 +12,7 @@ from t5_export.bulk.records import Record
 from t5_export.bulk.runners import Call, Runner
 from t5_export.errors import InputError
 from t5_export.runtime import documents
-from t5_export.runtime.decoding.options import OptionError
+from t5_export.runtime.api.errors import OptionError
 from t5_export.runtime.service import Reply
 
 

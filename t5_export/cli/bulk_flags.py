@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from t5_export.cli import backend_flags
 from t5_export.cli.flags import Flag
 from t5_export.errors import InputError
-from t5_export.runtime.decoding.option_strings import split_options
-from t5_export.runtime.decoding.refusals import OptionError
+from t5_export.runtime.api.errors import OptionError
+from t5_export.runtime.api.option_strings import split_options
 
 if TYPE_CHECKING:
     from t5_export.bulk.inputs import InputSettings

@@ -2,16 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from t5_export import exporters
-from t5_export.runtime.decoding.options import CUTS, Options
+from t5_export.models import decoding
 from t5_export.sources.formats.gin_syntax import Binding
-
-_BOUNDED_BY = (
-    ("min_decode_length", "max_decode_length"),
-    ("min_decode_length", "decode_length_limit"),
-    ("max_decode_length", "decode_length_limit"),
-)
 
 
 def combine(layers: Sequence[Sequence[Binding]], flags: Sequence[Binding]) -> list[Binding]:
@@ -19,8 +14,10 @@ def combine(layers: Sequence[Sequence[Binding]], flags: Sequence[Binding]) -> li
     kept: list[Binding] = []
     for layer in (*layers, flags):
         # Within one layer, a contradiction is a mistake, and is left to be reported.
-        for later in layer:
-            kept = [_clamped(earlier, later) for earlier in kept if not _contradicts(later, earlier, layer)]
+        overruled = decoding.overruled(_decoding(kept), _decoding(layer))
+        earlier = [binding for binding in kept if binding.configurable == "Decoding"]
+        kept = [x for x in kept if x not in earlier or x.argument not in overruled]
+        kept += [dataclasses.replace(earlier[-1], argument=name, value=x) for name, x in overruled.items()]
         for binding in layer:
             kept = [standing for earlier in kept for standing in _what_stands(earlier, binding)] + [binding]
     # In gin, a scoped binding would beat a flag's unscoped one.
@@ -47,24 +44,5 @@ def _what_stands(earlier: Binding, later: Binding) -> list[Binding]:
     return [earlier]
 
 
-def _are_numbers(*bindings: Binding) -> bool:
-    return all(b.configurable == "Decoding" and isinstance(b.value, int | float) for b in bindings)
-
-
-def _contradicts(later: Binding, earlier: Binding, layer: Sequence[Binding]) -> bool:
-    """Whether two decoding settings cannot both hold."""
-    if not _are_numbers(later, earlier):
-        return False
-    if later.argument == "temperature":
-        return earlier.argument in (("beam_size",) if later.value > 0 else CUTS)
-    if later.argument in CUTS and later.value != getattr(Options, later.argument):
-        return earlier.argument == "beam_size" and all(b.name != "Decoding.temperature" for b in layer)
-    if later.argument == "beam_size" and later.value > 1:
-        return earlier.argument in ("temperature", *CUTS)
-    return False
-
-
-def _clamped(earlier: Binding, later: Binding) -> Binding:
-    if _are_numbers(later, earlier) and (earlier.argument, later.argument) in _BOUNDED_BY:
-        return dataclasses.replace(earlier, value=min(earlier.value, later.value))
-    return earlier
+def _decoding(bindings: Sequence[Binding]) -> dict[str, Any]:
+    return {x.argument: x.value for x in bindings if x.configurable == "Decoding" and x.value is not None}

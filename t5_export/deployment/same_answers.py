@@ -11,7 +11,8 @@ from tensorflow.python.framework import op_def_registry
 from tensorflow.python.saved_model import loader_impl
 
 from t5_export.errors import CheckFailed, InputError
-from t5_export.runtime.interface import Arrays, Signature, TensorSpec
+from t5_export.runtime.api.calls import Arrays
+from t5_export.runtime.api.signatures import Signature, TensorSpec
 from t5_export.runtime.server.protocols import tf_serving_json
 from t5_export.runtime.server.protocols.tf_serving_json import Request
 from t5_export.system import files

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from t5_export.artifacts.publishing import Destination
 from t5_export.models.base import Model
-from t5_export.runtime.interface import Signature
+from t5_export.runtime.api.signatures import Signature
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,32 +1,13 @@
 """Which decoding options Mesh-TF has."""
 
 from t5_export.models.text import TextModel
-from t5_export.runtime.decoding.options import ONNX_ONLY, Options
-
-_LACKING = (
-    "n_best",
-    "top_p",
-    "seed",
-    "min_decode_length",
-    "repetition_penalty",
-    "no_repeat_ngram_size",
-    "typical_p",
-    "encoder_no_repeat_ngram_size",
-    "ban_unknown",
-    "target_prefix",
-    "source_language",
-    "target_language",
-    *ONNX_ONLY,
-)
+from t5_export.runtime.api.options import TABLE, Options
 
 
 def beyond_mesh(model: TextModel, options: Options) -> list[str]:
     """Those of the options, as name=value, that Mesh-TF cannot apply to this model."""
     assert model.mesh
-    idle = () if options.temperature else ("top_p", "typical_p", "seed")
-    names = [
-        name for name in _LACKING if name not in idle and getattr(options, name) != getattr(Options, name)
-    ]
+    names = [name for name in options.changed() if "estimator" not in TABLE[name].engines]
     if options.beam_size > 1 and model.mesh.model_type.endswith("lm"):
         names.append("beam_size")
     if options.temperature and options.top_k >= model.mesh.vocab_size:

@@ -9,13 +9,13 @@ import tensorflow.compat.v1 as tf
 
 from t5_export.mesh_tf import mesh_model
 from t5_export.models.text import TextModel
-from t5_export.runtime.decoding import refusals
+from t5_export.runtime.api import limits
 from t5_export.runtime.text.tokenizer import bytes_read
 from t5_export.tf_files import tf_checkpoint
 
 _REFUSALS = {
-    "inputs": (refusals.INPUT_TOO_LARGE, refusals.INPUT_TOO_LONG),
-    "targets": (refusals.TARGET_TOO_LARGE, refusals.TARGET_TOO_LONG),
+    "inputs": (limits.INPUT_TOO_LARGE, limits.INPUT_TOO_LONG),
+    "targets": (limits.TARGET_TOO_LARGE, limits.TARGET_TOO_LONG),
 }
 
 

@@ -20,7 +20,7 @@ from t5_export.errors import InputError
 from t5_export.mesh_tf import catalog, tasks
 from t5_export.models.tensor_checks import check_tensors
 from t5_export.models.text import MeshRecipe, TextModel
-from t5_export.runtime.decoding.options import Options, Policy
+from t5_export.runtime.api.options import Options, Policy
 from t5_export.system import files, isolation, progress
 from t5_export.tf_files import tf_checkpoint
 

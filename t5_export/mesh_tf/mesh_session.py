@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 from mesh_tensorflow.transformer import utils
 
 from t5_export.mesh_tf import mesh_model
-from t5_export.runtime.decoding.options import Options, Policy
+from t5_export.runtime.api.options import Options, Policy
 from t5_export.system import progress
 from t5_export.tf_files import tf_checkpoint
 

@@ -2,21 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from t5_export.errors import InputError
-from t5_export.runtime.decoding.languages import Languages
-from t5_export.runtime.decoding.options import (
-    CUTS,
-    MAX_CHOICES,
-    MAX_LENGTH,
-    ONNX_ONLY,
-    OPTION_NAMES,
-    OptionError,
-    Policy,
-    spaced_prefix,
-)
+from t5_export.runtime.api.errors import OptionError
+from t5_export.runtime.api.languages import Languages
+from t5_export.runtime.api.limits import MAX_CHOICES, MAX_LENGTH
+from t5_export.runtime.api.options import ONNX_ONLY, TABLE, Options, Policy, overlaid, spaced_prefix
 
 _DEFAULT_LENGTH_PENALTY = {"mesh": 0.6, "transformers": 1.0}
 _POLICY_RANGES = {
@@ -28,44 +21,16 @@ _POLICY_RANGES = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Decoding:
-    """An export's decoding defaults and limits. None leaves a setting to the checkpoint's own config."""
+_SETTINGS = (*TABLE, *(field.name for field in dataclasses.fields(Policy) if field.name != "defaults"))
 
-    beam_size: int | None = None
-    n_best: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    seed: int | None = None
-    min_decode_length: int | None = None
-    max_decode_length: int | None = None
-    repetition_penalty: float | None = None
-    no_repeat_ngram_size: int | None = None
-    length_penalty: float | None = None
-    early_stopping: bool | str | None = None
-    max_input_length: int | None = None
-    prefix: str | None = None
-    beam_scoring: str | None = None
-    decode_length_multiplier: float | None = None
-    decode_length_constant: int | None = None
-    beam_size_limit: int | None = None
-    n_best_limit: int | None = None
-    decode_length_limit: int | None = None
-    clean_up_spaces: bool | None = None
-    choices: Sequence[str] | None = None
-    truncate: bool | None = None  # Unless it is set, input is cut where max_input_length is.
-    typical_p: float | None = None
-    encoder_no_repeat_ngram_size: int | None = None
-    ban_unknown: bool | None = None
-    source_language: str | None = None
-    target_language: str | None = None
-    target_prefix: str | None = None
-    banned_words: Sequence[str] | None = None
-    regex: str | None = None
-    json_schema: Mapping[str, Any] | str | None = None
-    sequence_bias: Sequence[tuple[Sequence[int], float]] | None = None
-    languages: Languages | None = None  # A source finds them.
+if TYPE_CHECKING:
+    Decoding: TypeAlias = Any
+else:
+    Decoding = dataclasses.make_dataclass(
+        "Decoding", [(name, Any, None) for name in _SETTINGS], frozen=True, kw_only=True
+    )
+    Decoding.__module__ = __name__
+    Decoding.__doc__ = "An export's defaults and limits. None leaves a setting to the checkpoint's config."
 
 
 def given(decoding: Decoding) -> dict[str, Any]:
@@ -88,30 +53,37 @@ def as_meant(chosen: Decoding) -> Decoding:
 
 
 def overlay(chosen: Decoding, fallback: Decoding) -> Decoding:
-    """`chosen`, with its gaps filled from `fallback`, less what those choices rule out."""
-    inherited = given(fallback)
-    is_cut = any(getattr(chosen, name) not in (None, getattr(Policy.defaults, name)) for name in CUTS)
-    samples = is_cut if chosen.temperature is None else chosen.temperature != 0
-    if samples:
-        inherited.pop("beam_size", None)
-    elif chosen.temperature == 0 or chosen.beam_size not in (None, 1):
-        for name in ("temperature", *CUTS):
-            inherited.pop(name, None)
-    if samples or chosen.beam_size or (fallback.temperature and "temperature" not in inherited):
-        inherited.pop("n_best", None)
-    if chosen.beam_scoring not in (None, fallback.beam_scoring):
-        inherited.pop("length_penalty", None)
-    for limit in (chosen.max_decode_length, chosen.decode_length_limit):
-        for name in inherited.keys() & {"min_decode_length", "max_decode_length"}:
-            if isinstance(limit, int) and isinstance(inherited[name], int):
-                inherited[name] = min(inherited[name], max(limit, 1))
-    return Decoding(**(inherited | given(chosen)))
+    """`chosen`, with its gaps filled from `fallback`, which gives way as an export's defaults do."""
+    return Decoding(**given(fallback) | overruled(given(fallback), given(chosen)) | given(chosen))
+
+
+def overruled(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """What becomes of the settings that `earlier` chose or implied, where `later` rules them out."""
+
+    def numbers(settings: Mapping[str, Any]) -> dict[str, Any]:  # `resolve` refuses whatever else they are.
+        return {name: x for name, x in settings.items() if name in TABLE and isinstance(x, int | float)}
+
+    unset = Options(max_decode_length=MAX_LENGTH)
+    before, chosen = overlaid(unset, numbers(earlier)), numbers(later)
+    if isinstance(limit := later.get("decode_length_limit"), int):
+        chosen.setdefault("max_decode_length", min(before.max_decode_length, max(limit, 1)))
+    changes = {
+        name: value
+        for name, value in vars(overlaid(before, chosen)).items()
+        if value != (old := getattr(before, name)) and (name in earlier or old != getattr(unset, name))
+    }
+    if (
+        earlier.get("beam_scoring")
+        and later.get("beam_scoring", earlier["beam_scoring"]) != earlier["beam_scoring"]
+    ):
+        changes["length_penalty"] = None  # It means another thing there.
+    return {name: value for name, value in changes.items() if name not in later}
 
 
 def resolve(decoding: Decoding, max_positions: int | None = None) -> Policy:
     """Fills the remaining gaps with the built-in defaults and checks the whole."""
     fixed = given(decoding)
-    per_row = {name: fixed.pop(name) for name in OPTION_NAMES if name in fixed}
+    per_row = {name: fixed.pop(name) for name in TABLE if name in fixed}
     for name, (low, high) in _POLICY_RANGES.items():
         if name in fixed and not (isinstance(fixed[name], int) and low <= fixed[name] <= high):
             raise InputError(f"{name} must be a whole number from {low} to {high}, not {fixed[name]!r}.")

@@ -8,8 +8,9 @@ from t5_export.errors import InputError
 from t5_export.models import decoding as decoding_rules
 from t5_export.models.base import Model, Shape
 from t5_export.models.decoding import Decoding
-from t5_export.runtime.decoding.options import MAX_LENGTH, Policy
-from t5_export.runtime.decoding.refusals import PREFIX_TOO_LONG, PREFIX_UNKNOWN, OptionError, check_choices
+from t5_export.runtime.api.errors import OptionError
+from t5_export.runtime.api.limits import MAX_LENGTH, PREFIX_TOO_LONG, PREFIX_UNKNOWN, check_choices
+from t5_export.runtime.api.options import Policy
 from t5_export.runtime.description.architecture import Architecture
 from t5_export.runtime.text.special_tokens import SpecialTokens
 from t5_export.runtime.text.tokenizer import Tokenizer, Vocabulary

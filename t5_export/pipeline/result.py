@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from t5_export.artifacts import changes, manifest
-from t5_export.runtime.decoding.languages import Languages
+from t5_export.runtime.api.languages import Languages
 from t5_export.system import files
 from t5_export.verification.report import Report
 

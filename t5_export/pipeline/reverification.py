@@ -11,8 +11,9 @@ from t5_export.errors import InputError
 from t5_export.models.decoding import Decoding, of_policy
 from t5_export.pipeline.settings import Job
 from t5_export.runtime import backends, versions
+from t5_export.runtime.api.calls import Placement
+from t5_export.runtime.api.options import Policy
 from t5_export.runtime.backends.seam import BackendError
-from t5_export.runtime.decoding.options import Policy
 from t5_export.system import downloads, progress, text_lines
 from t5_export.verification import on_device
 from t5_export.verification.report import Check, Report
@@ -24,7 +25,7 @@ _FIRST_FORMAT_WITH_RANK = 2
 @downloads.temporary()
 def verify(path: str, job: Job, device: str = "cpu", dtype: str = "float32") -> list[Report]:
     try:
-        backends.chosen("auto", device, dtype)
+        backends.chosen(Placement(device=device, dtype=dtype))
     except BackendError as error:
         raise InputError(f"{error}.") from error
     version = downloads.local_directory(loading.find_version(path))

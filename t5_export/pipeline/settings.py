@@ -9,7 +9,7 @@ from typing import Any
 from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter
 from t5_export.models.decoding import Decoding
-from t5_export.runtime.decoding.options import ALIASES
+from t5_export.runtime.api.options import ALIASES
 from t5_export.sources.formats.gin_syntax import Binding
 from t5_export.sources.request import SourceRequest
 from t5_export.verification.settings import ORACLES, QualityGate

@@ -8,7 +8,7 @@ import numpy as np
 from t5_export.models.text import Seq2SeqModel
 from t5_export.quantization import calibration_text
 from t5_export.reference.transformer import NumpyTransformer
-from t5_export.runtime.decoding.languages import Direction
+from t5_export.runtime.api.languages import Direction
 from t5_export.runtime.text.tokenizer import Tokenizer
 
 Observer = Callable[[str, np.ndarray, np.ndarray], None]  # A matrix's name, its input, and the matrix.
@@ -34,7 +34,7 @@ def observe(model: Seq2SeqModel, observer: Observer) -> None:
     if architecture.decoder_layers:
         fed = [
             [
-                way.special(model.vocabulary.special).start,
+                model.vocabulary.special.in_direction(way).start,
                 *tokenizer.encode(text, longest, True, way.target)[0][:-1],
             ]
             for way, (_, text) in zip(ways, pairs, strict=True)

@@ -8,19 +8,18 @@ A copy of this package travels in every ONNX export as `t5_runtime`, so all its 
 
 from typing import TYPE_CHECKING, Any
 
-from .decoding.options import OptionError
+from .api.errors import LossWarning, OptionError
 
 if TYPE_CHECKING:
     from .model import OnnxT5
-    from .signatures import signatures_of
 
-__all__ = ["OnnxT5", "OptionError", "signatures_of"]
+__all__ = ["LossWarning", "OnnxT5", "OptionError"]
 
 
 def __getattr__(name: str) -> Any:
-    """These take NumPy, which `--help` should not wait for."""
-    if name not in __all__:
+    """It takes NumPy, which `--help` should not wait for."""
+    if name != "OnnxT5":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import model, signatures
+    from .model import OnnxT5
 
-    return model.OnnxT5 if name == "OnnxT5" else signatures.signatures_of
+    return OnnxT5

@@ -1,59 +1,244 @@
-"""An ONNX export behind the same methods and signatures as a SavedModel."""
+"""Opens an export. The ONNX model puts the text side, the scheduler and a back end together."""
 
+import contextlib
+import functools
 import os
 import queue
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-from .decoding.options import OptionError
-from .handlers import Arguments
-from .interface import DOES_NOT_GENERATE, LoadedExport, Text
-from .scheduling.service import OnnxService
-from .service import Reply
+from . import versions
+from .api.calls import Activity, Call, Kind, Placement, Result
+from .api.errors import CLOSED, NotANumber, RowError
+from .api.model import Model
+from .api.signatures import Signature, standard_signatures
+from .backends import open_backend
+from .backends.seam import Backend, BackendError
+from .decoding.encoding import EmbeddingBatch, ForcingBatch
+from .decoding.search import SearchBatch, SearchContext
+from .decoding.tasks import EMBEDDING, FORCING, Batch, Task
+from .description import Description
+from .description.architecture import Role
+from .processing import CallState, Processor
+from .scheduling.scheduler import Limits, Scheduler
+from .scheduling.submissions import Submission
+from .text.tokenizer import Vocabulary
+
+# A call with more rows is tokenized and detokenized in parts, while the back end works on others.
+_ROWS_AT_ONCE = 64
+# Below these, tokenizing takes less time than starting a thread for it would.
+_FEW_ROWS, _FEW_CHARACTERS = 16, 4096
+
+# Groups of finished tasks, and at last the call's error or None.
+_Events = queue.SimpleQueue[list[Task] | Exception | None]
 
 
-class OnnxT5(LoadedExport):
+class CannotLoad(OSError):
+    """The message names the export, the cause and the fix."""
+
+
+class LoadedModel(Model):
+    """A model in this process, as users get it."""
+
+    backend: str  # What does the arithmetic.
+    instruction_set: str | None
+    instruction_set_note: str  # Why a better one was passed over.
+
+    def translate(
+        self,
+        texts: Sequence[str],
+        format: str = "text",
+        glossary: Mapping[str, str] | None = None,
+        prefix: str | None = None,
+        **options: Any,
+    ) -> list[str]:
+        """Each text as a whole document, with its layout, markup and placeholders kept.
+
+        `format` is "text", "markdown" or "html". `glossary` maps a term to its translation.
+        """
+        from .documents import Translator
+
+        return Translator(self).translate(texts, format, glossary, prefix, **options)
+
+
+def open(version: str, placement: Placement) -> "OnnxT5":
+    """Loads a local ONNX export, or raises CannotLoad. The installed package adds the other kinds."""
+    try:
+        return OnnxT5(version, **vars(placement))
+    except versions.DamagedExport as error:
+        raise CannotLoad(str(error)) from error
+    except BackendError as error:
+        raise CannotLoad(f"{version} does not load: {error}") from error
+    except Exception as error:  # ONNX Runtime's errors have no narrower base.
+        raise CannotLoad(
+            f"{version} does not load: {str(error).strip()}\n"
+            f"Check that the packages in its {versions.REQUIREMENTS} are installed."
+        ) from error
+
+
+def signatures_of(description: Description) -> dict[str, Signature]:
+    shape = description.architecture
+    return standard_signatures(
+        bool(shape.decoder_layers), shape.embedding_size, len(description.policy.choices)
+    )
+
+
+class OnnxT5(LoadedModel):
+    gives_tokens = True
+
     def __init__(
         self,
         directory: str | os.PathLike[str],
         threads: int | None = None,
         providers: Sequence[Any] | None = None,
-        *,
-        backend: str = "auto",
-        device: str = "cpu",
-        dtype: str = "float32",
+        **placement: Any,
     ) -> None:
-        """All calls share the `threads`, by default every core. `providers` are ONNX Runtime's."""
-        self.service = service = OnnxService(
-            directory, threads, providers, backend=backend, device=device, dtype=dtype
-        )
-        self.policy, self.signatures = service.policy, service.signatures
-        self.backend, self.tokenizer = service.backend, service.tokenizer
-        self.instruction_set = service.instruction_set
-        self.instruction_set_note = service.instruction_set_note
+        """All but `directory` are fields of `Placement`."""
+        self._placement = Placement(threads, providers=providers, **placement)
+        self._description = description = Description.load(os.path.abspath(directory))
+        self.policy, self.signatures = description.policy, signatures_of(description)
+        self.kinds = frozenset([Kind.TOKENIZE, *(signature.kind for signature in self.signatures.values())])
+        self._processor = Processor(description, Vocabulary.load(description.directory))
+        self.tokenizer, self._is_closed = self._processor.tokenizer, False
+        pooling = [name for name, x in description.weights.index.items() if x.role == Role.POOLING.value]
+        self._pooling_weights = {name: description.weights.read(name) for name in pooling}
+        self._start(self._open_backend())
 
-    def answer(self, signature: str, inputs: Mapping[str, Any], **settings: Any) -> Reply:
-        return self.service.answer(Arguments(signature, inputs, **settings))
+    def submit(self, call: Call) -> Future[list[Result]]:
+        scheduler, state, events = self._scheduler_for(call), CallState(call, self._processor), _Events()
+        # It stays pending to the end, since a future that is marked as running cannot be cancelled.
+        future: Future[list[Result]] = Future()
+        is_quick = _is_quick(call)
 
-    def stream(self, text: Text, **options: Any) -> Iterator[str]:
-        """Yields the output in pieces, and stops decoding when it is closed. A beam search yields once."""
-        if "generate" not in self.signatures:
-            raise OptionError(DOES_NOT_GENERATE)
-        chosen = self.service.policy.options(options)
-        if chosen.beam_size > 1 or chosen.n_best > 1 or self.service.policy.choices:
-            yield from self.predict([text], **options)
-            return
-        pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        future = self.service.submit(
-            "serving_default",
-            {"inputs": [text]},
-            options=options,
-            only=(),
-            listener=lambda _, token: pieces.put(token.text),
-        )
-        future.add_done_callback(lambda _: pieces.put(None))
+        def resolve() -> None:
+            with contextlib.suppress(InvalidStateError):  # It was cancelled.
+                try:
+                    future.set_result(_collect(state, events))
+                except Exception as error:
+                    if self._is_closed:
+                        future.cancel()
+                    future.set_exception(error)
+
+        def finish(error: Exception | None) -> None:
+            events.put(error)
+            if is_quick:
+                resolve()
+
+        def work() -> None:
+            try:
+                self._feed(scheduler, submission, state)
+            except Exception as error:
+                finish(error)
+            if not is_quick:
+                resolve()
+
+        def stop(_: object) -> None:
+            state.is_over.set()
+            scheduler.cancel(submission)
+
+        submission = Submission(finish, call.deadline, _survived(call), None if is_quick else events.put)
+        future.add_done_callback(stop)
+        if is_quick:
+            work()
+        else:
+            threading.Thread(target=work, name="t5 call").start()
+        return future
+
+    def answer(self, call: Call) -> list[Result]:
+        """A caller that is alone runs the steps itself, which saves two hand-overs."""
+        scheduler, state, events = self._scheduler_for(call), CallState(call, self._processor), _Events()
+        is_large = len(call.rows) > _ROWS_AT_ONCE
+        submission = Submission(events.put, call.deadline, _survived(call), events.put if is_large else None)
         try:
-            yield from filter(None, iter(pieces.get, None))
-            future.result()
+            self._feed(scheduler, submission, state, lends_thread=not is_large)
+            return _collect(state, events)
         finally:
-            future.cancel()
+            scheduler.cancel(submission)  # After Ctrl-C.
+
+    def activity(self) -> Activity:
+        return self._own_scheduler().activity()
+
+    def close(self) -> None:
+        scheduler, was_closed = self._own_scheduler(), self._is_closed
+        self._is_closed = True
+        if scheduler.close() and not was_closed:
+            self._backend.close()
+
+    def _open_backend(self) -> Backend:
+        return open_backend(self._description, self._placement)
+
+    def _clock(self) -> float:
+        return time.monotonic()
+
+    def _start(self, backend: Backend) -> None:
+        architecture = self._description.architecture
+        special, clock = self._processor.special, self._clock
+        context = SearchContext(backend, special, self.policy, architecture.vocab_size, clock)
+        pool = functools.partial(architecture.pooling.apply, weights=self._pooling_weights)
+
+        def new_batch(kind: str) -> Batch:
+            if kind == EMBEDDING:
+                return EmbeddingBatch(backend, pool)
+            return ForcingBatch(backend) if kind == FORCING else SearchBatch(context)
+
+        self._backend, self.backend = backend, backend.name
+        self.instruction_set, self.instruction_set_note = (
+            backend.instruction_set,
+            backend.instruction_set_note,
+        )
+        rows = self._placement.batch_rows or backend.batch_rows
+        self._limits = Limits(rows, backend.capacity, backend.lanes_for)
+        self._scheduler, self._process = Scheduler(new_batch, self._limits, clock), os.getpid()
+
+    def _own_scheduler(self) -> Scheduler:
+        """A fork copies no threads. If it caught one in the middle of a call, the back end is opened anew."""
+        if self._process != os.getpid():
+            self._inherited = self._scheduler
+            self._start(self._backend if self._inherited.is_idle or self._is_closed else self._open_backend())
+        return self._scheduler
+
+    def _scheduler_for(self, call: Call) -> Scheduler:
+        if self._is_closed:
+            raise RuntimeError(CLOSED)
+        assert call.kind in self.kinds, "`options` refuses any other"
+        return self._own_scheduler()
+
+    def _feed(
+        self, scheduler: Scheduler, submission: Submission, state: CallState, lends_thread: bool = False
+    ) -> None:
+        try:
+            order, size = state.order(), max(_ROWS_AT_ONCE, self._limits.slots)
+            last = max(len(order) - 1, 0) // size * size
+            for first in range(0, last, size):
+                scheduler.submit(submission, state.tasks(order[first : first + size]), is_last=False)
+                if submission.is_over:
+                    return
+            tasks = state.tasks(order[last:])
+        except BaseException:
+            scheduler.withdraw(submission)
+            raise
+        scheduler.submit(submission, tasks, lends_thread=lends_thread)
+
+
+def _is_quick(call: Call) -> bool:
+    """Whether its text side may run on the caller's thread and on a lane's, without holding up either."""
+    rows = call.rows
+    if len(rows) > _FEW_ROWS or any(row.options.has_rules for row in rows):
+        return False
+    return sum(len(row.text) + sum(map(len, row.targets)) for row in rows) <= _FEW_CHARACTERS
+
+
+def _survived(call: Call) -> tuple[type[Exception], ...]:
+    return (RowError, NotANumber) if call.row_errors else ()
+
+
+def _collect(state: CallState, events: _Events) -> list[Result]:
+    while isinstance(event := events.get(), list):
+        state.finish(event)
+    if event:
+        raise state.blamed(event)
+    state.finish()
+    return state.results

@@ -11,7 +11,7 @@ from typing import IO, Any, Protocol
 
 MANIFEST = "t5_export.json"
 SAVED_MODEL_MANIFEST = f"assets.extra/{MANIFEST}"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 REQUIREMENTS, DOCKERFILE, DOCKERIGNORE = "requirements.txt", "Dockerfile", ".dockerignore"
 CUDA_REQUIREMENTS, CUDA_DOCKERFILE = "requirements-cuda.txt", "Dockerfile.cuda"
 WARM_UP_REQUESTS = "assets.extra/tf_serving_warmup_requests"

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from t5_export.runtime.decoding.languages import Language
+from t5_export.runtime.api.languages import Language
 
 _NO_ONE_LANGUAGE = ("mul", "und", "zxx")
 

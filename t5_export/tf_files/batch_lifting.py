@@ -14,7 +14,7 @@ import tensorflow_text  # noqa: F401  Registers the SentencePiece ops.
 from tensorflow.python.saved_model import loader_impl
 
 from t5_export.errors import InputError
-from t5_export.runtime.instance_key import KEY
+from t5_export.runtime.api.signatures import KEY
 from t5_export.tf_files.signatures import definitions_of
 
 Columns = dict[str, tf.Tensor]

@@ -16,9 +16,6 @@ def graph_in(directory: str) -> str | None:
     return next((name for name in GRAPHS if files.exists(os.path.join(directory, name))), None)
 
 
-# Under SavedModelExporter.row_errors, these signatures report a bad row in an output of this name.
-ROW_ERROR = "error"
-ROW_ERROR_SIGNATURES = ("generate", "rank", "score", "serving_default", "embed")
 # Scalars that a native graph has outside its signatures. Each has a default, and only a session can feed
 # them: TensorFlow Serving has no optional inputs. `generate` reads the first three from its `options`.
 REQUEST_FEEDS = {
@@ -26,11 +23,6 @@ REQUEST_FEEDS = {
 }
 
 
-def errors_tensor(signature: str) -> str:
-    """Each row's error, whether or not the signature has it as an output."""
-    return f"request/{signature}_errors:0"
-
-
-def refusals_tensor(signature: str) -> str:
-    """Those of the errors that are known before the model runs."""
-    return f"request/{signature}_refusals:0"
+def detail(signature: str, name: str) -> str:
+    """What a native graph knows of each row beyond a signature's outputs, such as its `errors`."""
+    return f"request/{signature}_{name}:0"

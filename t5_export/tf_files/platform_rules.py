@@ -8,8 +8,7 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from t5_export.errors import CheckFailed
-from t5_export.runtime.instance_key import KEY
-from t5_export.runtime.interface import TensorSpec
+from t5_export.runtime.api.signatures import KEY, TensorSpec
 from t5_export.system.files import format_size
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from tensorflow.python.framework import op_def_registry
 from tensorflow.python.util import deprecation
 
 from t5_export.errors import InputError
-from t5_export.runtime.interface import Signature
+from t5_export.runtime.api.signatures import Signature
 from t5_export.system import files
 from t5_export.tf_files import batch_lifting, names
 from t5_export.tf_files.signatures import signatures_of

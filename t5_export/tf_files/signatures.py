@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.framework import types_pb2
 
-from t5_export.runtime.interface import Signature, TensorSpec
+from t5_export.runtime.api.signatures import Signature, TensorSpec
 
 
 def definitions_of(meta_graph: Any) -> dict[str, Any]:

@@ -10,9 +10,11 @@ from typing import Any
 
 from t5_export.artifacts import loading
 from t5_export.errors import InputError
-from t5_export.runtime.decoding.options import OptionError, Policy, format_options
-from t5_export.runtime.instance_key import with_key
-from t5_export.runtime.interface import LoadedExport, to_rows, without_padding
+from t5_export.runtime.api.calls import Placement
+from t5_export.runtime.api.errors import OptionError
+from t5_export.runtime.api.options import Policy
+from t5_export.runtime.api.signatures import KEY, call_of, fields_of
+from t5_export.runtime.model import LoadedModel
 
 Outputs = dict[str, Any]  # A signature's outputs for one input, without padding.
 Call = Callable[..., Any]  # Takes a function and its arguments, and runs it where the export is.
@@ -49,7 +51,7 @@ class Artifact:
         self._scored: dict[tuple[str, str], Outputs] = {}
 
     def backend(self) -> str:
-        return self._call(_backend, self._place)
+        return self._call(_backend, self._place, self._policy)
 
     def serve(self, texts: Sequence[str]) -> list[Outputs]:
         return self._ask("serving_default", inputs=texts)
@@ -58,9 +60,7 @@ class Artifact:
         return self._ask("embed", inputs=texts)
 
     def generate(self, texts: Sequence[str], **options: Any) -> list[Outputs]:
-        column = [
-            format_options({**options, **self._languages.get(text, {})}, self._policy) for text in texts
-        ]
+        column = [{**options, **self._languages.get(text, {})} for text in texts]
         return self._in_parts("generate", {"inputs": texts, "options": column}, {})
 
     def score(self, texts: Sequence[str], targets: Sequence[str]) -> list[Outputs]:
@@ -91,7 +91,7 @@ class Artifact:
         return rows
 
     def _in_parts(
-        self, signature: str, columns: Mapping[str, Sequence[str]], options: Mapping[str, str]
+        self, signature: str, columns: Mapping[str, Sequence[Any]], options: Mapping[str, str]
     ) -> list[Outputs]:
         rows = []
         for start in range(0, len(columns["inputs"]), _ROWS_AT_ONCE):
@@ -104,56 +104,54 @@ def best_texts(generated: Sequence[Outputs]) -> list[str]:
     return [row["outputs"][0] for row in generated]
 
 
-_loaded: dict[Place, LoadedExport] = {}
+_loaded: dict[Place, LoadedModel] = {}
 
 
-def load(place: Place) -> LoadedExport:
-    """One at a time, since each holds all the weights."""
+def load(place: Place, policy: Policy | None = None) -> LoadedModel:
+    """One at a time, since each holds all the weights. A SavedModel gets its manifest only later."""
     if place not in _loaded:
         unload()
-        how: dict[str, Any] = {"backend": place.backend, "device": place.device, "dtype": place.dtype}
-        _loaded[place] = loading.load_version(place.directory, **how)
-        if _loaded[place].backend == "tensorflow" and "rank" in _loaded[place].signatures:
-            threading.Thread(target=_prepare, args=(_loaded[place], "rank", "serving_default")).start()
+        placement = Placement(device=place.device, dtype=place.dtype, backend=place.backend)
+        record = {"decoding": dataclasses.asdict(policy)} if policy else None
+        _loaded[place] = model = loading.open(place.directory, placement, record)
+        if model.backend == "tensorflow" and "rank" in model.signatures:
+            threading.Thread(target=_prepare, args=(model, "rank", "serving_default")).start()
     return _loaded[place]
 
 
-def _prepare(export: LoadedExport, *signatures: str) -> None:
+def _prepare(model: Any, *signatures: str) -> None:
     """TensorFlow optimizes a signature at its first call, on one core. These are the last to be asked."""
     for name in signatures:
         with contextlib.suppress(Exception):  # The real request meets the error again.
-            export.run(name, dict.fromkeys(export.signatures[name].inputs, ()))
+            model.prepare(name)
 
 
 def unload() -> None:
     _loaded.clear()
 
 
-def _loaded_or_broken(place: Place) -> LoadedExport:
+def _loaded_or_broken(place: Place, policy: Policy) -> LoadedModel:
     try:
-        return load(place)
+        return load(place, policy)
     except InputError as error:
         raise Broken(str(error)) from error
 
 
-def _backend(place: Place) -> str:
-    return _loaded_or_broken(place).backend
+def _backend(place: Place, policy: Policy) -> str:
+    return _loaded_or_broken(place, policy).backend
 
 
 def _reply(
-    place: Place, policy: Policy, signature: str, columns: dict[str, list[str]], options: Mapping[str, str]
+    place: Place, policy: Policy, signature: str, columns: dict[str, list[Any]], options: Mapping[str, str]
 ) -> list[Outputs]:
-    export = _loaded_or_broken(place)
-    export.policy = export.policy or policy  # A SavedModel has its own from a manifest, which comes later.
-    if signature not in export.signatures:
+    model = _loaded_or_broken(place, policy)
+    if signature not in model.signatures:
         raise Broken(f"it has no signature {signature}")
+    keys = {KEY: columns["inputs"]} if KEY in model.signatures[signature].inputs else {}
     try:
-        inputs = with_key(columns, export.signatures[signature].inputs)
-        rows = to_rows(export.answer(signature, inputs, options=options or None, counts=False).outputs)
+        results = model.answer(call_of(model, signature, columns | keys, options))
     except OptionError as error:
         raise Refused(f"{signature} fails: {error}") from error
     except (InputError, ValueError) as error:
         raise Broken(f"{signature} fails: {error}") from error
-    if len(rows) != len(columns["inputs"]):
-        raise Broken(f"{signature} answers {len(columns['inputs'])} rows with {len(rows)}")
-    return [without_padding(row) for row in rows]
+    return [fields_of(model, signature, result) for result in results]

@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from t5_export.errors import InputError
-from t5_export.runtime.decoding.languages import Direction
-from t5_export.runtime.decoding.options import OptionError, Policy
+from t5_export.runtime.api.errors import OptionError
+from t5_export.runtime.api.languages import Direction
+from t5_export.runtime.api.options import Policy
 from t5_export.runtime.text.tokenizer import Tokenizer, Vocabulary
 from t5_export.verification import prompts
 from t5_export.verification.oracles.question import Prompt

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from t5_export.models.text import TextModel
-from t5_export.runtime.decoding.options import Options
+from t5_export.runtime.api.options import Options
 from t5_export.runtime.text.tokenizer import Tokenizer
 from t5_export.verification.artifact import Outputs, best_texts
 from t5_export.verification.oracles.question import Answer

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from t5_export.runtime.decoding.options import ONNX_ONLY, Options, Policy
+from t5_export.runtime.api.options import ONNX_ONLY, Options, Policy
 from t5_export.runtime.text.special_tokens import SpecialTokens
 from t5_export.runtime.text.tokenizer import Tokenizer, Vocabulary
 from t5_export.verification import comparison
@@ -32,7 +32,7 @@ class OwnChoices:
         self, artifact: Artifact, policy: Policy, vocabulary: Vocabulary, prompts: Sequence[Prompt]
     ) -> None:
         self._artifact, self._inputs, self._policy = artifact, [prompt.text for prompt in prompts], policy
-        self._specials = [direction_of(prompt, policy).special(vocabulary.special) for prompt in prompts]
+        self._specials = [vocabulary.special.in_direction(direction_of(prompt, policy)) for prompt in prompts]
         self._tokenizer = Tokenizer(vocabulary)
         # Its rows differ in which token is forced first, and not in whether one is.
         self._forced_steps = 0 if self._specials[0].forced_first is None else 1

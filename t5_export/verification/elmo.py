@@ -11,8 +11,9 @@ from t5_export.artifacts.manifest import Engine
 from t5_export.errors import InputError
 from t5_export.models.elmo import ElmoModel, Mix
 from t5_export.reference.elmo import NumpyElmo
-from t5_export.runtime.instance_key import with_key, without_key
-from t5_export.runtime.interface import Arrays, LoadedExport
+from t5_export.runtime.api.calls import Arrays, Placement
+from t5_export.runtime.api.model import Model
+from t5_export.runtime.api.signatures import KEY
 from t5_export.system import files, isolation
 from t5_export.verification.artifact import Broken
 from t5_export.verification.report import Check, Report, of_failed_loading
@@ -55,7 +56,7 @@ def _compare(model: ElmoModel, directory: str, sentences: tuple[str, ...]) -> tu
     gaps: dict[str, list[tuple[float, float, str]]] = {}
     try:
         mix = Mix(**files.read_json(os.path.join(directory, layout.ELMO_MIX)))
-        artifact = loading.load_version(directory)
+        artifact = loading.open(directory, Placement())
         for start in range(0, len(sentences), _ROWS_PER_REQUEST):
             texts = sentences[start : start + _ROWS_PER_REQUEST]
             words = [text.split()[: model.max_input_length] for text in texts]
@@ -88,8 +89,11 @@ def _requests(texts: tuple[str, ...], words: list[list[str]]) -> dict[str, tuple
     }
 
 
-def _run(artifact: LoadedExport, signature: str, inputs: dict[str, Any]) -> Arrays:
-    return without_key(artifact.run(signature, with_key(inputs, artifact.signatures[signature].inputs)))
+def _run(artifact: Model, signature: str, inputs: dict[str, Any]) -> Arrays:
+    keys = (
+        {KEY: [""] * len(next(iter(inputs.values())))} if KEY in artifact.signatures[signature].inputs else {}
+    )
+    return {name: x for name, x in artifact.run(signature, {**inputs, **keys}).items() if name != KEY}
 
 
 def _expected(model: ElmoModel, oracle: NumpyElmo, mix: Mix, words: list[list[str]]) -> Arrays:

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from t5_export.models.text import TextModel, require_seq2seq
-from t5_export.runtime.decoding.options import ONNX_ONLY, READING_OPTIONS, Options
+from t5_export.runtime.api.options import ONNX_ONLY, READING_OPTIONS, Options
 from t5_export.verification import comparison, oracle_choice, quality, ranking
 from t5_export.verification.artifact import Artifact, Call, Outputs, Place, best_texts
 from t5_export.verification.asking import Asking

@@ -19,7 +19,8 @@ from hypothesis import strategies as st
 from t5_export.bulk import answering, runners
 from t5_export.bulk.records import Record
 from t5_export.bulk.tables import base, delimited_writing
-from t5_export.runtime.decoding.options import ALIASES, OPTION_NAMES
+from t5_export.runtime.api.options import ALIASES
+from t5_export.runtime.decoding.options import OPTION_NAMES
 from t5_export.runtime.scheduling.service import OnnxService
 from t5_export.system import text_lines
 from t5_export.system.tally import Tally

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 import t5_export
-from t5_export.runtime.decoding.options import NO_SCORE, format_options
+from t5_export.runtime.api.signatures import NO_SCORE
+from t5_export.runtime.decoding.options import format_options
 from t5_export.runtime.interface import to_rows, without_padding
 from tests.builders.huggingface import CORPUS, PROMPTS
 from tests.fixtures.exports import LENGTH, TARGETS

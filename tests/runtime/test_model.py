@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 
 import t5_export
-from t5_export.runtime.decoding.options import NO_SCORE
-from t5_export.runtime.decoding.tasks import NotANumber
-from t5_export.runtime.service import RowError
+from t5_export.runtime.api.errors import NotANumber, RowError
+from t5_export.runtime.api.signatures import NO_SCORE
 from tests.builders import families, huggingface
 from tests.builders.huggingface import PROMPTS
 from tests.fixtures.workers import no_workers

@@ -11,7 +11,7 @@ import numpy as np
 
 from t5_export.runtime.backends import checks, select
 from t5_export.runtime.backends.seam import PAGE, Backend, Choices, Forced, OutOfRoom
-from t5_export.runtime.scheduling.service import OnnxService
+from t5_export.runtime.model import OnnxT5
 
 END = 1
 STEP_SECONDS = 0.001
@@ -125,15 +125,19 @@ class Toy(Backend):
             raise OutOfRoom
 
 
-def toy_service(export, clock=None, **settings):
-    """The service, and its back end, whose steps are its clock."""
-    made = []
+def toy_model(export, clock=None, **settings):
+    """The model, and its back end, whose steps are its clock."""
 
-    def backend(description):
-        made.append(Toy(description, **settings))
-        return made[0]
+    class OverToy(OnnxT5):
+        def _open_backend(self):
+            self.toy = Toy(self._description, **settings)
+            return self.toy
 
-    return OnnxService(export, backend=backend, clock=clock or (lambda: made[0].now)), made[0]
+        def _clock(self):
+            return clock() if clock else self.toy.now
+
+    model = OverToy(export)
+    return model, model.toy
 
 
 def _pages(tokens):

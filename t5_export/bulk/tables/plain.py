@@ -8,7 +8,7 @@ from t5_export.bulk.records import Record, Writer
 from t5_export.bulk.tables import base
 from t5_export.bulk.tables.delimited_writing import AnswersWriter, DelimitedWriter, Dialect
 from t5_export.errors import InputError
-from t5_export.runtime.decoding.options import MAX_TEXT_BYTES
+from t5_export.runtime.api.limits import MAX_TEXT_BYTES
 from t5_export.system import text_lines
 from t5_export.system.tally import Tally
 

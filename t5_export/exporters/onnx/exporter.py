@@ -9,7 +9,8 @@ from t5_export.exporters.base import Exporter, Plan, Writer, Written
 from t5_export.models.base import Model
 from t5_export.models.text import Seq2SeqModel, require_seq2seq
 from t5_export.quantization import Precision
-from t5_export.runtime import signatures_of
+from t5_export.runtime.description import Description
+from t5_export.runtime.model import signatures_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,7 @@ class OnnxWriter(Writer):
 
         kept = quantization.matrices_kept_in_float(self.model, self.precision)
         saving.save(self.model, directory, self.precision.bits, kept, self.is_portable)
-        return Written(signatures_of(directory), quantization.notes_on(kept))
+        return Written(signatures_of(Description.load(directory)), quantization.notes_on(kept))
 
     def needs(self) -> tuple[int, int]:
         stored = self.precision.stored_bytes(self.model)

@@ -12,7 +12,7 @@ from t5_export.mesh_tf import patches
 from t5_export.mesh_tf.decoding_support import beyond_mesh
 from t5_export.models.base import Model
 from t5_export.models.text import MeshOnlyModel, TextModel
-from t5_export.runtime.decoding.options import NEEDS_ONNX, ONNX_ONLY
+from t5_export.runtime.api.options import NEEDS_ONNX, ONNX_ONLY
 
 _LARGEST_BATCH = 1024
 

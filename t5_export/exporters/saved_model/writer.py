@@ -2,16 +2,19 @@
 
 import abc
 import dataclasses
+from collections.abc import Mapping
 from typing import ClassVar
 
 from t5_export.exporters.base import Writer, Written
-from t5_export.exporters.saved_model.warming import sound_requests
 from t5_export.models.base import Model
+from t5_export.models.text import TextModel
+from t5_export.runtime.api.option_strings import join_options
+from t5_export.runtime.api.signatures import Signature, TensorSpec
 
 
 @dataclasses.dataclass(frozen=True)
 class SavedModelWriter(Writer):
-    loader: ClassVar[str] = "t5_export.tf_files.session"
+    loader: ClassVar[str] = "t5_export.tf_files.model"
 
     model: Model
 
@@ -27,5 +30,17 @@ class SavedModelWriter(Writer):
         warnings = platform_rules.check_export(described)
         [graph] = described.meta_graphs
         signatures = dict(sorted(graph.signatures.items(), key=lambda item: item[0] != "serving_default"))
-        warm_up.write_requests(directory, sound_requests(self.model, signatures))
+        warm_up.write_requests(directory, _sound_requests(self.model, signatures))
         return Written(signatures, (*notes, *warnings))
+
+
+def _sound_requests(model: Model, signatures: Mapping[str, Signature]) -> dict[str, dict[str, list[str]]]:
+    """A request for each signature that takes lines of text, and needs no language that it cannot be told."""
+    text, languages = model.policy.example() if isinstance(model, TextModel) else ("Hello", {})
+    texts = {"inputs": text, "choices": " ", "options": join_options(languages)}
+    return {
+        name: {key: [texts.get(key, "")] for key in signature.inputs}
+        for name, signature in signatures.items()
+        if set(signature.inputs.values()) == {TensorSpec("string", (None,))}
+        and ("options" in signature.inputs or not languages)
+    }

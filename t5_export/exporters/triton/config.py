@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from t5_export.errors import InputError
 from t5_export.exporters.onnx import packaging
+from t5_export.runtime.api.limits import MAX_ROWS
+from t5_export.runtime.api.options import TABLE
 from t5_export.runtime.backends import DTYPES
-from t5_export.runtime.decoding.options import FLAGS, MAX_ROWS, OPTION_NAMES, TEXT_OPTIONS, WHOLE_OPTIONS
 
 
 class Tensor(NamedTuple):
@@ -17,11 +18,10 @@ class Tensor(NamedTuple):
 
 
 def _option_input(name: str) -> Tensor:
-    if name in TEXT_OPTIONS:
-        return Tensor(name, "TYPE_STRING", -1 if name == "banned_words" else 1)
-    return Tensor(
-        name, "TYPE_BOOL" if name in FLAGS else "TYPE_INT32" if name in WHOLE_OPTIONS else "TYPE_FP32"
-    )
+    option = TABLE[name]
+    if option.is_text:
+        return Tensor(name, "TYPE_STRING", 1 if isinstance(option.default, str) else -1)
+    return Tensor(name, "TYPE_BOOL" if option.is_flag else "TYPE_INT32" if option.is_whole else "TYPE_FP32")
 
 
 _KINDS = ("KIND_CPU", "KIND_GPU")
@@ -32,7 +32,7 @@ _RANGES = {
     "max_queue_delay_microseconds": (0, 10**7),
     "max_streams": (1, 1024),
 }
-_OPTION_INPUTS = tuple(map(_option_input, OPTION_NAMES))
+_OPTION_INPUTS = tuple(map(_option_input, TABLE))
 _SIGNATURE_INPUTS = (
     Tensor("signature", "TYPE_STRING"),
     Tensor("targets", "TYPE_STRING"),
@@ -44,6 +44,8 @@ _STREAM_OUTPUTS = (
     Tensor("output_tokens", "TYPE_INT32"),
     Tensor("truncated", "TYPE_BOOL"),
     Tensor("finished", "TYPE_BOOL"),
+    Tensor("unknown_tokens", "TYPE_INT32"),
+    Tensor("confidence", "TYPE_FP32", -1),
 )
 _OUTPUTS = (
     *_STREAM_OUTPUTS,
@@ -56,6 +58,7 @@ _OUTPUTS = (
     Tensor("input_ids", "TYPE_INT32", -1),
     Tensor("target_ids", "TYPE_INT32", -1),
     Tensor("top_ids", "TYPE_INT32", -1),
+    Tensor("output_ids", "TYPE_INT32", -1),
 )
 
 _DOCKERFILE = """\

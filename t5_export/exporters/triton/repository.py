@@ -13,7 +13,7 @@ from t5_export.artifacts import layout, manifest, publishing
 from t5_export.errors import InputError
 from t5_export.exporters.triton import config
 from t5_export.exporters.triton.generated import Generated
-from t5_export.runtime import signatures_of
+from t5_export.runtime.description import Description
 from t5_export.system import files, progress
 
 INTERFACE_FILE = "triton_interface.txt"
@@ -49,7 +49,7 @@ class Repository(publishing.Destination):
             layout.REQUIREMENTS: config.requirements(self._serving),
             layout.DOCKERFILE: config.dockerfile(self._serving),
         }
-        if "generate" not in signatures_of(staged):
+        if not Description.load(staged).architecture.decoder_layers:
             self._has_stream = False
         elif self._serving.stream and self._is_remote:
             progress.say(f"  {self._serving.stream_name} is left out: it needs a local repository.")

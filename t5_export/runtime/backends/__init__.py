@@ -3,9 +3,8 @@
 import functools
 import logging
 import re
-from collections.abc import Sequence
-from typing import Any
 
+from ..api.calls import Placement
 from ..description import Description
 from .seam import Backend, BackendError
 
@@ -13,27 +12,19 @@ BACKENDS = ("auto", "compiled", "cuda", "onnxruntime")
 DTYPES = ("float32", "bfloat16")
 
 
-def open_backend(
-    description: Description,
-    threads: int | None = None,
-    backend: str = "auto",
-    device: str = "cpu",
-    dtype: str = "float32",
-    providers: Sequence[Any] | None = None,
-    capacity: int | None = None,
-) -> Backend:
-    name = chosen(backend, device, dtype, providers)
+def open_backend(description: Description, placement: Placement, capacity: int | None = None) -> Backend:
+    name = chosen(placement)
     if name == "cuda":
         from .cuda import CudaBackend
 
-        return CudaBackend(description, device, dtype, capacity)
+        return CudaBackend(description, placement.device, placement.dtype, capacity)
     if name == "compiled" or (name == "auto" and _has_library()):
         from .compiled import CompiledBackend
 
-        return CompiledBackend(description, threads, capacity)
+        return CompiledBackend(description, placement.threads, capacity)
     from .onnxruntime import OnnxRuntimeBackend
 
-    return OnnxRuntimeBackend(description, threads, providers, capacity)
+    return OnnxRuntimeBackend(description, placement.threads, placement.providers, capacity)
 
 
 @functools.cache
@@ -48,8 +39,14 @@ def _has_library() -> bool:
     return True
 
 
-def chosen(backend: str, device: str, dtype: str, providers: Sequence[Any] | None = None) -> str:
+def chosen(placement: Placement) -> str:
     """The back end that these settings call for. It refuses those that contradict each other."""
+    backend, device, dtype, providers = (
+        placement.backend,
+        placement.device,
+        placement.dtype,
+        placement.providers,
+    )
     if backend not in BACKENDS:
         raise BackendError(f"there is no back end {backend!r}: choose from {', '.join(BACKENDS)}")
     if dtype not in DTYPES:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..backends.seam import Choices
-from .slots import REPLAYED, Slots
-from .tasks import Output, Search
+from .slots import SCORED, Slots
+from .tasks import Hypothesis, Search
 
 
 class Beams:
@@ -18,7 +18,7 @@ class Beams:
     def advance(self, slots: Slots, choices: Choices, given: np.ndarray | None) -> list[Search]:
         """Takes the searching rows' candidates. Returns the searches that are over."""
         scores = choices.scores
-        if given is not None:
+        if given is not None:  # A token that is given adds nothing to its beam's score.
             scores = np.where(given[:, None] & (scores > -np.inf), np.float32(0), scores)
         sizes = set(slots.beams.tolist())
         over = []
@@ -26,11 +26,13 @@ class Beams:
             # A slice takes a fraction of an index's time, which a lone search would notice.
             rows: Any = slice(None) if len(sizes) == 1 else np.flatnonzero(slots.beams == beams)
             width = slots.candidates[rows][0]
-            over += self._advance(slots, rows, beams, choices.ids[rows, :width], scores[rows, :width])
+            over += self._advance(
+                slots, rows, beams, *(x[rows, :width] for x in (choices.ids, choices.scores, scores))
+            )
         return over
 
     def _advance(
-        self, slots: Slots, rows: Any, beams: int, ids: np.ndarray, scores: np.ndarray
+        self, slots: Slots, rows: Any, beams: int, ids: np.ndarray, log_probs: np.ndarray, scores: np.ndarray
     ) -> list[Search]:
         """The candidates are [rows, width]. What is made of them has a line for each search."""
         firsts, width = np.arange(slots.count)[rows][::beams], ids.shape[1]
@@ -42,7 +44,7 @@ class Beams:
         best = (-totals).argsort(axis=1, kind="stable")[:, : (1 + self._stops) * beams]
         parents = firsts[:, None] + best // width
         best += np.arange(0, totals.size, beams * width)[:, None]
-        totals, tokens, log_probs = totals.take(best), ids.take(best), scores.take(best)
+        totals, tokens, log_probs = totals.take(best), ids.take(best), log_probs.take(best)
         stops = self._is_stop.take(tokens, mode="clip")
 
         going: Any = slice(None), slice(beams)
@@ -56,7 +58,7 @@ class Beams:
             totals[stops] = -np.inf
         self._continue(slots, rows, *(column[going].ravel() for column in (parents, tokens, log_probs)))
         slots.total[rows] = totals[going].ravel()
-        is_over = at_limit | self._is_settled(slots, firsts)
+        is_over = at_limit | self._is_done(slots, firsts)
         return [slots.tasks[line] for line in slots.line[firsts[is_over]].tolist()]
 
     def _ending(
@@ -66,19 +68,19 @@ class Beams:
             return (stops | at_limit[:, None]) & (np.arange(stops.shape[1]) < beams)
         ends = stops.copy()
         for search in np.flatnonzero(at_limit & ~stops.any(axis=1)).tolist():
-            ends[search] = not slots.tasks[slots.line[firsts[search]]].outputs
+            ends[search] = not slots.tasks[slots.line[firsts[search]]].hypotheses
         return ends
 
     def _finish(self, slots: Slots, parent: int, token: int, log_prob: float, score: float) -> None:
         line, length = int(slots.line[parent]), int(slots.length[parent])
         task = slots.tasks[line]
-        options, outputs = task.recipe.options, task.outputs
+        options, outputs = task.params.options, task.hypotheses
         if len(outputs) == task.slots and score <= outputs[-1].score:
             return
         log_probs = (
-            [*slots.log_probs[line, 1 : length + 1].tolist(), log_prob] if task.keeps_log_probs else ()
+            [*slots.log_probs[line, 1 : length + 1].tolist(), log_prob] if task.params.is_scored else ()
         )
-        output = Output([*slots.ids[line, 1 : length + 1].tolist(), token], score, log_probs)
+        output = Hypothesis([*slots.ids[line, 1 : length + 1].tolist(), token], score, log_probs)
         bisect.insort(outputs, output, key=lambda found: -found.score)
         del outputs[task.slots :]
         if len(outputs) >= (options.n_best if self._is_mesh else task.slots):
@@ -93,11 +95,11 @@ class Beams:
         lines, sources, lengths = slots.line[rows], slots.line[parents], slots.length[rows]
         width = lengths.max()
         tables = [(slots.ids, tokens), (slots.log_probs, log_probs)]
-        for table, latest in tables if slots.needs & REPLAYED else tables[:1]:
+        for table, latest in tables if slots.needs & SCORED else tables[:1]:
             table[lines, :width] = table[sources, :width]
             table[lines, lengths] = latest
 
-    def _is_settled(self, slots: Slots, firsts: np.ndarray) -> np.ndarray:
+    def _is_done(self, slots: Slots, firsts: np.ndarray) -> np.ndarray:
         best, bar = slots.total[firsts], slots.bar[firsts]
         if not np.count_nonzero(~np.isnan(bar)):
             return best == -np.inf

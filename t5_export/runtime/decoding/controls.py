@@ -27,7 +27,7 @@ class _Sequences(NamedTuple):
     biases: np.ndarray
 
 
-class Controls:
+class LogitsProcessor:
     def __init__(
         self, special: SpecialTokens, sequence_bias: Sequence[tuple[Sequence[int], float]], vocabulary: int
     ) -> None:

@@ -1,4 +1,4 @@
-"""What every batch does: it takes its inputs through the encoder in groups, and gives their memory back."""
+"""Every batch takes its inputs through the encoder in groups. Those that score or embed do little more."""
 
 import abc
 import collections
@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from ..api.errors import NotANumber, RowError, by_halves
 from ..backends.seam import Backend, OutOfRoom
-from ..scheduling.tasks import Task
-from ..service import RowError
+from .tasks import Embedding, Forcing, Task
 
 # For each of `batch_rows`: what one call may take on, so that the tasks that are running never wait long.
 TOKENS_FOR_A_ROW = 32
@@ -35,7 +35,7 @@ class EncodingBatch(abc.ABC, Generic[Own]):
             self._work(seconds, interrupt)
         except OutOfRoom:
             youngest = next(reversed(self._handles))
-            youngest.starts_over = youngest.lacked_room = True
+            youngest.was_preempted = youngest.filled_cache = True
             self.remove([youngest])
             self._left.append(youngest)
         if self._left:
@@ -73,18 +73,76 @@ class EncodingBatch(abc.ABC, Generic[Own]):
     def _through(
         self, encoder: Callable[[np.ndarray, np.ndarray], np.ndarray], tasks: list[Own]
     ) -> list[tuple[list[Own], np.ndarray]]:
-        """Halves a group that the back end refuses, so that only the task at fault leaves."""
-        try:
-            return [(tasks, encoder(*end_to_end([task.input_ids for task in tasks])))]
-        except (ValueError, OutOfRoom) as error:
-            if half := len(tasks) // 2:
-                return self._through(encoder, tasks[:half]) + self._through(encoder, tasks[half:])
-            if isinstance(error, OutOfRoom):
-                tasks[0].starts_over = tasks[0].lacked_room = True
+        """Of a group that the back end refuses, only the task at fault leaves."""
+
+        def encode(group: list[Own]) -> np.ndarray:
+            return encoder(*end_to_end([task.input_ids for task in group]))
+
+        encoded = []
+        for group, found in by_halves(encode, tasks, ValueError, OutOfRoom):
+            if not isinstance(found, Exception):
+                encoded.append((group, found))
+                continue
+            if isinstance(found, OutOfRoom):
+                group[0].was_preempted = group[0].filled_cache = True
             else:
-                tasks[0].error = RowError(str(error))
+                group[0].error = RowError(str(found))
+            self._left += group
+        return encoded
+
+
+class ForcingBatch(EncodingBatch[Forcing]):
+    def _work(self, seconds: float, interrupt: MutableSequence[int]) -> None:
+        if not self._handles:
+            for task in self._encode():
+                task.log_probs, task.top_ids = [], []
+        if self._handles:
+            self._force(self._next_targets())
+
+    def _next_targets(self) -> list[tuple[Forcing, list[int]]]:
+        chosen: list[tuple[Forcing, list[int]]] = []
+        tokens = 0
+        for task in self._handles:
+            for target in task.targets[len(task.log_probs) :]:
+                tokens += len(target)
+                if chosen and (tokens > self._most_tokens or task.start != chosen[0][0].start):
+                    return chosen
+                chosen.append((task, target))
+        return chosen
+
+    def _force(self, chosen: list[tuple[Forcing, list[int]]]) -> None:
+        handles = np.array([self._handles[task] for task, _ in chosen], np.int32)
+        try:
+            forced = self._backend.force(handles, chosen[0][0].start, *end_to_end([ids for _, ids in chosen]))
+        except OutOfRoom:
+            if len(chosen) == 1:
+                raise
+            self._force(chosen[: len(chosen) // 2])
+            return
+        has_failed, end = bool(np.isnan(forced.log_probs).any()), 0
+        for task, target in chosen:
+            own = slice(end, end := end + len(target))
+            task.log_probs.append(forced.log_probs[own])
+            task.top_ids.append(forced.top_ids[own])
+            if has_failed and np.isnan(task.log_probs[-1]).any():
+                task.error = NotANumber()
+            if len(task.log_probs) == len(task.targets):
+                self._left.append(task)
+
+
+class EmbeddingBatch(EncodingBatch[Embedding]):
+    def __init__(self, backend: Backend, pool: Callable[[np.ndarray], np.ndarray]) -> None:
+        super().__init__(backend)
+        self._pool = pool
+
+    def _work(self, seconds: float, interrupt: MutableSequence[int]) -> None:
+        for tasks, states in self._through(self._backend.states, self._next_group()):
+            end = 0
+            for task in tasks:
+                task.vector = self._pool(states[end : (end := end + len(task.input_ids))])
+                if not np.isfinite(task.vector).all():
+                    task.error = NotANumber()
             self._left += tasks
-            return []
 
 
 def end_to_end(sequences: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.seam import Backend, Choices, Rows
-from ..service import RowError
+from ..api.errors import NotANumber, RowError
+from ..api.options import Policy
+from ..backends.seam import Backend, Choices, OutOfRoom, Rows
 from ..text.special_tokens import SpecialTokens
 from . import controls
 from .beams import Beams
-from .encoding import EncodingBatch
-from .options import Policy
-from .slots import RULED, SAMPLES, SEARCHES, STREAMS, Slots
-from .tasks import SEARCH, SLOW_SEARCH, NotANumber, Search
+from .encoding import EncodingBatch, end_to_end
+from .slots import RULED, SAMPLES, SEARCHES, STREAMS, TOP, Slots
+from .tasks import SEARCH, SLOW_SEARCH, Search
 
 _STREAM_SECONDS = 0.002  # How long a token may wait for its listener.
 # Of a call's arrays. With many rows, one ends at nearly every step and the rest of them goes unused.
@@ -28,7 +28,7 @@ _RULE_SECONDS, _RULE_SECONDS_A_TOKEN = 0.05, 0.002
 NO_WAY_ON = "no output can keep the rules together with the other options: loosen one of them"
 
 
-class Decoder:
+class SearchContext:
     """What all of a model's search batches share."""
 
     def __init__(
@@ -44,16 +44,17 @@ class Decoder:
         self.stops = np.array(sorted(set(special.stops)), np.int32)
         self.is_stop = np.zeros(vocabulary, bool)
         self.is_stop[self.stops] = True
-        self.controls = controls.Controls(special, policy.sequence_bias, vocabulary)
+        self.controls = controls.LogitsProcessor(special, policy.sequence_bias, vocabulary)
         self.beams = Beams(self.is_stop, self.is_mesh)
+        self.shifts_scores = bool(policy.sequence_bias) or special.renormalizes
         self.step_seconds = 0.002  # As last measured.
 
 
 class SearchBatch(EncodingBatch[Search]):
-    def __init__(self, decoder: Decoder) -> None:
-        super().__init__(decoder.backend)
-        self._decoder = decoder
-        self._slots = Slots(len(decoder.stops), decoder.vocabulary, decoder.is_mesh)
+    def __init__(self, context: SearchContext) -> None:
+        super().__init__(context.backend)
+        self._context = context
+        self._slots = Slots(len(context.stops), context.vocabulary, context.is_mesh)
         self._unstarted: list[Search] = []
 
     def remove(self, tasks: Collection[Any]) -> None:
@@ -72,37 +73,52 @@ class SearchBatch(EncodingBatch[Search]):
         if self._left:
             slots.remove(self._left)
             return
-        given = self._decoder.controls.given(slots)
+        if slots.needs & TOP:
+            self._note_top_tokens()
+        given = self._context.controls.given(slots)
         choices, width = self._advance(self._steps(seconds), given, ruled, interrupt)
         self._take(choices, width, given)
 
+    def _note_top_tokens(self) -> None:
+        """A step of their own with no edits, whose token the real step then takes back."""
+        slots, context = self._slots, self._context
+        rows = np.flatnonzero(slots.wants & TOP)
+        tasks = [slots.tasks[line] for line in slots.line[rows].tolist()]
+        counts = np.array([min(task.top_tokens, context.vocabulary) for task in tasks], np.int32)
+        columns = (x[rows] for x in (slots.handle, slots.slot, slots.parent, slots.length, slots.token))
+        found = self._backend.advance(Rows(*columns, counts, np.ones_like(counts), context.stops), 1)  # type: ignore[call-arg, arg-type]
+        slots.parent[rows] = slots.slot[rows]
+        for row, task, ids, log_probs, count in zip(rows, tasks, *found, strict=True):
+            key = task.key_of(slots.ids[slots.line[row], 1 : slots.length[row] + 1].tolist())
+            task.top[key] = list(zip(ids[:count].tolist(), log_probs[:count].tolist(), strict=True))
+
     def _steps(self, seconds: float) -> int:
         slots = self._slots
-        if slots.needs & SEARCHES or self._arrivals:
+        if slots.needs & (SEARCHES | TOP) or self._arrivals:
             return 1
         if slots.needs & STREAMS:
             seconds = min(seconds, _STREAM_SECONDS)
         entries = _MOST_RANDOM_NUMBERS if slots.needs & SAMPLES else _MOST_ENTRIES
-        most = min(seconds / self._decoder.step_seconds, max(entries // slots.count, 4), 256)
-        return self._decoder.controls.steps(slots, int(most))
+        most = min(seconds / self._context.step_seconds, max(entries // slots.count, 4), 256)
+        return self._context.controls.steps(slots, int(most))
 
     def _advance(
         self, steps: int, given: np.ndarray | None, ruled: dict[int, np.ndarray], interrupt: Any
     ) -> tuple[Choices, int]:
         """Returns the most tokens that any row has written, too."""
-        decoder, slots = self._decoder, self._slots
+        context, slots = self._context, self._slots
         rows = Rows(
             *(slots.handle, slots.slot, slots.parent, slots.length, slots.token),
-            *(slots.candidates, slots.scored, decoder.stops, decoder.renormalizes),
-            decoder.controls.edits(slots, given, ruled),
+            *(slots.candidates, slots.scored, context.stops, context.renormalizes),
+            context.controls.edits(slots, given, ruled),
             controls.sampling(slots, steps) if slots.needs & SAMPLES else None,
         )
-        began = decoder.clock()
+        began = context.clock()
         choices = self._backend.advance(rows, steps, np.frombuffer(interrupt, np.int32))
         width = 1 if steps == 1 else int(choices.counts.max())
-        decoder.step_seconds = max((decoder.clock() - began) / width, 1e-9)
+        context.step_seconds = max((context.clock() - began) / width, 1e-9)
         for task in self._unstarted:
-            task.first_token_time = began + decoder.step_seconds
+            task.first_token_time = began + context.step_seconds
         self._unstarted.clear()
         return choices, width
 
@@ -118,9 +134,11 @@ class SearchBatch(EncodingBatch[Search]):
         writers: Any = slice(None)
         if slots.needs & SEARCHES:
             writers = np.flatnonzero(slots.candidates == 0)
-            for task in self._decoder.beams.advance(slots, choices, given):
-                if task.recipe.rules and not (task.outputs or task.error):
+            for task in self._context.beams.advance(slots, choices, given):
+                if task.params.rules and not (task.hypotheses or task.error):
                     task.error = RowError(NO_WAY_ON)
+                if task.params.is_scored and task.hypotheses:
+                    self._undo_edits(task)
                 leaving[task] = None
         ended = None
         if not slots.needs & SEARCHES or len(writers):
@@ -136,6 +154,18 @@ class SearchBatch(EncodingBatch[Search]):
         self._left += leaving
         slots.remove(self._left, ended)
 
+    def _undo_edits(self, task: Search) -> None:
+        """A beam sees only edited log-probabilities. Where more than bans came in, they are computed anew."""
+        if task.params.options.repetition_penalty == 1 and not self._context.shifts_scores:
+            return
+        handle = np.array([self._handles[task]], np.int32)
+        try:
+            for place, found in enumerate(task.hypotheses):
+                forced = self._backend.force(handle, task.params.start, *end_to_end([found.ids]))
+                task.hypotheses[place] = found._replace(log_probs=forced.log_probs.tolist())
+        except OutOfRoom:
+            task.was_preempted = task.filled_cache = True
+
     def _write(self, choices: Choices, width: int, writers: Any, latest: np.ndarray) -> np.ndarray:
         """Notes the writing rows' tokens, and says which rows have ended."""
         slots = self._slots
@@ -145,17 +175,17 @@ class SearchBatch(EncodingBatch[Search]):
         slots.log_probs[places] = choices.scores[writers, :width]
         slots.length[writers] += choices.counts[writers]
         slots.token[writers] = latest[writers]
-        ended = self._decoder.is_stop.take(slots.token, mode="clip") | (slots.length >= slots.limit)
+        ended = self._context.is_stop.take(slots.token, mode="clip") | (slots.length >= slots.limit)
         return ended & (slots.candidates == 0) if slots.needs & SEARCHES else ended
 
     def _end(self, ended: np.ndarray, leaving: dict[Search, None]) -> None:
         slots = self._slots
         for line, length in zip(slots.line[ended].tolist(), slots.length[ended].tolist(), strict=True):
             task = slots.tasks[line]
-            task.outputs.append(slots.output(line, length))
-            if len(task.outputs) == task.slots:
+            task.hypotheses.append(slots.output(line, length))
+            if len(task.hypotheses) == task.slots:
                 if task.slots > 1:  # Not by the order of their ends, which depends on the company.
-                    task.outputs.sort(key=lambda found: (-found.score, found.ids))
+                    task.hypotheses.sort(key=lambda found: (-found.score, found.ids))
                 leaving[task] = None
 
     def _tell(self, ended: np.ndarray, leaving: dict[Search, None]) -> None:
@@ -182,7 +212,7 @@ class SearchBatch(EncodingBatch[Search]):
 
     def _masks(self) -> dict[int, np.ndarray]:
         """Of each ruled row. A task whose rules fail or are slow leaves instead."""
-        slots, clock, masks = self._slots, self._decoder.clock, {}
+        slots, clock, masks = self._slots, self._context.clock, {}
         leaving: dict[Search, None] = {}
         for row in np.flatnonzero(slots.wants & RULED).tolist():
             line = int(slots.line[row])
@@ -199,7 +229,7 @@ class SearchBatch(EncodingBatch[Search]):
             task.rule_seconds += (clock() - began) / task.slots
             allowed = _RULE_SECONDS + _RULE_SECONDS_A_TOKEN * slots.length[row]
             if task.kind == SEARCH and task.rule_seconds > allowed and not task.error:
-                task.kind, task.starts_over = SLOW_SEARCH, True
+                task.kind, task.was_preempted = SLOW_SEARCH, True
                 leaving[task] = None
         self._left += leaving
         return masks

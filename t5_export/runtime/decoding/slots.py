@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..api.limits import MAX_SEED
 from . import randomness
-from .options import MAX_SEED
-from .tasks import Output, Search
+from .tasks import Hypothesis, Search
 
 if TYPE_CHECKING:
     from .rules import Rules
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 SAMPLES, SEARCHES, RULED, FORCED, MINIMUM, PENALTY, NGRAMS, SOURCE_NGRAMS, NO_UNKNOWN = (
     1 << n for n in range(9)
 )
-STREAMS, REPLAYED = 1 << 9, 1 << 10  # Its listener is told as it goes, or at the end.
+STREAMS, SCORED, TOP = 1 << 9, 1 << 10, 1 << 11
 _FIRST_WIDTH = 64
 
 
@@ -75,22 +75,19 @@ class Slots:
         self._make_lines(sum([task.slots for task in tasks]))
         whole: list[tuple[int, ...]] = []
         real: list[tuple[float, ...]] = []
-        recipe = None
+        params = None
         for task in tasks:
-            if task.recipe is not recipe:
-                recipe = task.recipe
+            if task.params is not params:
+                params = task.params
                 wants, own_whole, own_real = self._settings(task)
-            forced = task.told if len(task.told) > len(recipe.opening) else recipe.opening
-            own = (recipe.start, 0, len(forced), len(recipe.opening), task.limit)
+            forced = task.told if len(task.told) > len(params.opening) else params.opening
+            own = (params.start, 0, len(forced), len(params.opening), task.limit)
             needs = (
-                wants
-                | STREAMS * bool(task.on_token)
-                | REPLAYED * task.keeps_log_probs
-                | FORCED * bool(forced)
+                wants | STREAMS * bool(task.on_token) | TOP * bool(task.top_tokens) | FORCED * bool(forced)
             )
             if wants & SAMPLES and task.seed < 0:
                 task.seed = int.from_bytes(os.urandom(8)) % MAX_SEED
-            task.outputs, task.lines = [], []
+            task.hypotheses, task.lines = [], []
             for slot in range(task.slots):
                 line = self._free.pop()
                 task.lines.append(line)
@@ -125,21 +122,22 @@ class Slots:
             shape = (len(self.ids), max(width, 2 * self.ids.shape[1]))
             self.ids, self.log_probs = _grown(self.ids, shape), _grown(self.log_probs, shape)
 
-    def output(self, line: int, length: int) -> Output:
+    def output(self, line: int, length: int) -> Hypothesis:
         """Of a row that has written its last token."""
         task, ids = self.tasks[line], self.ids[line, 1 : length + 1].tolist()
-        if not (task.recipe.is_scored or task.keeps_log_probs):
-            return Output(ids, 0.0)
+        if not task.params.is_scored:
+            return Hypothesis(ids, 0.0)
         log_probs = self.log_probs[line, 1 : length + 1].tolist()
-        return Output(ids, sum(log_probs), log_probs if task.keeps_log_probs else ())
+        return Hypothesis(ids, sum(log_probs), log_probs)
 
     def _settings(self, task: Search) -> tuple[int, tuple[int, ...], tuple[float, ...]]:
-        """What follows from the recipe alone, in the order of the last columns."""
-        options, beams = task.recipe.options, task.recipe.options.beam_size
+        """What follows from the params alone, in the order of the last columns."""
+        options, beams = task.params.options, task.params.options.beam_size
         switches = {
             SAMPLES: options.temperature,
             SEARCHES: beams > 1,
-            RULED: task.recipe.rules,
+            SCORED: task.params.is_scored,
+            RULED: task.params.rules,
             MINIMUM: options.min_decode_length,
             PENALTY: options.repetition_penalty != 1,
             NGRAMS: options.no_repeat_ngram_size,
@@ -152,7 +150,7 @@ class Slots:
         cuts = (options.temperature, options.top_p, options.typical_p)
         return (
             sum([bit for bit, is_on in switches.items() if is_on]),
-            (candidates, task.recipe.is_scored, beams, options.min_decode_length, *ngrams, options.top_k),
+            (candidates, task.params.is_scored, beams, options.min_decode_length, *ngrams, options.top_k),
             (*cuts, options.repetition_penalty, options.length_penalty, options.early_stopping),
         )
 
@@ -160,9 +158,9 @@ class Slots:
         self.widen(len(forced) + 2)
         for line in task.lines:
             self.ids[line, 1 : len(forced) + 1] = forced
-            if task.recipe.rules:
-                self.rules[line] = task.recipe.rules.copy()
-        if task.recipe.options.encoder_no_repeat_ngram_size:
+            if task.params.rules:
+                self.rules[line] = task.params.rules.copy()
+        if task.params.options.encoder_no_repeat_ngram_size:
             shape = (len(self.ids), max(self.sources.shape[1], len(task.input_ids)))
             if shape != self.sources.shape:
                 self.sources = _grown(self.sources, shape, -1)

@@ -1,13 +1,12 @@
-"""The three things that the model can do for a row: write, score given targets, and embed."""
+"""The model's work for one row: it searches for an output, scores given targets, or embeds."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Collection, MutableSequence, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
+from ..api.options import Options, Policy
 from ..backends.seam import PAGE
-from ..scheduling.tasks import Task
-from .options import Options, Policy
 
 if TYPE_CHECKING:
     from .rules import Rules
@@ -18,13 +17,33 @@ SEARCH, SLOW_SEARCH, FORCING, EMBEDDING = "search", "slow search", "forcing", "e
 OnToken = Callable[[int, float, bool], bool | None]
 
 
-class NotANumber(ArithmeticError):
-    def __init__(self) -> None:
-        super().__init__("the model computed NaN or infinity: check its files with `t5-export verify`")
+class Task:
+    kind = ""  # Tasks of one kind share steps.
+    slots = 1  # The sequences that it decodes: one if it is greedy, and four with 4 beams.
+    cache_tokens = 0  # How many it is expected to cache.
+    error: Exception | None = None
+    was_preempted = False  # It left its batch unfinished, and starts over in another.
+    filled_cache = False  # Which is why it was preempted.
+    first_token_time: float | None = None
+
+    def __init__(self, input_ids: list[int]) -> None:
+        self.input_ids = input_ids
 
 
-class Recipe(NamedTuple):
-    """How a row's outputs are written. Rows with the same options share one."""
+class Batch(Protocol):
+    """Tasks that share steps. Only one thread at a time uses it."""
+
+    def add(self, task: Task) -> None: ...
+
+    def step(self, seconds: float, interrupt: MutableSequence[int]) -> list[Task]:
+        """Works for about that long, or until `interrupt[0]` is set. Returns the tasks that have left."""
+
+    def remove(self, tasks: Collection[Task]) -> None:
+        """Any that have left already are passed over."""
+
+
+class SearchParams(NamedTuple):
+    """Rows with the same options share one."""
 
     options: Options
     start: int
@@ -33,10 +52,10 @@ class Recipe(NamedTuple):
     rules: "Rules | None" = None  # At the start of an output.
 
 
-class Output(NamedTuple):
+class Hypothesis(NamedTuple):
     ids: list[int]  # Without the start token.
     score: float
-    log_probs: Sequence[float] = ()  # Of each id, where a listener will be told.
+    log_probs: Sequence[float] = ()  # Of each id before any edit, if the search is scored.
 
 
 class Search(Task):
@@ -44,35 +63,42 @@ class Search(Task):
 
     kind = SEARCH
     on_token: OnToken | None = None  # For a lone output, as it is written.
-    keeps_log_probs = False
     was_stopped = False  # By `on_token`.
+    top_tokens = 0
     rule_seconds = 0.0
 
-    def __init__(self, input_ids: list[int], recipe: Recipe, policy: Policy) -> None:
-        self.input_ids, self.recipe = input_ids, recipe
-        options = recipe.options
+    def __init__(self, input_ids: list[int], params: SearchParams, policy: Policy) -> None:
+        self.input_ids, self.params = input_ids, params
+        options = params.options
         self.limit = options.max_decode_length
         self.slots = options.beam_size if options.beam_size > 1 else options.n_best
         if options.beam_size > 1 and policy.beam_scoring == "mesh":
             own = int(len(input_ids) * policy.decode_length_multiplier + policy.decode_length_constant)
-            self.limit = min(self.limit, max(own, options.min_decode_length + 1, len(recipe.opening) + 1))
+            self.limit = min(self.limit, max(own, options.min_decode_length + 1, len(params.opening) + 1))
         # A guess, so that a generous limit costs nothing. A task that outgrows the memory starts over.
         likely = max(min(self.limit, len(input_ids) + PAGE), options.min_decode_length)
-        self.room = _in_pages(len(input_ids)) + self.slots * _in_pages(likely)
+        self.cache_tokens = _in_pages(len(input_ids)) + self.slots * _in_pages(likely)
         self.seed = options.seed
-        self.outputs: list[Output] = []  # Best first, once the task has left its batch.
+        self.hypotheses: list[Hypothesis] = []  # Best first, once the task has left its batch.
         self.told: list[int] = []  # What `on_token` has heard, which must stand if the task starts over.
         self.lines: list[int] = []
+        # The `top_tokens` likeliest ids with their log-probabilities, after each output so far.
+        self.top: dict[int, list[tuple[int, float]]] = {}
+
+    @staticmethod
+    def key_of(ids: Sequence[int]) -> int:
+        """For `top`. The ids themselves would take memory by the square of the length."""
+        return hash(tuple(ids))
 
 
 class Forcing(Task):
-    """For `score` and `rank`. All targets share one run of the encoder."""
+    """Teacher forcing, for `score` and `rank`. All targets share one run of the encoder."""
 
     kind = FORCING
 
     def __init__(self, input_ids: list[int], start: int, targets: list[list[int]]) -> None:
         self.input_ids, self.start, self.targets = input_ids, start, targets
-        self.room = _in_pages(len(input_ids)) + _in_pages(max(map(len, targets)))
+        self.cache_tokens = _in_pages(len(input_ids)) + _in_pages(max(map(len, targets)))
         self.log_probs: list[np.ndarray] = []  # For each target so far.
         self.top_ids: list[np.ndarray] = []
 

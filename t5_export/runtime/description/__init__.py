@@ -5,7 +5,7 @@ import json
 import os
 
 from .. import versions
-from ..decoding.options import Policy
+from ..api.options import Policy
 from . import migration
 from .architecture import Architecture
 from .files import DESCRIPTION_FILE, read_json

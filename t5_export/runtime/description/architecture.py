@@ -5,7 +5,7 @@ import enum
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from ..decoding.options import MAX_LENGTH
+from ..api.limits import MAX_LENGTH
 from .pooling import Pooling
 
 Shape = tuple[int, ...]

@@ -6,10 +6,12 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..decoding.options import MAX_ROWS, Policy
-from ..decoding.refusals import OptionError
+from ..api.errors import OptionError
+from ..api.limits import MAX_ROWS
+from ..api.options import Policy
+from ..api.signatures import Signature
 from ..instance_key import with_key
-from ..interface import Signature, to_rows
+from ..interface import to_rows
 from ..service import MARKED_OUTPUT, UNKNOWN_MARK, Reply
 from . import mending
 from .passage import MARKS

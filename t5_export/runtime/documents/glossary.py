@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..decoding.refusals import OptionError
+from ..api.errors import OptionError
 from .passage import UNSPACED
 
 _TOKEN = re.compile(rf"[^\W{UNSPACED}]+|\S")

@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from ..decoding.options import Policy, spaced_prefix
-from ..decoding.refusals import OptionError
+from ..api.errors import OptionError
+from ..api.options import Policy, spaced_prefix
 from ..service import Reply
 from . import asking, carrying, mending
 from .formats import FORMATS

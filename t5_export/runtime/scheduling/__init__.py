@@ -1,1 +1,1 @@
-"""Requests, fairness and deadlines. It knows no tensors."""
+"""Which tasks run, where and when: fairness, deadlines and memory. It knows no tensors and no texts."""

@@ -1,6 +1,6 @@
 """Decides which tasks run, where and when.
 
-Tasks wait in their requests. A lane is a thread that takes tasks into batches and steps them; they join
+Tasks wait in their submissions. A lane is a thread that takes tasks into batches and steps them; they join
 and leave between steps. A lane gives its batches equal time, not equal steps, so that cheap tasks
 overtake dear ones. It lives only while it has work, so an idle model holds no threads and no caches.
 """
@@ -15,14 +15,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..service import Activity, DeadlineExceeded, RowError
-from .requests import Queue, Request
-from .tasks import Batch, Task
+from ..api.calls import Activity
+from ..api.errors import CLOSED, DeadlineExceeded, RowError
+from ..decoding.tasks import Batch, Task
+from .submissions import Queue, Submission
 
-CLOSED = "the model has been closed"
-# The second takes only requests that have nothing running, so that a full batch cannot shut them out.
+# The second takes only submissions that have nothing running, so that a full batch cannot shut them out.
 _BATCHES_OF_A_KIND = 2
-# A long request refills a batch only when this part of it is free, so that its inputs are encoded in groups.
+# A long call refills a batch only when this part of it is free, so that its inputs are encoded in groups.
 _REFILLED_PART = 4
 # How long a step should take: alone, which bounds the wait for Ctrl-C, and where batches take turns.
 _LONE_SECONDS, _SHARED_SECONDS = 0.05, 0.005
@@ -33,29 +33,29 @@ _Report = Callable[[], None]  # Made under the lock, and called outside it.
 
 class Limits(NamedTuple):
     slots: int  # Of one batch.
-    room: int  # The tokens that all batches together may cache.
+    cache_tokens: int  # The tokens that all batches together may cache.
     lanes_for: Callable[[int], int]  # How many lanes should share that many slots' worth of work.
 
 
-class _Seats:
+class _RunningBatch:
     """A batch, and whose tasks are in it."""
 
     def __init__(self, batch: Batch, kind: str, seconds: float) -> None:
         self.batch, self.kind = batch, kind
         self.seconds = seconds  # Spent on it so far.
-        self.owners: dict[Task, Request] = {}
+        self.owners: dict[Task, Submission] = {}
         self.slots = 0
 
 
 class _Lane:
-    def __init__(self, began: float, guest: Request | None = None) -> None:
-        self.guest = guest  # The request whose caller lends the thread.
+    def __init__(self, began: float, guest: Submission | None = None) -> None:
+        self.guest = guest  # The submission whose caller lends the thread.
         self.thread = threading.current_thread()
-        self.batches: list[_Seats] = []
-        self.slots = self.room = 0
+        self.batches: list[_RunningBatch] = []
+        self.slots = self.cache_tokens = 0
         self.step_began = began
         self.interrupt = array.array("i", [0])
-        self.has_unwanted = False  # Tasks of requests that are over.
+        self.has_unwanted = False  # Tasks of submissions that are over.
 
 
 class Scheduler:
@@ -66,36 +66,40 @@ class Scheduler:
         self._lock = threading.Lock()
         self._lane_closed = threading.Condition(self._lock)
         self._queue = Queue()
-        self._requests: set[Request] = set()
-        self._deadlines: list[tuple[float, int, Request]] = []
-        self._cancelled: collections.deque[Request] = collections.deque()
+        self._submissions: set[Submission] = set()
+        self._deadlines: list[tuple[float, int, Submission]] = []
+        self._cancelled: collections.deque[Submission] = collections.deque()
         self._lanes: list[_Lane] = []
-        self._is_out_of_room = False  # Until a task leaves, no other may come in.
+        self._is_cache_full = False  # Until a task leaves, no other may come in.
         self._is_closed = False
 
     def submit(
-        self, request: Request, tasks: Sequence[Task], is_last: bool = True, lends_thread: bool = False
+        self, submission: Submission, tasks: Sequence[Task], is_last: bool = True, lends_thread: bool = False
     ) -> None:
-        """A request's tasks may come in several calls. A caller that would only wait `lends_thread`:
+        """A submission's tasks may come in several calls. A caller that would only wait `lends_thread`:
         while it is alone the steps run on that, which saves two hand-overs.
         """
         reports: list[_Report] = []
         lane = None
         with self._lock:
-            if self._is_closed and not request.is_over:
+            if self._is_closed and not submission.is_over:
                 raise RuntimeError(CLOSED)
-            if request.is_over:
+            if submission.is_over:
                 return
-            if request not in self._requests and request.deadline < math.inf:
-                heapq.heappush(self._deadlines, (request.deadline, request.number, request))
-            self._requests.add(request)
-            request.is_whole = is_last
-            is_new = not (request.running or request.waiting)
-            self._queue.add(request, tasks)
-            if is_last and is_new and not tasks:
-                self._end(request, None, reports)
+            if submission not in self._submissions and submission.deadline < math.inf:
+                heapq.heappush(self._deadlines, (submission.deadline, submission.number, submission))
+            self._submissions.add(submission)
+            submission.is_whole = is_last
+            is_new = not (submission.running or submission.waiting)
+            self._queue.add(submission, tasks)
+            if (
+                submission.is_cancelled or submission.deadline < self._clock()
+            ):  # No lane may be there to see it.
+                self._end_unwanted(self._clock(), reports)
+            elif is_last and is_new and not tasks:
+                self._end(submission, None, reports)
             elif lends_thread and not self._lanes and self._lanes_wanted() == 1:
-                lane = _Lane(self._clock(), guest=request)
+                lane = _Lane(self._clock(), guest=submission)
                 self._lanes.append(lane)
             else:
                 if is_new:
@@ -106,16 +110,17 @@ class Scheduler:
         if lane:
             self._work(lane)
 
-    def cancel(self, request: Request) -> None:
+    def cancel(self, submission: Submission) -> None:
         """It takes no lock, since the garbage collector may call it anywhere, by closing a stream."""
-        if not request.is_over:
-            self._cancelled.append(request)
+        if not submission.is_over:
+            self._cancelled.append(submission)
+            submission.is_cancelled = True
             self._interrupt()
 
-    def withdraw(self, request: Request) -> None:
-        """For a request whose last tasks will never come. Its `finish` is not called."""
+    def withdraw(self, submission: Submission) -> None:
+        """For a submission whose last tasks will never come. Its `finish` is not called."""
         with self._lock:
-            self._end(request, None, [])
+            self._end(submission, None, [])
 
     @property
     def is_idle(self) -> bool:
@@ -130,12 +135,12 @@ class Scheduler:
             )
 
     def close(self) -> bool:
-        """Fails every request. Says whether all work has stopped, which it has not if a listener calls."""
+        """Fails every submission. Says whether all work has stopped, which it has not if a listener calls."""
         reports: list[_Report] = []
         with self._lock:
             self._is_closed = True
-            for request in list(self._requests):
-                self._end(request, RuntimeError(CLOSED), reports)
+            for submission in list(self._submissions):
+                self._end(submission, RuntimeError(CLOSED), reports)
             caller = threading.current_thread()
             self._lane_closed.wait_for(lambda: all(lane.thread is caller for lane in self._lanes))
             has_stopped = not self._lanes
@@ -154,7 +159,7 @@ class Scheduler:
         return max(min(self._limits.lanes_for(self._demand()), len(self._lanes) + self._queue.tasks), 1)
 
     def _open_lanes(self) -> None:
-        if self._queue.tasks and not (self._is_out_of_room and self._lanes):
+        if self._queue.tasks and not (self._is_cache_full and self._lanes):
             for _ in range(self._lanes_wanted() - len(self._lanes)):
                 lane = _Lane(self._clock())
                 self._start(lane)
@@ -174,37 +179,37 @@ class Scheduler:
             raise
 
     def _take_steps(self, lane: _Lane) -> None:
-        seats: _Seats | None = None
+        running: _RunningBatch | None = None
         left: list[Task] = []
         while True:
             reports: list[_Report] = []
             with self._lock:
                 lane.interrupt[0] = 0
-                if seats:
-                    self._settle(lane, seats, left, reports)
+                if running:
+                    self._take_finished(lane, running, left, reports)
                 now = self._clock()
                 self._drop_unwanted(lane, now, reports)
-                seats = self._next_batch(lane)
+                running = self._next_batch(lane)
                 seconds = _LONE_SECONDS if len(lane.batches) == 1 else _SHARED_SECONDS
                 if self._deadlines:
                     seconds = min(seconds, self._deadlines[0][0] - now)
             for report in reports:
                 report()
-            if seats is None:
+            if running is None:
                 return
             lane.step_began = self._clock()
             try:
-                left = seats.batch.step(seconds, lane.interrupt)
+                left = running.batch.step(seconds, lane.interrupt)
             except Exception as error:  # Nothing is known of the batch now.
-                left = list(seats.owners)
+                left = list(running.owners)
                 for task in left:
-                    task.error, task.starts_over = error, False
-                seats.batch.remove(left)
-            seats.seconds += self._clock() - lane.step_began
+                    task.error, task.was_preempted = error, False
+                running.batch.remove(left)
+            running.seconds += self._clock() - lane.step_began
 
-    def _next_batch(self, lane: _Lane) -> _Seats | None:
+    def _next_batch(self, lane: _Lane) -> _RunningBatch | None:
         """None when this thread has no more to do."""
-        if lane.guest and self._requests and self._requests != {lane.guest}:
+        if lane.guest and self._submissions and self._submissions != {lane.guest}:
             self._start(lane)  # A caller works for nobody else, or its Ctrl-C would be theirs.
             return None
         if self._queue.tasks:
@@ -212,150 +217,158 @@ class Scheduler:
         if not lane.batches:
             self._close_lane(lane)
             return None
-        return min(lane.batches, key=lambda seats: seats.seconds)
+        return min(lane.batches, key=lambda running: running.seconds)
 
     def _close_lane(self, lane: _Lane) -> None:
         self._lanes.remove(lane)
         self._lane_closed.notify_all()
-        if not self._requests:
-            self._queue, self._deadlines, self._is_out_of_room = Queue(), [], False
+        if not self._submissions:
+            self._queue, self._deadlines, self._is_cache_full = Queue(), [], False
 
     def _abandon(self, lane: _Lane, cause: BaseException) -> None:
         reports: list[_Report] = []
         with self._lock:
-            owners = {request for seats in lane.batches for request in seats.owners.values()}
-            for request in owners | ({lane.guest} if lane.guest else set()):
-                self._end(request, RuntimeError(f"the work was cut off by {cause!r}"), reports)
+            owners = {submission for running in lane.batches for submission in running.owners.values()}
+            for submission in owners | ({lane.guest} if lane.guest else set()):
+                self._end(submission, RuntimeError(f"the work was cut off by {cause!r}"), reports)
             if lane in self._lanes:
                 self._close_lane(lane)
-            for seats in lane.batches:
-                seats.batch.remove(list(seats.owners))
+            for running in lane.batches:
+                running.batch.remove(list(running.owners))
             self._open_lanes()
         for report in reports:
             report()
 
-    def _settle(self, lane: _Lane, seats: _Seats, left: list[Task], reports: list[_Report]) -> None:
+    def _take_finished(
+        self, lane: _Lane, running: _RunningBatch, left: list[Task], reports: list[_Report]
+    ) -> None:
         for task in left:
-            request = self._unseat(lane, seats, task)
-            if request.is_over:
+            submission = self._take_out(lane, running, task)
+            if submission.is_over:
                 continue
-            if task.starts_over and self._put_back(request, task):
+            if task.was_preempted and self._put_back(submission, task):
                 continue
-            if task.error and not isinstance(task.error, request.survives):
-                self._end(request, task.error, reports)
-            elif request.running:
-                self._note(request, task, reports)
-            elif request.waiting or not request.is_whole:
-                self._note(request, task, reports)
-                self._queue.place(request)
+            if task.error and not isinstance(task.error, submission.survives):
+                self._end(submission, task.error, reports)
+            elif submission.running:
+                self._note(submission, task, reports)
+            elif submission.waiting or not submission.is_whole:
+                self._note(submission, task, reports)
+                self._queue.place(submission)
             else:
-                self._end(request, None, reports)
+                self._end(submission, None, reports)
 
-    def _note(self, request: Request, task: Task, reports: list[_Report]) -> None:
-        if request.progress:
-            request.finished.append(task)
-            if len(request.finished) >= _REPORTED_TOGETHER:
-                reports.append(functools.partial(request.progress, request.finished))
-                request.finished = []
+    def _note(self, submission: Submission, task: Task, reports: list[_Report]) -> None:
+        if submission.progress:
+            submission.finished.append(task)
+            if len(submission.finished) >= _REPORTED_TOGETHER:
+                reports.append(functools.partial(submission.progress, submission.finished))
+                submission.finished = []
 
-    def _put_back(self, request: Request, task: Task) -> bool:
-        if task.lacked_room:
-            if task.room >= self._limits.room:
+    def _put_back(self, submission: Submission, task: Task) -> bool:
+        if task.filled_cache:
+            if task.cache_tokens >= self._limits.cache_tokens:
                 task.error = RowError(
-                    f"this row alone needs more than the {self._limits.room} tokens that the memory can "
-                    "cache: shorten it, or lower beam_size or max_decode_length"
+                    f"this row alone needs more than the {self._limits.cache_tokens} tokens that the memory "
+                    "can cache: shorten it, or lower beam_size or max_decode_length"
                 )
                 return False
             # It asks for more each time, so in the end it runs alone.
-            task.room, self._is_out_of_room = min(2 * task.room, self._limits.room), True
-        task.starts_over = task.lacked_room = False
-        self._queue.add(request, [task], at_front=True)
+            task.cache_tokens, self._is_cache_full = (
+                min(2 * task.cache_tokens, self._limits.cache_tokens),
+                True,
+            )
+        task.was_preempted = task.filled_cache = False
+        self._queue.add(submission, [task], at_front=True)
         return True
 
-    def _unseat(self, lane: _Lane, seats: _Seats, task: Task) -> Request:
-        request = seats.owners.pop(task)
-        request.running -= 1
-        seats.slots -= task.slots
+    def _take_out(self, lane: _Lane, running: _RunningBatch, task: Task) -> Submission:
+        submission = running.owners.pop(task)
+        submission.running -= 1
+        running.slots -= task.slots
         lane.slots -= task.slots
-        lane.room -= task.room
-        self._is_out_of_room = False
-        return request
+        lane.cache_tokens -= task.cache_tokens
+        self._is_cache_full = False
+        return submission
 
-    def _end(self, request: Request, error: Exception | None, reports: list[_Report]) -> None:
-        if request.is_over:
+    def _end(self, submission: Submission, error: Exception | None, reports: list[_Report]) -> None:
+        if submission.is_over:
             return
-        request.is_over = True
-        self._requests.discard(request)
-        self._queue.drop(request)
-        self._is_out_of_room = False
-        reports.append(functools.partial(request.finish, error))
-        # The heaps may hold the request for a while, and must not hold its texts.
-        request.finish, request.progress, request.finished = _ignore, None, []
-        if request.running:
+        submission.is_over = True
+        self._submissions.discard(submission)
+        self._queue.drop(submission)
+        self._is_cache_full = False
+        reports.append(functools.partial(submission.finish, error))
+        # The heaps may hold the submission for a while, and must not hold its texts.
+        submission.finish, submission.progress, submission.finished = _ignore, None, []
+        if submission.running:
             for lane in self._lanes:
                 lane.has_unwanted = True
             self._interrupt()
 
-    def _drop_unwanted(self, lane: _Lane, now: float, reports: list[_Report]) -> None:
+    def _end_unwanted(self, now: float, reports: list[_Report]) -> None:
         while self._cancelled:
             self._end(self._cancelled.popleft(), RuntimeError("the request was cancelled"), reports)
         while self._deadlines and (self._deadlines[0][0] < now or self._deadlines[0][2].is_over):
             late = heapq.heappop(self._deadlines)[2]
             self._end(late, DeadlineExceeded("the request ran past its deadline"), reports)
+
+    def _drop_unwanted(self, lane: _Lane, now: float, reports: list[_Report]) -> None:
+        self._end_unwanted(now, reports)
         if lane.has_unwanted:
             lane.has_unwanted = False
-            for seats in lane.batches:
-                if unwanted := [task for task, request in seats.owners.items() if request.is_over]:
-                    seats.batch.remove(unwanted)
+            for running in lane.batches:
+                if unwanted := [task for task, submission in running.owners.items() if submission.is_over]:
+                    running.batch.remove(unwanted)
                     for task in unwanted:
-                        self._unseat(lane, seats, task)
-        lane.batches = [seats for seats in lane.batches if seats.owners]
+                        self._take_out(lane, running, task)
+        lane.batches = [running for running in lane.batches if running.owners]
 
     def _admit(self, lane: _Lane) -> None:
         limits, demand = self._limits, self._demand()
         lanes = limits.lanes_for(demand)
-        elsewhere = sum([other.room for other in self._lanes]) - lane.room
-        if self._lanes.index(lane) >= lanes or (self._is_out_of_room and (elsewhere or lane.room)):
+        elsewhere = sum([other.cache_tokens for other in self._lanes]) - lane.cache_tokens
+        if self._lanes.index(lane) >= lanes or (self._is_cache_full and (elsewhere or lane.cache_tokens)):
             return
-        self._is_out_of_room = False
+        self._is_cache_full = False
         share = demand / min(lanes, len(self._lanes))
-        firsts = {seats.kind: seats for seats in reversed(lane.batches)}
+        firsts = {running.kind: running for running in reversed(lane.batches)}
         group = min(limits.slots // _REFILLED_PART, self._queue.slots)
-        nearly_full = {kind for kind, seats in firsts.items() if limits.slots - seats.slots < group}
+        nearly_full = {kind for kind, running in firsts.items() if limits.slots - running.slots < group}
 
-        def seat(request: Request, task: Task) -> bool:
+        def admit(submission: Submission, task: Task) -> bool:
             if task.kind in firsts and (
-                lane.slots >= share or (request.running and task.kind in nearly_full)
+                lane.slots >= share or (submission.running and task.kind in nearly_full)
             ):
                 return False
-            if (taken := elsewhere + lane.room) and taken + task.room > limits.room:
-                self._is_out_of_room = True
+            if (taken := elsewhere + lane.cache_tokens) and taken + task.cache_tokens > limits.cache_tokens:
+                self._is_cache_full = True
                 return False
-            seats = firsts.get(task.kind)
-            if seats is None or seats.slots + task.slots > limits.slots:
-                seats = self._other_batch(lane, request, task)
-                if seats is None:
+            running = firsts.get(task.kind)
+            if running is None or running.slots + task.slots > limits.slots:
+                running = self._other_batch(lane, submission, task)
+                if running is None:
                     return False
-                firsts.setdefault(task.kind, seats)
-            seats.batch.add(task)
-            seats.owners[task] = request
-            seats.slots += task.slots
+                firsts.setdefault(task.kind, running)
+            running.batch.add(task)
+            running.owners[task] = submission
+            running.slots += task.slots
             lane.slots += task.slots
-            lane.room += task.room
+            lane.cache_tokens += task.cache_tokens
             return True
 
-        self._queue.offer(seat)
+        self._queue.offer(admit)
         self._open_lanes()
 
-    def _other_batch(self, lane: _Lane, request: Request, task: Task) -> _Seats | None:
+    def _other_batch(self, lane: _Lane, submission: Submission, task: Task) -> _RunningBatch | None:
         """An empty batch takes any task, however wide."""
-        alike = [seats for seats in lane.batches if seats.kind == task.kind]
-        if alike and request.running:
+        alike = [running for running in lane.batches if running.kind == task.kind]
+        if alike and submission.running:
             return None
         if len(alike) == _BATCHES_OF_A_KIND:
             return alike[-1] if alike[-1].slots + task.slots <= self._limits.slots else None
-        seconds = min((seats.seconds for seats in lane.batches), default=0)
-        lane.batches.append(_Seats(self._new_batch(task.kind), task.kind, seconds))
+        seconds = min((running.seconds for running in lane.batches), default=0)
+        lane.batches.append(_RunningBatch(self._new_batch(task.kind), task.kind, seconds))
         return lane.batches[-1]
 
 

@@ -10,9 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ..decoding.options import NO_SCORE, Policy
-from ..interface import Arrays, LoadedExport, Signature, check_request
-from ..service import Activity, DeadlineExceeded, Listener, Reply, Service
+from ..api.calls import Activity, Arrays, Listener
+from ..api.errors import DeadlineExceeded
+from ..api.options import Policy
+from ..api.signatures import NO_SCORE, Signature
+from ..interface import LoadedExport, check_request
+from ..service import Reply, Service
 
 
 @dataclasses.dataclass(eq=False)

@@ -1,6 +1,6 @@
 """What goes wrong, in terms that each protocol then puts in its own shape."""
 
-from ..service import RowError
+from ..api.errors import RowError
 
 
 class CannotServe(Exception):

@@ -6,10 +6,12 @@ import enum
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from ..decoding.options import HAS_CHOICES, MAX_ROWS, ONNX_ONLY
-from ..instance_key import KEY, with_key
-from ..interface import Signature
-from ..service import Reply, Service, Token, Usage
+from ..api.calls import Token
+from ..api.limits import MAX_ROWS
+from ..api.options import HAS_CHOICES, ONNX_ONLY
+from ..api.signatures import KEY, Signature
+from ..instance_key import with_key
+from ..service import Reply, Service, Usage
 from . import parameters
 from .errors import BadRequest, TooLarge, naming_the_row
 from .exchange import Exchange

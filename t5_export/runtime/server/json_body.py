@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..decoding.options import MAX_ROWS, TOO_MANY_ROWS
+from ..api.limits import MAX_ROWS, TOO_MANY_ROWS
 from .errors import BadRequest, TooLarge
 
 BELONGS_IN_PARAMETERS = 'leave it out, or if it is a decoding option put it in "parameters"'

@@ -9,17 +9,10 @@ import secrets
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..decoding.options import (
-    ALIASES,
-    FLAGS,
-    MAX_SEED,
-    OPTION_NAMES,
-    READING_OPTIONS,
-    TEXT_OPTIONS,
-    OptionError,
-    Options,
-    Policy,
-)
+from ..api.errors import OptionError
+from ..api.limits import MAX_SEED
+from ..api.options import ALIASES, READING_OPTIONS, Options, Policy
+from ..decoding.options import FLAGS, OPTION_NAMES, TEXT_OPTIONS
 from .errors import BadRequest, TooLarge
 from .json_body import Fields
 from .settings import MAX_BODY_BYTES

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 
 from .. import versions
-from ..interface import Signature, TensorSpec
+from ..api.signatures import Signature, TensorSpec
 from . import heap
 from .errors import CannotServe
 from .loading import Loader, Model

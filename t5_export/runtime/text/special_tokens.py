@@ -2,17 +2,9 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-
-class Frame(NamedTuple):
-    """The ids around a text."""
-
-    before: tuple[int, ...]
-    after: tuple[int, ...]
-
-
-NO_FRAME = Frame((), ())
+from ..api.languages import Direction
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +24,14 @@ class SpecialTokens:
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "SpecialTokens":
         return cls(**{name: _frozen(value) for name, value in fields.items()})
+
+    def in_direction(self, direction: Direction) -> "SpecialTokens":
+        """Those of a row with these languages."""
+        if direction.start is not None:
+            return dataclasses.replace(self, start=direction.start)
+        if direction.forced_first is not None:
+            return dataclasses.replace(self, forced_first=direction.forced_first)
+        return self
 
     @property
     def has_rules(self) -> bool:

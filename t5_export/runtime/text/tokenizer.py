@@ -7,10 +7,12 @@ tokenizer's own special tokens, and holds a row's language.
 import functools
 from collections.abc import Sequence
 
-from ..decoding import refusals
-from ..decoding.options import MAX_LENGTH, MAX_TEXT_BYTES
+from ..api import limits
+from ..api.errors import OptionError
+from ..api.languages import NO_FRAME, Frame
+from ..api.limits import MAX_LENGTH, MAX_TEXT_BYTES
+from ..text.special_tokens import SpecialTokens
 from .joining import Joiner, TextStream
-from .special_tokens import NO_FRAME, Frame, SpecialTokens
 from .splitting import Splitter
 from .vocabulary import Vocabulary
 
@@ -45,12 +47,12 @@ class Tokenizer:
         """The ids, at least one, with the special tokens. Raises `OptionError` rather than cut them."""
         splitter, raw = self._target if is_target else self._source, _as_bytes(text)
         if len(raw) > (most := bytes_read(max_length)):
-            refusal = refusals.TARGET_TOO_LARGE if is_target else refusals.INPUT_TOO_LARGE
-            raise refusals.OptionError(refusal.format(length=len(raw), limit=max_length, bytes=most))
+            refusal = limits.TARGET_TOO_LARGE if is_target else limits.INPUT_TOO_LARGE
+            raise OptionError(refusal.format(length=len(raw), limit=max_length, bytes=most))
         ids = _framed(splitter.ids(raw), splitter.vocabulary, frame)
         if len(ids) > max_length:
-            refusal = refusals.TARGET_TOO_LONG if is_target else refusals.INPUT_TOO_LONG
-            raise refusals.OptionError(refusal.format(length=len(ids), limit=max_length))
+            refusal = limits.TARGET_TOO_LONG if is_target else limits.INPUT_TOO_LONG
+            raise OptionError(refusal.format(length=len(ids), limit=max_length))
         return ids
 
     def encode(
@@ -83,6 +85,10 @@ class Tokenizer:
         """Whether the text that gave these ids had characters that the vocabulary lacks."""
         special = (self._target if is_target else self._source).vocabulary.special
         return special.unknown != special.end and special.unknown in ids
+
+    def count_unknown(self, ids: Sequence[int]) -> int:
+        """Of an input's ids."""
+        return ids.count(self._vocabulary.special.unknown) if self.has_unknown(ids) else 0
 
     def unknown_characters(self, text: str, is_target: bool = False) -> str:
         """Those of the text that the vocabulary cannot spell, each once, in order."""

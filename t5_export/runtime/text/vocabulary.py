@@ -13,8 +13,9 @@ import json
 import os
 from typing import Any
 
+from ..api.languages import Frame
 from ..description.files import read_json
-from .special_tokens import Frame, SpecialTokens
+from ..text.special_tokens import SpecialTokens
 
 FIRST_BYTE_ID = 3  # In a vocabulary of bytes, after the pad, end and unknown tokens.
 BYTE_IDS = FIRST_BYTE_ID + 256

@@ -6,7 +6,7 @@ from typing import Any
 
 from t5_export.errors import InputError
 from t5_export.models.decoding import Decoding
-from t5_export.runtime.decoding.options import MAX_LENGTH
+from t5_export.runtime.api.limits import MAX_LENGTH
 from t5_export.runtime.description.architecture import Architecture
 from t5_export.runtime.text.special_tokens import SpecialTokens
 from t5_export.sources.formats.json_settings import Settings

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from t5_export.models.decoding import Decoding
-from t5_export.runtime.decoding.languages import ANY, Languages, Pair
+from t5_export.runtime.api.languages import ANY, Languages, Pair
 from t5_export.runtime.text.vocabulary import Vocabulary
 from t5_export.sources import language_names
 from t5_export.sources.formats.folder import Folder

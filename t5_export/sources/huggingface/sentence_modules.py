@@ -12,7 +12,7 @@ from t5_export.errors import InputError
 from t5_export.models import tensor_checks
 from t5_export.models.base import LazyTensor
 from t5_export.models.decoding import Decoding
-from t5_export.runtime.decoding.options import MAX_LENGTH
+from t5_export.runtime.api.limits import MAX_LENGTH
 from t5_export.runtime.description.architecture import Architecture, bias_of
 from t5_export.runtime.description.pooling import Dense, Pooling
 from t5_export.sources.formats.folder import Folder

@@ -13,7 +13,7 @@ from t5_export.models.base import LazyTensor, Shape, Source
 from t5_export.models.decoding import Decoding
 from t5_export.models.tensor_checks import check_tensors, check_vocabulary_fits
 from t5_export.models.text import MeshOnlyModel, MeshRecipe, Seq2SeqModel, TextModel
-from t5_export.runtime.decoding.options import Options, Policy
+from t5_export.runtime.api.options import Options, Policy
 from t5_export.runtime.description.architecture import Architecture
 from t5_export.sources.formats import gin_syntax
 from t5_export.sources.formats.gin_syntax import Binding

@@ -10,7 +10,7 @@ import numpy as np
 from t5_export.mesh_tf import patches
 from t5_export.mesh_tf.decoding_support import beyond_mesh
 from t5_export.models.text import Seq2SeqModel, TextModel
-from t5_export.runtime.decoding.options import Options
+from t5_export.runtime.api.options import Options
 from t5_export.runtime.text.tokenizer import bytes_read
 from t5_export.verification.oracles.question import Answer, Answers, Question
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from t5_export.models.text import Seq2SeqModel
 from t5_export.reference.transformer import NumpyTransformer, log_softmax
-from t5_export.runtime.decoding.options import Policy
+from t5_export.runtime.api.options import Policy
 from t5_export.runtime.text.special_tokens import SpecialTokens
 from t5_export.runtime.text.tokenizer import Tokenizer
 from t5_export.system import progress, resources
@@ -67,7 +67,7 @@ def rows_of(t5: Network, model: Seq2SeqModel, question: Question) -> list[Answer
         found = [Answer(ids, t5.pool(states)) for ids, states in zip(inputs, encoded, strict=True)]
         if model.architecture.decoder_layers:
             memory = t5.project_memory(encoded)
-            specials = [way.special(model.vocabulary.special) for _, way in asked]
+            specials = [model.vocabulary.special.in_direction(way) for _, way in asked]
             targets = [tokenizer.encode_whole(x.target, is_target=True, frame=way.target) for x, way in asked]
             _force(t5, memory, specials, targets, found)
             _decode_greedily(t5, memory, specials, policy, question.greedy_length, found)

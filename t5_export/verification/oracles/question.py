@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from t5_export.models.text import TextModel
-from t5_export.runtime.decoding.options import Options
+from t5_export.runtime.api.options import Options
 
 _LONG_LIMIT = 256
 # A large model's full search takes seconds for each prompt, and a few prompts show a wrong setting.

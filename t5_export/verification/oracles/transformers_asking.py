@@ -15,7 +15,8 @@ import transformers
 
 from t5_export.models.text import Seq2SeqModel
 from t5_export.reference.transformer import NumpyTransformer
-from t5_export.runtime.decoding.options import MAX_LENGTH, ONNX_ONLY, Policy
+from t5_export.runtime.api.limits import MAX_LENGTH
+from t5_export.runtime.api.options import ONNX_ONLY, Policy
 from t5_export.runtime.text.tokenizer import bytes_read
 from t5_export.verification.oracles import transformers_loading, transformers_text, transformers_tokenizer
 from t5_export.verification.oracles.question import Answer, Answers, Prompt, Question, worth_searching

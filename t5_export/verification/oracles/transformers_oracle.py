@@ -5,7 +5,8 @@ import importlib.util
 import os
 
 from t5_export.models.text import Seq2SeqModel
-from t5_export.runtime.decoding.options import MAX_LENGTH, Policy
+from t5_export.runtime.api.limits import MAX_LENGTH
+from t5_export.runtime.api.options import Policy
 from t5_export.system import packages
 from t5_export.verification.oracles.question import Answers, Question
 

@@ -12,7 +12,8 @@ from scipy.special import softmax
 
 import t5_export
 from t5_export.exporters.saved_model.exporter import SavedModelExporter
-from t5_export.runtime.decoding.options import MAX_PADDING, NO_SCORE, TOO_MUCH_PADDING
+from t5_export.runtime.api.limits import MAX_PADDING, TOO_MUCH_PADDING
+from t5_export.runtime.api.signatures import NO_SCORE
 from tests.builders.huggingface import CORPUS, PROMPTS
 from tests.exporters.saved_model.test_native import read_meta_graphs
 from tests.fixtures.exports import LENGTH, no_workers

@@ -4,8 +4,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from t5_export.runtime.decoding.languages import NO_LANGUAGES
-from t5_export.runtime.decoding.options import ALIASES, ONNX_ONLY, OPTION_NAMES, OptionError, Options, Policy
+from t5_export.runtime.api.errors import OptionError
+from t5_export.runtime.api.languages import NO_LANGUAGES
+from t5_export.runtime.api.options import ALIASES, ONNX_ONLY, Options, Policy
+from t5_export.runtime.decoding.options import OPTION_NAMES
 
 POLICIES = {
     "plain": Policy(),

@@ -10,13 +10,9 @@ from hypothesis import strategies as st
 
 from t5_export.errors import InputError
 from t5_export.models.decoding import Decoding, as_meant, of_policy, overlay, resolve
-from t5_export.runtime.decoding.options import (
-    OptionError,
-    Options,
-    Policy,
-    format_options,
-    saved_model_options,
-)
+from t5_export.runtime.api.errors import OptionError
+from t5_export.runtime.api.options import Options, Policy
+from t5_export.runtime.decoding.options import format_options, saved_model_options
 
 BEAMS = Options(beam_size=4, n_best=3, min_decode_length=15)
 SAMPLING = Options(temperature=0.7, top_k=50, n_best=2)

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import t5_export
-from t5_export.runtime.decoding.options import Options
+from t5_export.runtime.api.options import Options
 from t5_export.runtime.decoding.rules import RuleBook, grammars, worker
 from t5_export.runtime.interface import to_rows, without_padding
 from t5_export.runtime.text.vocabulary import Vocabulary

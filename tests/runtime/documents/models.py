@@ -4,7 +4,7 @@ import random
 import re
 import string
 
-from t5_export.runtime.decoding.options import Policy
+from t5_export.runtime.api.options import Policy
 from t5_export.runtime.documents import Translator
 
 KNOWN = set(string.printable + "äöüé“”’«»—…。，你好我很") - set("{}<\\^`~")  # About what T5 lacks.

@@ -4,8 +4,8 @@ import pytest
 
 import t5_export
 from t5_export.runtime import documents
-from t5_export.runtime.decoding.languages import Language, Languages, Pair
-from t5_export.runtime.decoding.options import Policy
+from t5_export.runtime.api.languages import Language, Languages, Pair
+from t5_export.runtime.api.options import Policy
 from tests.artifacts.test_stored_exports import unpacked
 from tests.runtime.documents.models import Scripted
 

@@ -8,9 +8,9 @@ import threading
 import numpy as np
 import pytest
 
-from t5_export.runtime.decoding.tasks import NotANumber
+from t5_export.runtime.api.calls import Activity
+from t5_export.runtime.api.errors import DeadlineExceeded, NotANumber, RowError
 from t5_export.runtime.handlers import Arguments
-from t5_export.runtime.service import Activity, DeadlineExceeded, RowError
 from tests.builders.huggingface import CORPUS, PROMPTS
 from tests.runtime.toy import STEP_SECONDS, toy_service
 

@@ -16,13 +16,15 @@ import time
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from t5_export.runtime.decoding.languages import Language, Languages, Pair
-from t5_export.runtime.decoding.options import Policy
-from t5_export.runtime.interface import LoadedExport, Signature, TensorSpec
+from t5_export.runtime.api.calls import Activity, Token
+from t5_export.runtime.api.languages import Language, Languages, Pair
+from t5_export.runtime.api.options import Policy
+from t5_export.runtime.api.signatures import Signature, TensorSpec
+from t5_export.runtime.interface import LoadedExport
 from t5_export.runtime.server.batching import BatchingService
 from t5_export.runtime.server.loading import Model
 from t5_export.runtime.server.process import Server
-from t5_export.runtime.service import Activity, Reply, Service, Token, Usage
+from t5_export.runtime.service import Reply, Service, Usage
 
 TEXT = TensorSpec("string", (None,))
 PREDICT = "/v1/models/t5:predict"

@@ -8,8 +8,9 @@ import threading
 import numpy as np
 import pytest
 
-from t5_export.runtime.decoding.options import NO_SCORE, Policy
-from t5_export.runtime.interface import LoadedExport, Signature, TensorSpec
+from t5_export.runtime.api.options import Policy
+from t5_export.runtime.api.signatures import NO_SCORE, Signature, TensorSpec
+from t5_export.runtime.interface import LoadedExport
 from t5_export.runtime.server.batching import BatchingService
 from t5_export.runtime.server.loading import Model
 from t5_export.runtime.server.settings import Settings

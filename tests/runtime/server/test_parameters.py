@@ -7,7 +7,7 @@ import pytest
 
 import t5_export
 from t5_export.artifacts.serving import AnyExportLoader
-from t5_export.runtime.decoding.options import Options, Policy
+from t5_export.runtime.api.options import Options, Policy
 from t5_export.runtime.server.loading import Model
 from t5_export.runtime.server.settings import Settings
 from tests.builders.huggingface import PROMPTS

@@ -10,7 +10,7 @@ import pytest
 
 from t5_export.artifacts import manifest, publishing
 from t5_export.artifacts.serving import AnyExportLoader
-from t5_export.runtime.interface import Signature
+from t5_export.runtime.api.signatures import Signature
 from t5_export.runtime.server.loading import Loader, Model
 from t5_export.runtime.server.reloading import Watcher
 from t5_export.runtime.server.settings import Settings

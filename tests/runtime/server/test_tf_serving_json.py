@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from t5_export.runtime.decoding.options import MAX_ROWS
-from t5_export.runtime.interface import Signature, TensorSpec
+from t5_export.runtime.api.limits import MAX_ROWS
+from t5_export.runtime.api.signatures import Signature, TensorSpec
 from t5_export.runtime.server import json_body
 from t5_export.runtime.server.errors import BadRequest, TooLarge
 from t5_export.runtime.server.protocols import tf_serving, tf_serving_json

@@ -14,7 +14,7 @@ import pytest
 import t5_export
 from t5_export.exporters.saved_model.exporter import NativeWriter
 from t5_export.pipeline import exporting
-from t5_export.runtime.decoding.options import Options
+from t5_export.runtime.api.options import Options
 from t5_export.runtime.interface import to_rows, without_padding
 from t5_export.runtime.text.tokenizer import Tokenizer
 from t5_export.verification.oracles import mesh_oracle

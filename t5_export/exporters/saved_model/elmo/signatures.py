@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from t5_export.exporters.saved_model.elmo.network import Network
 from t5_export.models.elmo import ElmoModel, Mix
-from t5_export.runtime.decoding.options import MAX_ROWS, MAX_TEXT_BYTES, TOO_MANY_ROWS
-from t5_export.runtime.instance_key import KEY
+from t5_export.runtime.api.limits import MAX_ROWS, MAX_TEXT_BYTES, TOO_MANY_ROWS
+from t5_export.runtime.api.signatures import KEY
 
 Tensors = dict[str, tf.Tensor]
 

@@ -13,7 +13,7 @@ from t5_export.exporters.saved_model.native.hypotheses import Hypotheses, for_ea
 from t5_export.exporters.saved_model.native.options import RowOptions
 from t5_export.exporters.saved_model.native.token_rules import TokenRules
 from t5_export.exporters.saved_model.native.transformer import KeysAndValues, Memory, Transformer
-from t5_export.runtime.decoding.options import Policy
+from t5_export.runtime.api.options import Policy
 
 _NONE = -math.inf  # The score of a beam that does not exist. With a length penalty, any other may be real.
 
@@ -22,6 +22,7 @@ class _State(NamedTuple):
     result: Hypotheses  # The finished ones, best first.
     done: tf.Tensor
     alive_ids: tf.Tensor  # [rows, beams, length]
+    alive_log_probs: tf.Tensor
     alive_scores: tf.Tensor
     cache: KeysAndValues  # [rows x beams, ...]
 
@@ -49,7 +50,7 @@ def beam_search(
         active, _, length = tf.unstack(tf.shape(state.alive_ids))
         history = tf.reshape(state.alive_ids, [-1, length])
         logits, cache = transformer.decode(history[:, -1:], state.cache, memory)
-        log_probs = tf.nn.log_softmax(logits)
+        unedited = log_probs = tf.nn.log_softmax(logits)
         # One NaN among the logits spreads to all of them.
         met_nan = tf.reduce_any(tf.reshape(tf.math.is_nan(log_probs[:, 0]), [active, beams]), axis=1)
         log_probs = constraints.apply(log_probs, history)
@@ -61,6 +62,8 @@ def beam_search(
         totals, choices = tf.math.top_k(totals, width)
         parents, tokens = choices // vocab_size + tf.range(active)[:, None] * beams, choices % vocab_size
         grown = tf.concat([tf.gather(history, parents), tokens[:, :, None]], axis=2)
+        latest = tf.gather(tf.reshape(unedited, [active, -1]), choices, batch_dims=1)[:, :, None]
+        by_token = tf.concat([tf.gather(tf.reshape(state.alive_log_probs, [-1, length]), parents), latest], 2)
         ends, at_limit = rules.is_stop(tokens), length >= options.max_decode_length
         is_real = totals > _NONE
         if is_mesh:
@@ -70,18 +73,18 @@ def beam_search(
             finishes = (ends | at_limit[:, None]) & (tf.range(width) < beams)
         finishes &= is_real & ~state.done[:, None]
         scores = tf.where(finishes, _penalized(totals, length, options, is_mesh), _NONE)
-        result = Hypotheses(
-            tf.concat([tf.pad(state.result.ids, [[0, 0], [0, 0], [0, 1]]), grown], axis=1),
-            tf.concat([state.result.lengths, tf.fill([active, width], length)], axis=1),
-            tf.concat([state.result.scores, scores], axis=1),
-        ).best(beams)
+        pairs = zip(
+            state.result.widened(1), (grown, tf.fill([active, width], length), scores, by_token), strict=True
+        )
+        result = Hypotheses(*(tf.concat(pair, axis=1) for pair in pairs)).best(beams)
         result = result._replace(scores=tf.where((met_nan & ~state.done)[:, None], math.nan, result.scores))
         alive_scores, order = tf.math.top_k(tf.where(ends, _NONE, totals), beams)
-        is_settled = _is_settled(result.scores, alive_scores[:, :1], length, options, is_mesh)
+        is_done = _is_done(result.scores, alive_scores[:, :1], length, options, is_mesh)
         return _State(
             result,
-            state.done | at_limit | is_settled | met_nan,
+            state.done | at_limit | is_done | met_nan,
             tf.gather(grown, order, batch_dims=1),
+            tf.gather(by_token, order, batch_dims=1),
             alive_scores,
             loops.take(cache, tf.reshape(tf.gather(parents, order, batch_dims=1), [-1])),
         )
@@ -89,7 +92,12 @@ def beam_search(
     nothing = Hypotheses.empty(settings.leads.starts, beams)
     only_first = tf.where(tf.range(beams) > 0, nothing.scores, 0.0)
     start = _State(
-        nothing, tf.zeros([rows], tf.bool), nothing.ids, only_first, transformer.empty_cache(rows * beams)
+        nothing,
+        tf.zeros([rows], tf.bool),
+        nothing.ids,
+        nothing.log_probs,
+        only_first,
+        transformer.empty_cache(rows * beams),
     )
     return loops.until_all_finish(stepper, start, (memory, settings), beams, transformer.room)
 
@@ -110,7 +118,7 @@ def _penalized(totals: tf.Tensor, length: tf.Tensor, options: RowOptions, is_mes
     return tf.cast(tf.maximum(scores, faults.LOWEST_SCORE), tf.float32)
 
 
-def _is_settled(
+def _is_done(
     finished: tf.Tensor, best_alive: tf.Tensor, length: tf.Tensor, options: RowOptions, is_mesh: bool
 ) -> tf.Tensor:
     """Whether no beam that goes on is expected to beat those that have finished."""

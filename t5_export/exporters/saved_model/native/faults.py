@@ -3,7 +3,8 @@
 import numpy as np
 import tensorflow as tf
 
-from t5_export.runtime.decoding.options import MAX_PADDING, NO_SCORE, TOO_MUCH_PADDING
+from t5_export.runtime.api.limits import MAX_PADDING, TOO_MUCH_PADDING
+from t5_export.runtime.api.signatures import NO_SCORE
 
 NOT_A_NUMBER = "the model computed NaN, so its weights are damaged: run `t5-export verify` on the export"
 LOWEST_SCORE = float(np.finfo(np.float32).min)
@@ -24,7 +25,7 @@ def unless(holds: tf.Tensor, message: str | tf.Tensor) -> tf.Tensor:
 
 
 def with_length(template: str, lengths: tf.Tensor, **others: int) -> tf.Tensor:
-    """One of the messages of `runtime.decoding.refusals`, for each row."""
+    """One of the messages of `runtime.api.limits`, for each row."""
     before, after = (part.format(**others) for part in template.split("{length}"))
     return tf.strings.join([before, tf.strings.as_string(lengths), after])
 
@@ -60,15 +61,17 @@ def failure(errors: tf.Tensor, is_tolerated: tf.Tensor) -> tf.Operation:
     return tf.raw_ops.Assert(condition=is_tolerated | (tf.size(first) < 1), data=[message], summarize=1)
 
 
-def of_padding(*lengths: tf.Tensor) -> tf.Tensor:
+def of_padding(*lengths: tf.Tensor, most: int = MAX_PADDING) -> tf.Tensor:
     """Where outputs of these lengths would be mostly padding, blames the fewest of the longest rows."""
+    order = tf.argsort(tf.reduce_max(lengths, axis=0))
+    lengths = tuple(tf.cast(own, tf.float64) for own in lengths)
     longest = tf.reduce_max(lengths, axis=0)
-    order = tf.argsort(longest)
     cuts = tf.gather(longest, order)
     widths = sum(tf.minimum(cuts, tf.reduce_max(own)) for own in lengths)
-    # No more than 10,000 rows of twice 65,536 ids, which int32 holds.
-    padding = tf.size(order) * widths - tf.cumsum(tf.gather(tf.add_n(lengths), order))
-    return unless(longest <= tf.reduce_max(tf.where(padding <= MAX_PADDING, cuts, 0)), TOO_MUCH_PADDING)
+    padding = tf.cast(tf.size(order), tf.float64) * widths - tf.cumsum(tf.gather(tf.add_n(lengths), order))
+    return unless(
+        longest <= tf.reduce_max(tf.where(padding <= most, cuts, 0)), TOO_MUCH_PADDING.format(limit=most)
+    )
 
 
 def real_scores(scores: tf.Tensor) -> tf.Tensor:

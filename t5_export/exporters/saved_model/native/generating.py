@@ -4,7 +4,7 @@ import math
 
 import tensorflow as tf
 
-from t5_export.exporters.saved_model.native import faults, loops, search
+from t5_export.exporters.saved_model.native import faults, loops, scoring, search
 from t5_export.exporters.saved_model.native import options as row_options
 from t5_export.exporters.saved_model.native.beam_search import beam_search
 from t5_export.exporters.saved_model.native.controls import RowSettings
@@ -12,8 +12,8 @@ from t5_export.exporters.saved_model.native.hypotheses import Hypotheses
 from t5_export.exporters.saved_model.native.options import RowOptions
 from t5_export.exporters.saved_model.native.prompts import Prompts, Tensors
 from t5_export.exporters.saved_model.native.token_rules import Leads, TokenRules
-from t5_export.runtime.decoding import refusals
-from t5_export.runtime.decoding.options import MAX_SEED, NO_SCORE
+from t5_export.runtime.api.limits import MAX_SEED, PREFIX_TOO_LONG, PREFIX_UNKNOWN
+from t5_export.runtime.api.signatures import NO_ID, NO_SCORE
 
 # Rows first share a chunk as if no output were longer. Those that then find no room are run again.
 _USUAL_LENGTH = 128
@@ -26,8 +26,8 @@ def leads_of(prompts: Prompts, prefixes: tf.Tensor, limits: tf.Tensor | int) -> 
         prefixes, directions.forced_first, prompts.policy.decode_length_limit
     )
     complaints = faults.first_of(
-        faults.unless(counts < limits, faults.with_length(refusals.PREFIX_TOO_LONG, counts)),
-        tf.where(tokenizer.has_unknown(ids, counts, is_target=True), refusals.PREFIX_UNKNOWN, ""),
+        faults.unless(counts < limits, faults.with_length(PREFIX_TOO_LONG, counts)),
+        tf.where(tokenizer.count_unknown(ids, counts, is_target=True) > 0, PREFIX_UNKNOWN, ""),
     )
     errors = faults.first_of(prompts.errors, faults.unless(tf.equal(prefixes, ""), complaints))
     return Leads(directions.starts, (ids, counts)), errors
@@ -51,7 +51,7 @@ def by_default(prompts: Prompts, leads: Leads, wanted: tf.Tensor) -> tuple[Tenso
         None if defaults.is_plain_greedy else _seeded(row_options.defaults(prompts.policy, prompts.rows))
     )
 
-    def answer(rows: tf.Tensor) -> tuple[tuple[tf.Tensor, tf.Tensor], tf.Tensor]:
+    def answer(rows: tf.Tensor) -> tuple[tuple[Tensors, tf.Tensor], tf.Tensor]:
         transformer, memory = prompts.transformer, prompts.memory(rows)
         if options is None:
             own = loops.take(leads, rows)
@@ -62,12 +62,13 @@ def by_default(prompts: Prompts, leads: Leads, wanted: tf.Tensor) -> tuple[Tenso
         else:
             found, left = search.sample(transformer, memory, _settings(prompts, options, leads, rows), rules)
         lengths = tf.where(found.scores[:, 0] > -math.inf, found.lengths[:, 0], 0)
-        return (prompts.text(found.ids[:, 0, 1:], lengths), _errors(found)), left
+        texts = prompts.text(found.ids[:, 0, 1:], lengths)
+        return ({"outputs": texts, **_ending(prompts, rules, found, lengths, limit)}, _errors(found)), left
 
     empty = tf.fill([prompts.rows], "")
     row_bytes = _row_bytes(prompts, limit, max(defaults.beam_size, defaults.n_best))
-    texts, errors = loops.in_chunks_with_retries(answer, (empty, empty), *row_bytes, wanted=wanted)
-    return {"outputs": texts}, errors
+    nothing = {"outputs": empty, **_no_ending(prompts)}
+    return loops.in_chunks_with_retries(answer, (nothing, empty), *row_bytes, wanted=wanted)
 
 
 def generate(
@@ -75,7 +76,7 @@ def generate(
 ) -> tuple[Tensors, tf.Tensor]:
     """What `generate` says of the outputs, and each row's error."""
     options, rules = _seeded(options), _rules(prompts)
-    most = tf.maximum(tf.reduce_max(options.n_best), 1)
+    most = tf.maximum(tf.reduce_max(tf.where(wanted, options.n_best, 0)), 1)
 
     def answer(rows: tf.Tensor) -> tuple[tuple[Tensors, tf.Tensor], tf.Tensor]:
         memory, settings = prompts.memory(rows), _settings(prompts, options, leads, rows)
@@ -93,16 +94,19 @@ def generate(
     nothing = {
         "outputs": tf.fill([prompts.rows, most], ""),
         "scores": tf.fill([prompts.rows, most], NO_SCORE),
-        "output_tokens": tf.zeros([prompts.rows], tf.int32),
-        "finished": tf.zeros([prompts.rows], tf.bool),
+        "output_ids": tf.zeros([prompts.rows, most, 0], tf.int32),
+        "token_log_probs": tf.zeros([prompts.rows, most, 0]),
+        "confidence": tf.zeros([prompts.rows, most]),
+        **_no_ending(prompts),
     }
-    return loops.in_chunks_with_retries(
+    reply, errors = loops.in_chunks_with_retries(
         answer,
         (nothing, tf.fill([prompts.rows], "")),
         *_row_bytes(prompts, options.max_decode_length, tf.maximum(options.beam_size, options.n_best)),
         groups=tf.where(options.beam_size > 1, options.beam_size, -options.n_best),
         wanted=wanted,
     )
+    return reply | {"output_ids": reply["output_ids"] + NO_ID}, errors
 
 
 def _rules(prompts: Prompts) -> TokenRules:
@@ -143,19 +147,37 @@ def _reply(
     most: tf.Tensor,
     limits: tf.Tensor,
 ) -> Tensors:
-    ids, lengths, scores = (tensor[:, :most] for tensor in found)
+    ids, lengths, scores, log_probs = (tensor[:, :most] for tensor in found)
     slots = tf.shape(scores)
     exists = tf.sequence_mask(counts, slots[1]) & (scores > -math.inf)
     lengths = tf.where(exists, lengths, 0)
     texts = prompts.text(tf.reshape(ids, [-1, tf.shape(ids)[2]])[:, 1:], tf.reshape(lengths, [-1]))
     scores = tf.where(exists, faults.real_scores(scores), NO_SCORE)
-    length = lengths[:, 0]
-    finished = exists[:, 0] & rules.is_stop(tf.gather(ids[:, 0], length, batch_dims=1))
-    if prompts.special.forced_last:
-        finished &= length < limits
+    is_real = tf.sequence_mask(lengths)
+    written = slice(1, tf.shape(is_real)[2] + 1)
+    log_probs = tf.where(is_real, tf.maximum(log_probs[:, :, written], faults.LOWEST_SCORE), 0.0)
     return {
         "outputs": tf.reshape(texts, slots),
         "scores": tf.pad(scores, [[0, 0], [0, most - slots[1]]], constant_values=NO_SCORE),
-        "output_tokens": length,
-        "finished": finished,
+        "output_ids": tf.where(is_real, ids[:, :, written] - NO_ID, 0),  # The loop pads with zeros.
+        "token_log_probs": log_probs,
+        "confidence": scoring.confidence(log_probs, lengths),
+        **_ending(prompts, rules, found, lengths[:, 0], limits),
+    }
+
+
+def _ending(
+    prompts: Prompts, rules: TokenRules, found: Hypotheses, lengths: tf.Tensor, limits: tf.Tensor | int
+) -> Tensors:
+    """Of each row's best output, whose length is 0 if there is none."""
+    finished = (lengths > 0) & rules.is_stop(tf.gather(found.ids[:, 0], lengths, batch_dims=1))
+    if prompts.special.forced_last:
+        finished &= lengths < limits
+    return {"output_tokens": lengths, "finished": finished}
+
+
+def _no_ending(prompts: Prompts) -> Tensors:
+    return {
+        "output_tokens": tf.zeros([prompts.rows], tf.int32),
+        "finished": tf.zeros([prompts.rows], tf.bool),
     }

@@ -7,9 +7,9 @@ import tensorflow as tf
 from t5_export.exporters.saved_model.native import faults
 from t5_export.exporters.saved_model.native.text_ops import look_up, rewrite
 from t5_export.exporters.saved_model.native.tokenizer import Frames
-from t5_export.runtime.decoding import languages as rules
-from t5_export.runtime.decoding.languages import LONGEST_SPELLING, Language, Languages, Side
-from t5_export.runtime.decoding.refusals import OptionError
+from t5_export.runtime.api import languages as rules
+from t5_export.runtime.api.errors import OptionError
+from t5_export.runtime.api.languages import LONGEST_SPELLING, Language, Languages, Side
 from t5_export.runtime.text.special_tokens import SpecialTokens
 from t5_export.runtime.text.vocabulary import NO_ID
 

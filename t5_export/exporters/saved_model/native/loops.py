@@ -42,12 +42,16 @@ def put(results: Any, rows: tf.Tensor, values: Any) -> Any:
 
     def put_one(whole: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
         if whole.shape.rank > 1:
-            missing = tf.concat([[0], (tf.shape(whole) - tf.shape(part))[1:]], axis=0)
-            widths = tf.stack([tf.zeros_like(missing), missing], axis=1)
-            part = tf.pad(part, widths, constant_values=tf.zeros([], part.dtype))
+            whole, part = _padded(whole, part), _padded(part, whole)
         return tf.tensor_scatter_nd_update(whole, rows[:, None], part)
 
     return tf.nest.map_structure(put_one, results, values)
+
+
+def _padded(tensor: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+    missing = tf.concat([[0], tf.maximum(tf.shape(other) - tf.shape(tensor), 0)[1:]], axis=0)
+    widths = tf.stack([tf.zeros_like(missing), missing], axis=1)
+    return tf.pad(tensor, widths, constant_values=tf.zeros([], tensor.dtype))
 
 
 def in_chunks(
@@ -159,7 +163,7 @@ def until_all_finish(
         going = going[: tf.where(count * copies > room // width, (count + 1) // 2, count)]
         cache = take(current.cache, each_copy(going, copies))
         results, is_done = filled
-        results = results._replace(ids=tf.pad(results.ids, [[0, 0], [0, 0], [0, width - width_of(results)]]))
+        results = results.widened(width - width_of(results))
         return (
             tf.gather(rows, going),
             take(current._replace(cache=()), going)._replace(cache=cache),

@@ -1,4 +1,4 @@
-"""Parses each row's options string inside the graph, by the rules of `runtime.decoding.options`."""
+"""Parses each row's options string inside the graph, by the rules of `runtime.api.options`."""
 
 import collections
 import types
@@ -8,18 +8,21 @@ import numpy as np
 import tensorflow as tf
 
 from t5_export.exporters.saved_model.native import faults, loops
-from t5_export.runtime.decoding import option_strings as syntax
-from t5_export.runtime.decoding import options as rules
-from t5_export.runtime.decoding.options import ALIASES, NUMBER_OPTIONS, ONNX_ONLY, TEXT_OPTIONS, Policy
+from t5_export.runtime.api import option_strings as syntax
+from t5_export.runtime.api import options as rules
+from t5_export.runtime.api.options import ALIASES, ONNX_ONLY, REQUEST_TABLE, TABLE, Policy
+
+_NUMBER_OPTIONS = tuple(name for name, option in TABLE.items() if not option.is_text)
+_TEXT_OPTIONS = tuple(name for name, option in TABLE.items() if option.is_text)
 
 # The numbers of `Options`, each a tensor with a value for every row.
 if TYPE_CHECKING:
     RowOptions: TypeAlias = Any
 else:
-    RowOptions = collections.namedtuple("RowOptions", NUMBER_OPTIONS)
+    RowOptions = collections.namedtuple("RowOptions", _NUMBER_OPTIONS)
 
-_NUMBERS = (*NUMBER_OPTIONS, "do_sample", *ALIASES)
-_NAMES = (*_NUMBERS, *TEXT_OPTIONS)
+_NUMBERS = (*_NUMBER_OPTIONS, "do_sample", *ALIASES)
+_NAMES = (*_NUMBERS, *_TEXT_OPTIONS)
 _EXCERPT_CHARACTERS = 40
 _SIGNIFICANT_DIGITS = 20
 _NEVER_IN_TEXT = b"\xff"
@@ -32,7 +35,7 @@ class RowTexts(NamedTuple):
 
 
 def defaults(policy: Policy, rows: tf.Tensor) -> RowOptions:
-    values = ((name, getattr(policy.defaults, name)) for name in NUMBER_OPTIONS)
+    values = ((name, getattr(policy.defaults, name)) for name in _NUMBER_OPTIONS)
     return RowOptions(*(tf.fill([rows], _dtype(name).as_numpy_dtype(value)) for name, value in values))
 
 
@@ -59,7 +62,7 @@ def parse(texts: tf.Tensor, policy: Policy) -> tuple[RowOptions, RowTexts, tf.Te
 
     last = tf.maximum(tf.reshape(last, [rows, width]), -1)
     given = tf.gather(tf.concat([np.zeros(1), values], axis=0), last[:, : len(_NUMBERS)] + 1)
-    numbers, conflicts = _settled(given, last[:, : len(_NUMBERS)] >= 0, policy)
+    numbers, conflicts = _folded(given, last[:, : len(_NUMBERS)] >= 0, policy)
     default_texts = [getattr(policy.defaults, name) for name in RowTexts._fields]
     last_texts = tf.gather(last, [_NAMES.index(name) for name in RowTexts._fields], axis=1)
     own_texts = tf.where(
@@ -71,8 +74,8 @@ def parse(texts: tf.Tensor, policy: Policy) -> tuple[RowOptions, RowTexts, tf.Te
 
     errors = faults.first_of(complaint, *conflicts)
     is_sound = faults.is_sound(errors)[:, None]
-    table = tf.where(is_sound, numbers, _default_row(policy, NUMBER_OPTIONS))
-    columns = zip(NUMBER_OPTIONS, tf.unstack(table, len(NUMBER_OPTIONS), axis=1), strict=True)
+    table = tf.where(is_sound, numbers, _default_row(policy, _NUMBER_OPTIONS))
+    columns = zip(_NUMBER_OPTIONS, tf.unstack(table, len(_NUMBER_OPTIONS), axis=1), strict=True)
     return (
         RowOptions(*(tf.cast(x, _dtype(name)) for name, x in columns)),
         RowTexts(*tf.unstack(tf.where(is_sound, own_texts, default_texts), len(default_texts), axis=1)),
@@ -125,12 +128,11 @@ def _shortened(numerals: tf.Tensor) -> tf.Tensor:
 def _is_allowed(values: tf.Tensor, written: tf.Tensor, column: tf.Tensor, policy: Policy) -> tf.Tensor:
     """A number must be in its range. So must a text's length, which is 0 for what only ONNX can do."""
     ours = [ALIASES.get(name, name) for name in _NAMES]
-    lengths = {name: (0, 0 if name in ONNX_ONLY else most) for name, most in TEXT_OPTIONS.items()}
-    ranges = np.array([{**policy.ranges(), **lengths}[name] for name in ours], float)
+    ranges = np.array([(0, 0) if name in ONNX_ONLY else policy.range_of(name) for name in ours], float)
     low, high = tf.unstack(tf.gather(ranges, column), 2, axis=1)
     characters = tf.cast(tf.strings.length(written, unit="UTF8_CHAR"), tf.float64)
     values = tf.where(column < len(_NUMBERS), values, characters)
-    must_be_whole = tf.gather([name in {*rules.WHOLE_OPTIONS, *rules.FLAGS} for name in ours], column)
+    must_be_whole = tf.gather([REQUEST_TABLE[name].is_whole for name in ours], column)
     return (low <= values) & (values <= high) & (~must_be_whole | tf.equal(values, tf.floor(values)))
 
 
@@ -147,7 +149,7 @@ def _complaints(
     def rule(name: str) -> str:
         if name in ONNX_ONLY:
             return rules.NEEDS_ONNX.format(name=name)
-        return (rules.text_rule(name) if name in TEXT_OPTIONS else policy.range_rule(name)) + ", not "
+        return policy.rule_of(name) + ", not "
 
     of_value = tf.where(
         tf.gather([name in ONNX_ONLY for name in _NAMES], column), "", faults.quoted(_excerpt(written))
@@ -161,7 +163,7 @@ def _complaints(
     return tf.where(is_well_quoted, complaints, syntax.BAD_QUOTES)
 
 
-def _settled(given: tf.Tensor, is_given: tf.Tensor, policy: Policy) -> tuple[tf.Tensor, list[tf.Tensor]]:
+def _folded(given: tf.Tensor, is_given: tf.Tensor, policy: Policy) -> tuple[tf.Tensor, list[tf.Tensor]]:
     """From the columns of `_NUMBERS` to those of `RowOptions`, with each way in which they may conflict."""
     table = tf.where(is_given, given, _default_row(policy, _NUMBERS))
     values, has = (
@@ -172,7 +174,7 @@ def _settled(given: tf.Tensor, is_given: tf.Tensor, policy: Policy) -> tuple[tf.
         differ = has[alias] & has[name] & tf.not_equal(values[alias], values[name])
         errors.append(faults.unless(~differ, rules.TWO_NAMES.format(alias=alias, name=name)))
         values[name], has[name] = tf.where(has[alias], values[alias], values[name]), has[alias] | has[name]
-    values |= rules.settled(types.SimpleNamespace(**values), types.SimpleNamespace(**has), tf.where)
+    values |= rules.fold(values, has, tf.where)
     options = types.SimpleNamespace(**values)
     errors += [faults.unless(~conflicts(options), message) for message, conflicts in rules.CONFLICTS]
     for name in rules.NOT_WITH_CHOICES if policy.choices else ():
@@ -180,7 +182,7 @@ def _settled(given: tf.Tensor, is_given: tf.Tensor, policy: Policy) -> tuple[tf.
             idle = np.array([getattr(policy.defaults, name), getattr(rules.Options, name)], float)
             is_idle = tf.reduce_any(tf.equal(values[name][:, None], idle), axis=1)
             errors.append(faults.unless(is_idle, rules.HAS_CHOICES.format(name=name)))
-    return tf.stack([values[name] for name in NUMBER_OPTIONS], axis=1), errors
+    return tf.stack([values[name] for name in _NUMBER_OPTIONS], axis=1), errors
 
 
 def _excerpt(texts: tf.Tensor) -> tf.Tensor:
@@ -194,4 +196,4 @@ def _default_row(policy: Policy, names: tuple[str, ...]) -> np.ndarray:
 
 
 def _dtype(name: str) -> tf.DType:
-    return tf.int32 if name in rules.WHOLE_OPTIONS else tf.float32
+    return tf.int32 if TABLE[name].is_whole else tf.float32

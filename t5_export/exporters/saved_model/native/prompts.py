@@ -9,7 +9,7 @@ from t5_export.exporters.saved_model.native.languages import Directions, GraphLa
 from t5_export.exporters.saved_model.native.tokenizer import GraphTokenizer, Tokenized
 from t5_export.exporters.saved_model.native.transformer import Encoded, Memory, Transformer
 from t5_export.models.text import Seq2SeqModel
-from t5_export.runtime.decoding import refusals
+from t5_export.runtime.api import limits
 from t5_export.runtime.text.tokenizer import bytes_read
 
 Tensors = dict[str, tf.Tensor]
@@ -59,15 +59,19 @@ class Prompts:
         self.directions = directions
         self.rows = tf.size(directions.texts)
         self.ids, self.lengths, self.truncated = found.ids, found.lengths, found.too_long & truncate
-        limit, messages = self.policy.max_input_length, (refusals.INPUT_TOO_LONG, refusals.INPUT_TOO_LARGE)
+        limit, messages = self.policy.max_input_length, (limits.INPUT_TOO_LONG, limits.INPUT_TOO_LARGE)
         complaints = _of_length(found, directions.texts, limit, *messages)
         self.errors = faults.first_of(directions.errors, tf.where(truncate, "", complaints))
+
+    def counts(self) -> Tensors:
+        unknown = self.tokenizer.count_unknown(self.ids, self.lengths)
+        return {"input_tokens": self.lengths, "truncated": self.truncated, "unknown_tokens": unknown}
 
     def targets(self, texts: tf.Tensor, owners: tf.Tensor) -> tuple[Targets, tf.Tensor]:
         """Texts for the decoder, each for the row that `owners` names, and each one's error."""
         frames, limit = self.directions.target, self.policy.decode_length_limit
         found = self.tokenizer.encode(texts, limit, True, frames and loops.take(frames, owners))
-        errors = _of_length(found, texts, limit, refusals.TARGET_TOO_LONG, refusals.TARGET_TOO_LARGE)
+        errors = _of_length(found, texts, limit, limits.TARGET_TOO_LONG, limits.TARGET_TOO_LARGE)
         return Targets(found.ids, found.lengths, tf.gather(self.directions.starts, owners)), errors
 
     def text(self, ids: tf.Tensor, lengths: tf.Tensor, is_target: bool = True) -> tf.Tensor:

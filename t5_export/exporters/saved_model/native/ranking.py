@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from t5_export.exporters.saved_model.native import faults, loops, scoring
 from t5_export.exporters.saved_model.native.prompts import Prompts, Targets, Tensors
-from t5_export.runtime.decoding.options import BAD_CHOICES, MAX_CHOICES, NO_SCORE
-from t5_export.runtime.decoding.refusals import CHOICE_UNKNOWN, CHOICES_ALIKE
+from t5_export.runtime.api.limits import BAD_CHOICES, CHOICE_UNKNOWN, CHOICES_ALIKE, MAX_CHOICES
+from t5_export.runtime.api.signatures import NO_ID, NO_SCORE
 
 _BYTES_PER_ID = 32  # What the tokenizer takes for each id of its padded result.
 
@@ -43,21 +43,29 @@ def classify(prompts: Prompts, wanted: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
     reply, errors = _among_own_choices(prompts, wanted)
     shape = [None, len(prompts.policy.choices)]
     lists = {name: tf.ensure_shape(reply[name], shape) for name in ("probabilities", "labels")}
-    return {"outputs": reply["outputs"], **lists}, errors
+    lengths = prompts.targets(reply["outputs"], tf.range(prompts.rows))[0].lengths
+    return {"outputs": reply["outputs"], "output_tokens": lengths, "finished": wanted, **lists}, errors
 
 
 def generate(prompts: Prompts, wanted: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
     """`generate` of an export that has choices."""
     reply, errors = _among_own_choices(prompts, wanted)
     is_answered = wanted & faults.is_sound(errors)
-    lengths = prompts.targets(reply["outputs"], tf.range(prompts.rows))[0].lengths
-    shape = [prompts.rows, tf.minimum(prompts.rows + 1, 1)]  # Of unknown width, as on any other export.
-    return {
-        "outputs": tf.reshape(reply["outputs"], shape),
-        "scores": tf.reshape(tf.reduce_max(reply["scores"], axis=1), shape),
-        "output_tokens": tf.where(is_answered, lengths, 0),
-        "finished": is_answered,
-    }, errors
+    best, _ = scoring.score(
+        prompts, prompts.targets(reply["outputs"], tf.range(prompts.rows))[0], is_answered
+    )
+    lengths = best["target_tokens"]
+    is_real = tf.sequence_mask(lengths, tf.shape(best["target_ids"])[1])
+    lone = {
+        "outputs": reply["outputs"],
+        "scores": tf.reduce_max(reply["scores"], axis=1),
+        "output_ids": tf.where(is_real, best["target_ids"], NO_ID),
+        "token_log_probs": best["token_log_probs"],
+        "confidence": scoring.confidence(best["token_log_probs"], lengths),
+    }
+    one = tf.minimum(prompts.rows + 1, 1)  # Of unknown width, as on any other export.
+    lists = {name: x[:, None][:, :one] for name, x in lone.items()}
+    return lists | {"output_tokens": lengths, "finished": is_answered}, errors
 
 
 def _among_own_choices(prompts: Prompts, wanted: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
@@ -125,9 +133,7 @@ def _errors(
     kinds = tf.raw_ops.UniqueWithCountsV2(x=spelled, axis=[0])
     complaints = faults.first_of(
         complaints,
-        tf.where(
-            prompts.tokenizer.has_unknown(targets.ids, targets.lengths, is_target=True), CHOICE_UNKNOWN, ""
-        ),
+        tf.where(prompts.tokenizer.count_unknown(targets.ids, targets.lengths, True) > 0, CHOICE_UNKNOWN, ""),
         tf.where(tf.gather(kinds.count, kinds.idx) > 1, CHOICES_ALIKE, ""),
     )
     complaints = tf.reshape(complaints, [rows, -1])

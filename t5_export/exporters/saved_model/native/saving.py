@@ -9,7 +9,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 from t5_export.exporters.saved_model.native.signatures import build_signatures
 from t5_export.exporters.saved_model.native.weights import Variables
 from t5_export.models.text import Seq2SeqModel
-from t5_export.runtime.instance_key import KEY
+from t5_export.runtime.api.signatures import KEY
 from t5_export.tf_files import names as tf_names
 
 tf1 = tf.compat.v1

@@ -5,7 +5,7 @@ import tensorflow as tf
 from t5_export.exporters.saved_model.native import faults, loops
 from t5_export.exporters.saved_model.native.prompts import Prompts, Targets, Tensors
 from t5_export.exporters.saved_model.native.transformer import Memory
-from t5_export.runtime.decoding.options import NO_SCORE
+from t5_export.runtime.api.signatures import NO_SCORE
 
 _BLOCK_FLOATS = 2**26
 
@@ -67,6 +67,12 @@ def score(prompts: Prompts, targets: Targets, wanted: tf.Tensor) -> tuple[Tensor
         "target_tokens": target_lengths,
     }
     return reply, faults.unless(is_number, faults.NOT_A_NUMBER)
+
+
+def confidence(log_probs: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+    """Takes log-probabilities that are padded with zeros. An empty slot's is 0."""
+    mean = tf.reduce_sum(log_probs, axis=-1) / tf.cast(tf.maximum(lengths, 1), tf.float32)
+    return tf.where(lengths > 0, tf.exp(mean), 0.0)
 
 
 def _cut(ids: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:

@@ -105,7 +105,7 @@ def _token_by_token(
         memory, limits, choose = fixed[0], fixed[1][:, None], chooser(fixed[2])
 
         def step(state: _State) -> _State:
-            ids, lengths, scores = state.result
+            ids, lengths, scores, log_probs = state.result
             length = tf.shape(ids)[2]
             history = tf.reshape(ids, [-1, length])
             logits, cache = transformer.decode(history[:, -1:], state.cache, memory)
@@ -114,6 +114,7 @@ def _token_by_token(
                 tf.concat([ids, tokens[:, :, None]], axis=2),
                 tf.where(state.ended, lengths, length),
                 tf.where(state.ended, scores, scores + gains),
+                tf.concat([log_probs, gains[:, :, None]], axis=2),
             )
             ended = state.ended | rules.is_stop(tokens) | (length >= limits)
             return _State(result, ended, tf.reduce_all(ended, axis=1), cache)
@@ -161,7 +162,8 @@ def _greedy_with_drafts(
 
     start = _Drafting(leads.starts, 0.0, False, transformer.empty_cache(1))
     found = loops.while_loop(lambda state: ~state.done, step, start)
-    return Hypotheses(found.ids[None, None], (tf.size(found.ids) - 1)[None, None], found.score[None, None])
+    parts = (found.ids, tf.size(found.ids) - 1, found.score, tf.zeros_like(found.ids, tf.float32))
+    return Hypotheses(*(part[None, None] for part in parts))
 
 
 def _draft(prompt: tf.Tensor, written: tf.Tensor) -> tf.Tensor:

@@ -1,5 +1,6 @@
 """The signatures, from strings in to strings and numbers out, and what becomes of a bad row in each."""
 
+import itertools
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -10,7 +11,8 @@ from t5_export.exporters.saved_model.native.prompts import Prompts, Reader, Read
 from t5_export.exporters.saved_model.native.transformer import Transformer
 from t5_export.exporters.saved_model.native.weights import Weights
 from t5_export.models.text import Seq2SeqModel
-from t5_export.runtime.decoding.options import MAX_ROWS, TOO_MANY_ROWS
+from t5_export.runtime.api.limits import MAX_GENERATED_PADDING, MAX_ROWS, TOO_MANY_ROWS
+from t5_export.runtime.api.signatures import ROW_ERROR, standard_signatures
 from t5_export.tf_files import names
 
 Signature = tuple[Tensors, Tensors]  # Its inputs and its outputs.
@@ -26,6 +28,7 @@ _FROM_THE_TOKENIZER = (
     "target_tokens",
     "targets",
     "truncated",
+    "unknown_tokens",
 )
 
 
@@ -37,6 +40,7 @@ class _Signatures:
     def __init__(self, model: Seq2SeqModel, weights: Weights, row_errors: bool) -> None:
         self._policy, self._weights, self._row_errors = model.policy, weights, row_errors
         self._has_decoder = model.architecture.decoder_layers > 0
+        self._public = standard_signatures(self._has_decoder, 1, len(self._policy.choices))
         self._inputs = tf.compat.v1.placeholder(tf.string, [None], "inputs")
         self._rows = tf.size(self._inputs)
         texts = faults.checked(self._inputs, self._rows <= MAX_ROWS, TOO_MANY_ROWS)
@@ -54,6 +58,7 @@ class _Signatures:
         embed = self._signature(
             ["embed"] if self._has_decoder else ["embed", "serving_default"],
             {},
+            encoded,
             encoded.errors,
             lambda wanted: embedding.embed(encoded, self._weights, wanted),
         )
@@ -81,7 +86,7 @@ class _Signatures:
             echo = prompts.text(prompts.ids, tf.where(wanted, prompts.lengths, 0), is_target=False)
             return outputs | {"inputs": echo}, errors
 
-        return self._signature(["serving_default"], {}, refusals, answer)
+        return self._signature(["serving_default"], {}, prompts, refusals, answer)
 
     def _generate(self) -> Signature:
         second, texts = self._second_input("options")
@@ -92,15 +97,18 @@ class _Signatures:
         else:
             leads, later = generating.leads_of(prompts, own.target_prefix, options.max_decode_length)
             refusals = faults.first_of(refusals, later)
+            slots = tf.where(faults.is_sound(refusals), options.n_best, 0)
+            ids = slots * tf.reduce_max(options.max_decode_length)
+            refusals = faults.first_of(refusals, faults.of_padding(ids, most=MAX_GENERATED_PADDING))
 
         def answer(wanted: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
             if self._policy.choices:
                 outputs, errors = ranking.generate(prompts, wanted)
             else:
                 outputs, errors = generating.generate(prompts, options, leads, wanted)
-            return outputs | {"input_tokens": prompts.lengths, "truncated": prompts.truncated}, errors
+            return outputs, errors
 
-        return self._signature(["generate"], second, refusals, answer)
+        return self._signature(["generate"], second, prompts, refusals, answer)
 
     def _score(self, prompts: Prompts) -> Signature:
         second, texts = self._second_input("targets")
@@ -109,7 +117,7 @@ class _Signatures:
         lengths = (tf.where(faults.is_sound(refusals), x, 0) for x in (prompts.lengths, targets.lengths))
         refusals = faults.first_of(refusals, faults.of_padding(*lengths))
         return self._signature(
-            ["score"], second, refusals, lambda wanted: scoring.score(prompts, targets, wanted)
+            ["score"], second, prompts, refusals, lambda wanted: scoring.score(prompts, targets, wanted)
         )
 
     def _rank(self, prompts: Prompts) -> Signature:
@@ -119,7 +127,7 @@ class _Signatures:
         counts = tf.where(faults.is_sound(refusals), choices.counts, 0)
         refusals = faults.first_of(refusals, faults.of_padding(counts))
         return self._signature(
-            ["rank"], second, refusals, lambda wanted: ranking.rank(prompts, choices, wanted)
+            ["rank"], second, prompts, refusals, lambda wanted: ranking.rank(prompts, choices, wanted)
         )
 
     def _second_input(self, name: str) -> tuple[Tensors, tf.Tensor]:
@@ -130,7 +138,7 @@ class _Signatures:
         )
 
     def _signature(
-        self, called: list[str], second: Tensors, refusals: tf.Tensor, answer: _Answer
+        self, called: list[str], second: Tensors, prompts: Prompts, refusals: tf.Tensor, answer: _Answer
     ) -> Signature:
         """`refusals` are the errors that are known before the model runs."""
         with tf.control_dependencies([faults.failure(refusals, self._is_tolerant)]):
@@ -142,12 +150,11 @@ class _Signatures:
                 name: x if name in _FROM_THE_TOKENIZER else tf.identity(x) for name, x in outputs.items()
             }
         errors = faults.for_their_rows(faults.first_of(refusals, failures))
-        for name in called:
-            tf.identity(errors, _op_name(names.errors_tensor(name)))
-            tf.identity(faults.for_their_rows(refusals), _op_name(names.refusals_tensor(name)))
-        return {"inputs": self._inputs, **second}, outputs | (
-            {names.ROW_ERROR: errors} if self._row_errors else {}
-        )
+        known = prompts.counts() | outputs | {"errors": errors, "refusals": faults.for_their_rows(refusals)}
+        outputs = {name: known.pop(name) for name in self._public[called[0]].outputs}
+        for signature, (name, tensor) in itertools.product(called, known.items()):
+            tf.identity(tensor, _op_name(names.detail(signature, name)))
+        return {"inputs": self._inputs, **second}, outputs | ({ROW_ERROR: errors} if self._row_errors else {})
 
 
 def _feed(name: str, default: bool | str) -> tf.Tensor:

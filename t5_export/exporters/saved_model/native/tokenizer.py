@@ -96,10 +96,10 @@ class GraphTokenizer:
             tf.strings.length(target_prefixes) > limit, max_length + 1, lead_counts + counts
         )
 
-    def has_unknown(self, ids: tf.Tensor, lengths: tf.Tensor, is_target: bool = False) -> tf.Tensor:
+    def count_unknown(self, ids: tf.Tensor, lengths: tf.Tensor, is_target: bool = False) -> tf.Tensor:
         special = (self._target if is_target else self._source).vocabulary.special
         found = tf.equal(ids, special.unknown) & tf.sequence_mask(lengths, tf.shape(ids)[1])
-        return tf.reduce_any(found, axis=1) & (special.unknown != special.end)
+        return tf.math.count_nonzero(found & (special.unknown != special.end), axis=1, dtype=tf.int32)
 
     def decode(self, ids: tf.Tensor) -> tf.Tensor:
         """One text for each row of the decoder's ids. Any is welcome, and the pad and end give no text."""

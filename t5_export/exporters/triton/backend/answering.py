@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
+from t5_runtime.api.signatures import columns_of
 
 from . import messages, relay
 from .instance import Instance
@@ -20,6 +21,7 @@ _MAX_OPEN_REQUESTS = 256
 class _Open:
     sender: Any
     wanted: frozenset[str]
+    signature: str
     future: Future[Any]
 
 
@@ -29,12 +31,12 @@ class AnsweringModel:
         # Before the weights, so that the streaming model sees it and waits instead of loading its own.
         self._relay = relay.Server(instance.export)
         try:
-            self._service = instance.load()
+            self._model = instance.load()
         except BaseException:
             self._relay.close()
             raise
-        pb_utils.Logger.log_info(f"{instance.export} runs on the {self._service.backend} back end")
-        self._relay.serve(self._service)
+        pb_utils.Logger.log_info(f"{instance.export} runs on the {self._model.backend} back end")
+        self._relay.serve(self._model)
         self._room = threading.Semaphore(_MAX_OPEN_REQUESTS)
         self._open: set[_Open] = set()
         self._done: queue.SimpleQueue[_Open | None] = queue.SimpleQueue()
@@ -45,11 +47,11 @@ class AnsweringModel:
         sender = request.get_response_sender()
         self._room.acquire()
         try:
-            future = messages.call_of(messages.rows_of(request), self._service).submit_to(self._service)
+            signature, future = messages.submit(self._model, messages.rows_of(request))
         except Exception as error:
-            future = Future()
+            signature, future = "", Future()
             future.set_exception(error)
-        opened = _Open(sender, frozenset(request.requested_output_names()), future)
+        opened = _Open(sender, frozenset(request.requested_output_names()), signature, future)
         self._open.add(opened)
         future.add_done_callback(lambda _: self._done.put(opened))
 
@@ -59,7 +61,7 @@ class AnsweringModel:
             self._room.acquire()
         self._done.put(None)
         self._responder.join()
-        self._service.close()
+        self._model.close()
 
     def _respond(self) -> None:
         """One thread does both jobs: asking a sender after its last response would read freed memory."""
@@ -89,7 +91,10 @@ class AnsweringModel:
 
     def _response(self, done: _Open) -> Any:
         try:
-            tensors = messages.tensors_of(done.future.result().outputs, self._output_types)
+            results = done.future.result()
+            tensors = messages.tensors_of(
+                columns_of(self._model, done.signature, {}, results), self._output_types
+            )
             given = [tensor.name() for tensor in tensors]
             # A request that names no output arrives as one that names them all.
             if done.wanted != set(self._output_types) and (lacking := done.wanted.difference(given)):

@@ -3,12 +3,15 @@
 import json
 from collections.abc import Mapping
 from concurrent.futures import CancelledError, Future
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
-from t5_runtime.decoding.options import ALIASES, OPTION_NAMES, READING_OPTIONS, TEXT_OPTIONS, OptionError
-from t5_runtime.service import Listener, Reply, Service
+from t5_runtime.api.calls import Listener, Result
+from t5_runtime.api.errors import OptionError
+from t5_runtime.api.model import Model
+from t5_runtime.api.options import ALIASES, REQUEST_TABLE, TABLE
+from t5_runtime.api.signatures import call_of
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 # Triton never says that a request was cancelled: it has to be asked.
@@ -21,15 +24,6 @@ _SIGNATURE_OF_INPUT = {"targets": "score", "choices": "rank"}
 Rows = list[dict[str, Any]]
 
 
-class Call(NamedTuple):
-    signature: str
-    inputs: dict[str, list[Any]]
-    options: dict[str, Any]  # Of a signature that has no input for them.
-
-    def submit_to(self, service: Service, listener: Listener | None = None) -> "Future[Reply]":
-        return service.submit(self.signature, self.inputs, options=self.options, listener=listener)
-
-
 def rows_of(request: Any) -> Rows:
     """Each row's fields: the request's parameters, and over them its inputs."""
     # Any field of /generate that is not an input arrives as a parameter, a misspelt one too.
@@ -39,9 +33,10 @@ def rows_of(request: Any) -> Rows:
     return [shared | dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def call_of(rows: Rows, service: Service) -> Call:
-    signature = _signature(rows, service)
-    takes = service.signatures[signature].inputs
+def submit(model: Model, rows: Rows, listener: Listener | None = None) -> tuple[str, "Future[list[Result]]"]:
+    """The signature that the rows ask for, and its results."""
+    signature = _signature(rows, model)
+    takes = model.signatures[signature].inputs
     columns = {"inputs": "text_input"} | {name: name for name in _SIGNATURE_OF_INPUT if name in takes}
     if missing := [field for field in columns.values() if field not in rows[0]]:
         raise OptionError(f"{signature} needs the input {missing[0]}")
@@ -50,15 +45,12 @@ def call_of(rows: Rows, service: Service) -> Call:
         {name: row[name] for name in row if name not in ("signature", *columns.values())} for row in rows
     ]
     if "options" in takes:
-        return Call(signature, inputs | {"options": options}, {})
-    # With choices, the export's rules refuse what would have changed the answer.
-    may_decode = signature == "serving_default" and "generate" in service.signatures
-    if unused := [name for name in options[0] if name not in READING_OPTIONS and not may_decode]:
-        taken = ", ".join([*columns.values(), *READING_OPTIONS])
-        raise OptionError(f"{signature} takes only {taken}, not {', '.join(unused)[:200]}")
+        return signature, model.submit(
+            call_of(model, signature, inputs | {"options": options}, listener=listener)
+        )
     if any(row != options[0] for row in options):
         raise OptionError(f"for {signature}, all rows of a request must have the same options")
-    return Call(signature, inputs, options[0])
+    return signature, model.submit(call_of(model, signature, inputs, options[0]))
 
 
 def tensors_of(outputs: Mapping[str, np.ndarray], types: Mapping[str, str]) -> list[Any]:
@@ -88,7 +80,7 @@ def failure_of(error: BaseException) -> Any:
 
 def _is_for_the_model(parameter: str) -> bool:
     if "-" in parameter:  # A forwarded HTTP header, or else a misspelt option.
-        return parameter.replace("-", "_") in (*OPTION_NAMES, *ALIASES, "do_sample")
+        return parameter.replace("-", "_") in (*REQUEST_TABLE, *ALIASES)
     return parameter not in _IGNORED_FIELDS and not parameter.startswith(_TRITONS_PREFIXES)
 
 
@@ -99,14 +91,14 @@ def _cells(name: str, column: np.ndarray) -> list[Any]:
         return column.reshape(-1).tolist()
     if name == "banned_words":  # Rows with fewer are padded with empty ones.
         return [[word.decode() for word in row if word] for row in column]
-    if name in TEXT_OPTIONS:
+    if name in TABLE:
         return [text.decode() for text in column.flat]
     if column.shape[1] > 1 and any(b"\t" in text for text in column.flat):
         raise OptionError("give a row's choices one by one or as one text with tabs between them, not both")
     return [b"\t".join(row) for row in column]
 
 
-def _signature(rows: Rows, service: Service) -> str:
+def _signature(rows: Rows, model: Model) -> str:
     if not rows:
         raise OptionError("a request needs at least one row")
     named = {_as_text(row["signature"]) for row in rows if "signature" in row}
@@ -114,11 +106,11 @@ def _signature(rows: Rows, service: Service) -> str:
     if len(named) > 1:
         raise OptionError("all rows of a request must have the same signature")
     # An encoder alone, or a model exported with its choices, does its one job unless told otherwise.
-    generates = "generate" in service.signatures and not service.policy.choices
+    generates = "generate" in model.signatures and not model.policy.choices
     signature = next(iter([*named, *implied]), "generate" if generates else "serving_default")
-    if signature not in service.signatures:
+    if signature not in model.signatures:
         raise OptionError(
-            f"this export has no signature {signature[:40]!r}, only {', '.join(service.signatures)}"
+            f"this export has no signature {signature[:40]!r}, only {', '.join(model.signatures)}"
         )
     return signature
 

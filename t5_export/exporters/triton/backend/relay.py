@@ -8,6 +8,7 @@ enter. A stream is one connection, and closing it cancels the stream.
 import contextlib
 import hashlib
 import os
+import queue
 import random
 import socket
 import stat
@@ -20,9 +21,11 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any
 
-from t5_runtime.service import Service
+import triton_python_backend_utils as pb_utils
+from t5_runtime.api.model import Model
+from t5_runtime.api.signatures import columns_of
 
-from . import messages, pieces
+from . import messages
 
 
 class Server:
@@ -39,9 +42,9 @@ class Server:
             self._socket.listen(socket.SOMAXCONN)
             self._path = path
 
-    def serve(self, service: Service) -> None:
+    def serve(self, model: Model) -> None:
         if self._path:
-            self._acceptor = threading.Thread(target=self._accept, args=(service,), daemon=True)
+            self._acceptor = threading.Thread(target=self._accept, args=(model,), daemon=True)
             self._acceptor.start()
 
     def close(self) -> None:
@@ -55,11 +58,11 @@ class Server:
         for stream in self._streams:
             stream.join()
 
-    def _accept(self, service: Service) -> None:
+    def _accept(self, model: Model) -> None:
         with contextlib.suppress(OSError):  # Which is how `close` ends this.
             while True:
                 connection = Connection(self._socket.accept()[0].detach())
-                stream = threading.Thread(target=_answer, args=(connection, service), daemon=True)
+                stream = threading.Thread(target=_answer, args=(connection, model), daemon=True)
                 stream.start()
                 self._streams = [*filter(threading.Thread.is_alive, self._streams), stream]
 
@@ -81,7 +84,7 @@ def connect(export: str) -> Connection | None:
 def stream(
     connection: Connection, rows: messages.Rows, send: Callable[[str], None], is_cancelled: Callable[[], bool]
 ) -> dict[str, Any]:
-    """`pieces.stream`, in the process at the other end."""
+    """`pieces`, in the process at the other end."""
     with connection:
         connection.send(rows)
         while not is_cancelled():
@@ -96,14 +99,42 @@ def stream(
     raise CancelledError
 
 
-def _answer(connection: Connection, service: Service) -> None:
+def pieces(
+    model: Model, rows: messages.Rows, send: Callable[[str], None], is_cancelled: Callable[[], bool]
+) -> dict[str, Any]:
+    """Hands `send` each piece of one row's best output, and returns the signature's outputs."""
+    arrivals: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+    signature, future = messages.submit(model, rows, lambda _, token: arrivals.put(token.text))
+    future.add_done_callback(lambda _: arrivals.put(None))
+    try:
+        if "outputs" not in model.signatures[signature].outputs:
+            raise ValueError(f"{signature} gives no text to stream: ask the other model")
+        while not is_cancelled():
+            try:
+                piece = arrivals.get(timeout=messages.CANCELLATION_POLL_SECONDS)
+            except queue.Empty:
+                continue
+            if piece is None:
+                outputs = dict(columns_of(model, signature, {}, future.result()))
+                if signature != "generate":  # Only that has a listener.
+                    send(future.result()[0].text)
+                return outputs
+            if piece:
+                send(piece)
+        raise CancelledError
+    finally:
+        if future.cancel():
+            pb_utils.Logger.log_info("stream cancelled")
+
+
+def _answer(connection: Connection, model: Model) -> None:
     with connection, contextlib.suppress(OSError, EOFError):  # The other end has hung up.
         connection.send("ready")
         rows = connection.recv()
         ending: Any
         try:
             # Nothing follows the rows, so anything left to read is the end of the connection.
-            ending = pieces.stream(service, rows, connection.send, is_cancelled=connection.poll)
+            ending = pieces(model, rows, connection.send, is_cancelled=connection.poll)
         except ValueError as error:
             ending = ValueError(str(error))
         except Exception as error:  # Not every kind can be pickled.

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
-from t5_runtime.service import Service
+from t5_runtime.api.model import Model
 
-from . import messages, pieces, relay
+from . import messages, relay
 from .instance import Instance
 
 # Triton starts the two models side by side, in either order.
@@ -22,14 +22,14 @@ class StreamingModel:
         self._instance = instance
         self._room = threading.Semaphore(instance.max_streams)
         self._loading = threading.Lock()
-        self._service: Service | None = None
+        self._model: Model | None = None
         deadline = time.monotonic() + _WAIT_FOR_WEIGHTS_SECONDS
         while not (connection := relay.connect(instance.export)) and time.monotonic() < deadline:
             time.sleep(0.1)
         if connection:
             connection.close()
         else:
-            self._own_service()
+            self._own_model()
 
     def start(self, request: Any) -> None:
         sender = request.get_response_sender()
@@ -44,15 +44,15 @@ class StreamingModel:
     def close(self) -> None:
         for _ in range(self._instance.max_streams):
             self._room.acquire()
-        if self._service:
-            self._service.close()
+        if self._model:
+            self._model.close()
 
-    def _own_service(self) -> Service:
+    def _own_model(self) -> Model:
         with self._loading:
-            if self._service is None:
+            if self._model is None:
                 pb_utils.Logger.log_warn(f"no other model shares {self._instance.export}: loading a copy")
-                self._service = self._instance.load()
-            return self._service
+                self._model = self._instance.load()
+            return self._model
 
     def _respond(self, rows: messages.Rows, sender: Any) -> None:
         try:
@@ -78,7 +78,7 @@ class StreamingModel:
             if connection := relay.connect(self._instance.export):
                 outputs = relay.stream(connection, rows, send, is_cancelled)
             else:
-                outputs = pieces.stream(self._own_service(), rows, send, is_cancelled)
+                outputs = relay.pieces(self._own_model(), rows, send, is_cancelled)
             return self._response("", outputs)
         except Exception as error:
             return messages.failure_of(error)

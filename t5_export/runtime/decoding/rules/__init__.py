@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...api.errors import OptionError
+from ...api.options import Options
 from ...text.vocabulary import Vocabulary
-from ..options import OptionError, Options
 from .grammars import Grammars, Matcher
 from .spelling import Spelling
 from .words import BannedWords

@@ -22,8 +22,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ...api.errors import OptionError
 from ..controls import mask_for
-from ..options import OptionError
 from . import worker
 from .spelling import Spelling
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from aiohttp import web
 
-from ...decoding.options import MAX_CHOICES
+from ...api.limits import MAX_CHOICES
 from ...instance_key import with_key
 from ...service import Service
 from .. import embedding, generation, parameters

@@ -6,7 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
-from ...decoding.languages import Languages
+from ...api.languages import Languages
 from ...service import Service
 from .. import json_body, parameters
 from ..errors import BadRequest, Refusal

@@ -10,7 +10,7 @@ from typing import Any
 
 from aiohttp import web
 
-from ...service import Token
+from ...api.calls import Token
 from .. import embedding, generation
 from ..errors import BadRequest, Refusal
 from ..exchange import Exchange

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from ...decoding.options import Policy
+from ...api.options import Policy
 from .. import json_body, output_rules, parameters
 from ..errors import BadRequest
 from ..generation import MAX_COPIES, Prompt, TextJob

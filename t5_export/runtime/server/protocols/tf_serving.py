@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from aiohttp import web
 
-from ...decoding.options import Policy
-from ...interface import Signature
+from ...api.options import Policy
+from ...api.signatures import Signature
 from .. import parameters
 from ..errors import BadRequest, Refusal
 from ..exchange import Exchange

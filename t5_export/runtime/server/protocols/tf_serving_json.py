@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ...decoding.options import MAX_ROWS
-from ...interface import Arrays, Signature, TensorSpec
+from ...api.calls import Arrays
+from ...api.limits import MAX_ROWS
+from ...api.signatures import Signature, TensorSpec
 from .. import json_body
 from ..errors import BadRequest, TooLarge
 from ..json_body import Fields, quoted, type_name

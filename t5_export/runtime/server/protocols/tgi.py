@@ -8,8 +8,10 @@ from typing import Any
 
 from aiohttp import web
 
-from ...decoding.options import MAX_ROWS, Policy
-from ...service import Service, Token
+from ...api.calls import Token
+from ...api.limits import MAX_ROWS
+from ...api.options import Policy
+from ...service import Service
 from .. import generation, output_rules, parameters, tokenizing
 from ..errors import BadRequest, Refusal
 from ..exchange import Exchange

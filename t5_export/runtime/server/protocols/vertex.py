@@ -4,7 +4,8 @@ from typing import Any
 
 from aiohttp import web
 
-from ...decoding.options import MAX_ROWS, TOO_MANY_ROWS, Policy
+from ...api.limits import MAX_ROWS, TOO_MANY_ROWS
+from ...api.options import Policy
 from ..errors import BadRequest, TooLarge
 from ..exchange import Exchange
 from ..json_body import BELONGS_IN_PARAMETERS, Fields, checked_text

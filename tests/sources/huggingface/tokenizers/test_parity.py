@@ -5,7 +5,8 @@ import pytest
 import tensorflow as tf
 import transformers
 
-from t5_export.runtime.decoding.options import MAX_LENGTH, OptionError
+from t5_export.runtime.api.errors import OptionError
+from t5_export.runtime.api.limits import MAX_LENGTH
 from t5_export.runtime.text.tokenizer import Tokenizer, Vocabulary
 from tests.builders import tokenizers
 from tests.builders.huggingface import sentencepiece_model

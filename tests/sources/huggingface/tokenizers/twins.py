@@ -6,7 +6,7 @@ import tensorflow as tf
 import transformers
 
 from t5_export.exporters.saved_model.native.tokenizer import Frames, GraphTokenizer
-from t5_export.runtime.text.special_tokens import NO_FRAME, Frame
+from t5_export.runtime.api.languages import NO_FRAME, Frame
 from t5_export.runtime.text.tokenizer import Tokenizer
 from t5_export.sources.formats.folder import Folder
 from t5_export.sources.huggingface.tokenizers import reader

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .refusals import OptionError
+from .errors import OptionError
 
 # RE2 reads these too, in the graph. No match ever backtracks, so each takes linear time.
 PART = r'(?:[^,"]+|"[^"]*"?)+'

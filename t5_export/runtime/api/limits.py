@@ -1,11 +1,22 @@
-"""The error of a request, and the words in which every runtime refuses a text."""
+"""The limits of every call, and the words in which every model refuses a text."""
 
 from collections.abc import Sequence
 
+from .errors import OptionError
 
-class OptionError(ValueError):
-    """A request that cannot be answered. The message names the option."""
-
+MAX_SEED = 2**31 - 1
+MAX_TEXT_BYTES = 2**20  # Longer text is never tokenized whole. No max_input_length comes near it.
+MAX_LENGTH = 65_536  # Tokens, in or out.
+MAX_BANNED_WORDS = 1000
+MAX_TOP_TOKENS = 20
+MAX_ROWS = 10_000
+TOO_MANY_ROWS = f"a request may have at most {MAX_ROWS} rows: send several"
+MAX_CHOICES = 1000
+BAD_CHOICES = f"choices must be 1 to {MAX_CHOICES} texts with tabs between them, none of them empty"
+# Of a reply in columns, whose rows are all as long as its longest. `generate`'s is never reached by the
+# 1,000 rows of a batch in TensorFlow Serving, with 32 outputs of 1,024 tokens in one of them.
+MAX_PADDING, MAX_GENERATED_PADDING = 2**21, 2**25
+TOO_MUCH_PADDING = "the reply would hold over {limit} ids of padding: send the long rows apart"
 
 # A graph fills in {length} as it runs, so each has that field once.
 _REMEDIES = (
@@ -30,6 +41,10 @@ PREFIX_TOO_LONG = (
     "shorten target_prefix, or raise max_decode_length"
 )
 PREFIX_UNKNOWN = "target_prefix has characters that the model's vocabulary lacks, so it cannot be written"
+SHORT_OF_RULE = (
+    "the output was still short of its rule after {length} tokens: "
+    "raise max_decode_length, or narrow the rule"
+)
 
 CHOICES_ALIKE = "two choices are the same tokens to this model, so it cannot tell them apart: reword one"
 CHOICE_UNKNOWN = (

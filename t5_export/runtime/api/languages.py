@@ -6,8 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from ..text.special_tokens import NO_FRAME, Frame, SpecialTokens
-from .refusals import OptionError
+from .errors import OptionError
 
 Side = Literal["source", "target"]
 ANY = ""  # As a pair's source: the model reads several languages, and need not be told which.
@@ -33,6 +32,16 @@ class Language:
         return self.code if self.name == self.code else f"{self.code} ({self.name})"
 
 
+class Frame(NamedTuple):
+    """The ids around a text."""
+
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+
+NO_FRAME = Frame((), ())
+
+
 class Pair(NamedTuple):
     source: str
     target: str
@@ -47,14 +56,6 @@ class Direction(NamedTuple):
     target: Frame = NO_FRAME  # Around a text that is scored or ranked.
     start: int | None = None
     forced_first: int | None = None
-
-    def special(self, usual: SpecialTokens) -> SpecialTokens:
-        """The row's own special tokens."""
-        if self.start is not None:
-            return dataclasses.replace(usual, start=self.start)
-        if self.forced_first is not None:
-            return dataclasses.replace(usual, forced_first=self.forced_first)
-        return usual
 
 
 @dataclasses.dataclass(frozen=True)
