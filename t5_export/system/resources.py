@@ -10,8 +10,8 @@ from t5_export.system.files import format_size
 
 
 def available_memory() -> int:
-    # In a container the machine's figure is not ours.
-    return int(min(psutil.virtual_memory().available, machine.usable_memory()))
+    # The runtime does without psutil, and so knows the machine's own figure only on Linux.
+    return int(min(psutil.virtual_memory().available, machine.available_memory()))
 
 
 def require(directory: str, disk: int, memory: int) -> None:

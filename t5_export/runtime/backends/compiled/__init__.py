@@ -1,6 +1,6 @@
 """The back end in C. This side only makes sure that each array is as long as the library takes it to be."""
 
-import ctypes
+import functools
 import math
 import os
 import weakref
@@ -14,15 +14,20 @@ from ...description.architecture import Architecture
 from .. import checks
 from ..seam import PAGE, Backend, BackendError, Choices, Edits, Forced, OutOfRoom, Ragged, Rows, Sampling
 from . import library
+from .library import ffi
 
 ISA_VARIABLE = "T5_EXPORT_ISA"
 INSTRUCTION_SETS = ("generic", "avx2", "avx_vnni", "avx512_vnni", "amx", "neon_dot")
 
-_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
-_TYPES = ("float32", "int8", "uint8")
-_ERRORS = {1: ValueError, 2: OutOfRoom, 3: MemoryError}
+_ERRORS = {"T5_INVALID": ValueError, "T5_OUT_OF_ROOM": OutOfRoom, "T5_NO_MEMORY": MemoryError}
+# cffi refuses an array whose C type is not the one that t5.h asks for.
+_ARRAYS = {
+    np.int32: ffi.typeof("int32_t[]"),
+    np.uint32: ffi.typeof("uint32_t[]"),
+    np.float32: ffi.typeof("float[]"),
+    np.float64: ffi.typeof("double[]"),
+}
 _MOST_STEPS = 256  # Of one call, which bounds its arrays.
-_CACHE_SHARE = 0.25  # Of the memory.
 _ROWS_FOR_A_LANE = 24  # With fewer, a core would wait for the weights more than it multiplies.
 
 
@@ -36,12 +41,13 @@ class CompiledBackend(Backend):
         self._library = library.load()
         self._architecture = description.architecture
         self._threads = threads or machine.usable_cores()
-        model = self._open(description)
-        self._model: ctypes.c_void_p | None = model
+        self._model = model = self._open(description)
         self._free = weakref.finalize(self, self._library.t5_close, model)
         self._free.atexit = False  # A daemon thread may still be in a call.
-        self.instruction_set = self._library.t5_instruction_set(model).decode()
-        affordable = _CACHE_SHARE * machine.usable_memory() / self._library.t5_bytes_per_token(model)
+        self.instruction_set = _text(self._library.t5_instruction_set(model))
+        self.instruction_set_note = _text(self._library.t5_instruction_set_note(model))
+        sizes = self._library.t5_sizes(model)
+        affordable = machine.cache_budget(sizes.weights, sizes.workspaces) / sizes.token
         self.capacity = (capacity or int(min(affordable, 2**30))) // PAGE * PAGE
         self._library.t5_set_capacity(model, self.capacity)
 
@@ -49,79 +55,68 @@ class CompiledBackend(Backend):
         return max(min(self._threads, rows // _ROWS_FOR_A_LANE), 1)
 
     def encode(self, ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        held, handles = _Held(), np.empty(len(lengths), np.int32)
-        self._call("t5_encode", held.sequences(ids, lengths), handles.ctypes.data)
-        return handles
+        held, handles = _Held(), np.full(len(lengths), self._library.T5_NO_HANDLE, np.int32)
+        try:
+            self._call("t5_encode", held.sequences(ids, lengths), _pointer(handles))
+            return handles
+        except BaseException:  # Ctrl-C is raised as the call returns, when the inputs have their caches.
+            if len(made := handles[handles != self._library.T5_NO_HANDLE]):
+                self.release(made)
+            raise
 
     def states(self, ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         held, states = _Held(), np.empty((len(ids), self._architecture.d_model), np.float32)
-        self._call("t5_states", held.sequences(ids, lengths), states.ctypes.data)
+        self._call("t5_states", held.sequences(ids, lengths), _pointer(states))
         return states
 
     def advance(self, rows: Rows, steps: int, interrupt: np.ndarray | None = None) -> Choices:
         count, held, vocab_size = len(rows.handles), _Held(), self._architecture.vocab_size
-        columns = (
-            rows.handles,
-            rows.slots,
-            rows.parents,
-            rows.lengths,
-            rows.tokens,
-            rows.candidates,
-            rows.scored,
-        )
-        table = np.array(columns, np.int32).reshape(len(columns), count)
-        candidates = min(int(table[5].max(initial=0)), vocab_size)
+        asked = held.rows(rows, vocab_size)
+        candidates = min(int(rows.candidates.max(initial=0)), vocab_size)
         steps = max(min(steps, 1 if candidates else _MOST_STEPS), 0)
-        width, start = max(steps, candidates), table.ctypes.data
-        found = Choices(
-            np.zeros((count, width), np.int32), np.zeros((count, width), np.float32), table[0].copy()
-        )
-        asked = library.Rows(
-            *(start + 4 * count * column for column in range(len(columns))),
-            held.address(rows.stops, np.int32, len(rows.stops)),
-            count,
-            len(rows.stops),
-            rows.renormalizes,
-            None if rows.edits is None else ctypes.pointer(held.edits(rows.edits, count, vocab_size)),
-            None if rows.sampling is None else ctypes.pointer(held.sampling(rows.sampling, count)),
-        )
+        width = max(steps, candidates)
+        ids, scores = np.zeros((count, width), np.int32), np.zeros((count, width), np.float32)
+        counts = np.zeros(count, np.int32)
         if interrupt is not None and (interrupt.dtype != np.int32 or not interrupt.size):
             raise ValueError("interrupt must hold an int32")
-        answers = library.Choices(*(array.ctypes.data for array in found), width)
-        self._call("t5_advance", asked, steps, None if interrupt is None else interrupt.ctypes.data, answers)
-        return found
+        answers = held.struct(
+            "Choices", ids=_pointer(ids), scores=_pointer(scores), counts=_pointer(counts), width=width
+        )
+        self._call(
+            "t5_advance", asked, steps, ffi.NULL if interrupt is None else _pointer(interrupt), answers
+        )
+        return Choices(ids, scores, counts)
 
     def force(self, handles: np.ndarray, start: int, targets: np.ndarray, lengths: np.ndarray) -> Forced:
         checks.within("the start id", np.array([start]), 0, self._architecture.vocab_size - 1)
         held, found = _Held(), Forced(np.empty(len(targets), np.float32), np.empty(len(targets), np.int32))
-        arguments = held.address(handles, np.int32, len(lengths)), start, held.sequences(targets, lengths)
-        self._call("t5_force", *arguments, *(array.ctypes.data for array in found))
+        arguments = held.array(handles, np.int32, len(lengths)), start, held.sequences(targets, lengths)
+        self._call("t5_force", *arguments, _pointer(found.log_probs), _pointer(found.top_ids))
         return found
 
     def release(self, handles: np.ndarray) -> None:
         held = _Held()
-        self._call("t5_release", held.address(handles, np.int32, len(handles)), len(handles))
+        self._call("t5_release", held.array(handles, np.int32, len(handles)), len(handles))
 
     def close(self) -> None:
         self._model = None
         self._free()
 
-    def _open(self, description: Description) -> ctypes.c_void_p:
+    def _open(self, description: Description) -> Any:
         cap = os.environ.get(ISA_VARIABLE, "").strip().lower()
         if cap and cap not in INSTRUCTION_SETS:
             raise BackendError(f"{ISA_VARIABLE} cannot be {cap!r}: choose from {', '.join(INSTRUCTION_SETS)}")
-        model, held = ctypes.c_void_p(), _Held()
+        opened, held = ffi.new("Model **"), _Held()
         try:
-            with description.weights.opened() as opened:
-                tensors = [held.tensor(name, values) for name, values in opened.arrays.items()]
-                listed = (library.Tensor * len(tensors))(*tensors)
-                arguments = _architecture(description.architecture), listed, len(tensors), cap.encode()
-                self._check(self._library.t5_open(*arguments, self._threads, ctypes.byref(model)))
+            with description.weights.opened() as weights:
+                tensors = [held.tensor(name, values)[0] for name, values in weights.arrays.items()]
+                arguments = held.architecture(description.architecture), tensors, len(tensors), cap.encode()
+                self._check(self._library.t5_open(*arguments, self._threads, opened))
         except BaseException:
-            if model:  # The file's hash is known only once it is loaded.
-                self._library.t5_close(model)
+            if opened[0]:  # The file's hash is known only once it is loaded.
+                self._library.t5_close(opened[0])
             raise
-        return model
+        return opened[0]
 
     def _call(self, function: str, *arguments: Any) -> None:
         if (model := self._model) is None:
@@ -130,64 +125,116 @@ class CompiledBackend(Backend):
 
     def _check(self, status: int) -> None:
         if status:
-            raise _ERRORS[status](self._library.t5_error().decode(errors="replace"))
+            raise _ERRORS[ffi.typeof("Status").elements[status]](_text(self._library.t5_error()))
 
 
-class _Held(list[np.ndarray]):
-    """Keeps arrays alive while the library has their addresses."""
+class _Held(list[Any]):
+    """Makes the library's arguments, and keeps them alive, which a pointer inside a struct does not."""
 
-    def address(self, values: np.ndarray, dtype: Any, *shape: int) -> int:
-        self.append(np.ascontiguousarray(values, dtype))
-        if self[-1].shape != shape:
-            raise ValueError(f"an array has the shape {self[-1].shape}, where {shape} is needed")
-        return self[-1].ctypes.data
+    def struct(self, struct: str, /, **fields: Any) -> Any:
+        kind, names = _layout(struct)
+        if len(fields) != len(names):  # cffi refuses an unknown field, but would fill a missing one with 0.
+            raise TypeError(f"t5.h and its caller differ on {struct}: {sorted(fields.keys() ^ names)}")
+        self.append(made := ffi.new(kind, fields))
+        return made
 
-    def tensor(self, name: str, values: np.ndarray) -> library.Tensor:
-        address = self.address(values, values.dtype, *values.shape)
-        sizes = len(values), math.prod(values.shape[1:])
-        return library.Tensor(name.encode(), address, *sizes, _TYPES.index(values.dtype.name))
+    def array(self, values: np.ndarray, dtype: Any, *shape: int) -> Any:
+        if values.shape != shape:
+            raise ValueError(f"an array has the shape {values.shape}, where {shape} is needed")
+        self.append(made := ffi.from_buffer(_ARRAYS[dtype], np.ascontiguousarray(values, dtype)))
+        return made
 
-    def sequences(self, ids: np.ndarray, lengths: np.ndarray) -> library.Sequences:
-        addresses = (self.address(values, np.int32, len(values)) for values in (ids, lengths))
-        return library.Sequences(*addresses, len(ids), len(lengths))
+    def architecture(self, architecture: Architecture) -> Any:
+        special = {
+            "activation": _constant(architecture.activation),
+            "subtracts_mean": architecture.norm == "layer",
+            "positionless_id": -1 if architecture.positionless_id is None else architecture.positionless_id,
+        }
+        plain = {name: getattr(architecture, name) or 0 for name in _layout("Architecture")[1] - set(special)}
+        if wide := [name for name, value in (plain | special).items() if not -(2**31) <= value < 2**31]:
+            raise ValueError(f"{min(wide)} is out of range")
+        return self.struct("Architecture", **plain, **special)
 
-    def ragged(self, lists: Ragged, rows: int) -> library.Ragged:
+    def tensor(self, name: str, values: np.ndarray) -> Any:
+        text, content = ffi.new("char[]", name.encode()), ffi.from_buffer(np.ascontiguousarray(values))
+        self += text, content
+        rows, columns, kind = len(values), math.prod(values.shape[1:]), _constant(values.dtype.name)
+        return self.struct("Tensor", name=text, values=content, rows=rows, columns=columns, type=kind)
+
+    def sequences(self, ids: np.ndarray, lengths: np.ndarray) -> Any:
+        return self.struct(
+            "Sequences",
+            ids=self.array(ids, np.int32, len(ids)),
+            lengths=self.array(lengths, np.int32, len(lengths)),
+            size=len(ids),
+            count=len(lengths),
+        )
+
+    def rows(self, rows: Rows, vocab_size: int) -> Any:
+        count = len(rows.handles)
+        return self.struct(
+            "Rows",
+            handles=self.array(rows.handles, np.int32, count),
+            slots=self.array(rows.slots, np.int32, count),
+            parents=self.array(rows.parents, np.int32, count),
+            lengths=self.array(rows.lengths, np.int32, count),
+            tokens=self.array(rows.tokens, np.int32, count),
+            candidates=self.array(rows.candidates, np.int32, count),
+            scored=self.array(rows.scored, np.int32, count),
+            stops=self.array(rows.stops, np.int32, len(rows.stops)),
+            count=count,
+            stop_count=len(rows.stops),
+            renormalizes=rows.renormalizes,
+            edits=ffi.NULL if rows.edits is None else self.edits(rows.edits, count, vocab_size),
+            sampling=ffi.NULL if rows.sampling is None else self.sampling(rows.sampling, count),
+        )
+
+    def ragged(self, lists: Ragged, rows: int) -> Any:
         size = len(lists.ids)
-        return library.Ragged(
-            self.address(lists.starts, np.int32, rows + 1), self.address(lists.ids, np.int32, size), size
-        )
+        starts, ids = self.array(lists.starts, np.int32, rows + 1), self.array(lists.ids, np.int32, size)
+        return self.struct("Ragged", starts=starts, ids=ids, size=size)[0]
 
-    def edits(self, edits: Edits, rows: int, vocab_size: int) -> library.Edits:
+    def edits(self, edits: Edits, rows: int, vocab_size: int) -> Any:
         masks = len(edits.masks)
-        return library.Edits(
-            self.ragged(edits.biased, rows),
-            self.ragged(edits.penalized, rows),
-            self.address(edits.biases, np.float32, len(edits.biased.ids)),
-            self.address(edits.penalties, np.float32, rows),
-            self.address(edits.mask_of, np.int32, rows),
-            self.address(edits.masks, np.uint32, masks, -(-vocab_size // 32)) if masks else None,
-            masks,
+        return self.struct(
+            "Edits",
+            biased=self.ragged(edits.biased, rows),
+            penalized=self.ragged(edits.penalized, rows),
+            biases=self.array(edits.biases, np.float32, len(edits.biased.ids)),
+            penalties=self.array(edits.penalties, np.float32, rows),
+            mask_of=self.array(edits.mask_of, np.int32, rows),
+            masks=self.array(edits.masks, np.uint32, masks, -(-vocab_size // 32)) if masks else ffi.NULL,
+            mask_count=masks,
         )
 
-    def sampling(self, sampling: Sampling, rows: int) -> library.Sampling:
+    def sampling(self, sampling: Sampling, rows: int) -> Any:
         steps = sampling.uniforms.shape[-1]
-        return library.Sampling(
-            self.address(sampling.temperatures, np.float32, rows),
-            self.address(sampling.top_ks, np.int32, rows),
-            self.address(sampling.top_ps, np.float32, rows),
-            self.address(sampling.typical_ps, np.float32, rows),
-            self.address(sampling.uniforms, np.float64, rows, steps),
-            steps,
+        return self.struct(
+            "Sampling",
+            temperatures=self.array(sampling.temperatures, np.float32, rows),
+            top_ks=self.array(sampling.top_ks, np.int32, rows),
+            top_ps=self.array(sampling.top_ps, np.float32, rows),
+            typical_ps=self.array(sampling.typical_ps, np.float32, rows),
+            uniforms=self.array(sampling.uniforms, np.float64, rows, steps),
+            uniform_count=steps,
         )
 
 
-def _architecture(architecture: Architecture) -> library.Architecture:
-    special = {
-        "activation": _ACTIVATIONS.index(architecture.activation),
-        "subtracts_mean": architecture.norm == "layer",
-        "positionless_id": -1 if architecture.positionless_id is None else architecture.positionless_id,
-    }
-    names = (field[0] for field in library.Architecture._fields_)
-    return library.Architecture(
-        *(special[name] if name in special else getattr(architecture, name) or 0 for name in names)
-    )
+@functools.cache
+def _layout(struct: str) -> tuple[Any, frozenset[str]]:
+    """The type of a pointer to the struct, and the names of its fields."""
+    pointer = ffi.typeof(f"{struct} *")
+    return pointer, frozenset(name for name, _ in pointer.item.fields)
+
+
+def _pointer(values: np.ndarray) -> Any:
+    """To the array itself, which the library may write."""
+    return ffi.from_buffer(_ARRAYS[values.dtype.type], values)
+
+
+def _constant(name: str) -> int:
+    return getattr(library.load(), f"T5_{name.upper()}")
+
+
+def _text(characters: Any) -> str:
+    return ffi.string(characters).decode(errors="replace")

@@ -56,33 +56,51 @@ def library_name() -> str:
     return f"library-{sys.platform}-{platform.machine()}-{digest.hexdigest()[:16]}.so"
 
 
-def build(directory: Path) -> Path:
+def build(directory: Path, jobs: int | None = None) -> Path:
     directory.mkdir(parents=True, exist_ok=True)
     compiler = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS, *_users_flags()]
     with tempfile.TemporaryDirectory(dir=directory) as work:
-        objects = compile_all(compiler, sorted(SOURCES.rglob("*.c")), Path(work))
-        run([*compiler, "-shared", *objects, "-lm", "-o", f"{work}/library.so"])
-        os.replace(f"{work}/library.so", directory / library_name())
-    return directory / library_name()
+        objects = compile_all(compiler, sorted(SOURCES.rglob("*.c")), Path(work), jobs)
+        built = Path(work, "library.so")
+        run([*compiler, "-shared", *objects, "-lm", "-o", str(built)])
+        content = built.read_bytes()
+        built.write_bytes(content + hashlib.sha256(content).digest())  # The loader ignores what follows.
+        built.chmod(0o755)
+        return built.replace(directory / library_name())
 
 
-def compile_all(compiler: Sequence[str], sources: Sequence[Path], directory: Path) -> list[str]:
+def is_whole(library: Path) -> bool:
+    """Whether it ends in its own hash. The loader would crash on a short file, and run a damaged one."""
+    content = library.read_bytes()
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]
+
+
+def compile_all(
+    compiler: Sequence[str], sources: Sequence[Path], directory: Path, jobs: int | None = None
+) -> list[str]:
     """Returns the object files. An instruction set that the compiler does not know is left empty."""
 
     def compile_one(source: Path) -> str:
         target, own = str(directory / f"{source.stem}.o"), OWN_FLAGS.get(source.name, ())
         probe = [*compiler, *own, "-Werror", "-fsyntax-only", str(SOURCES / "errors.c")]
-        is_known = not own or subprocess.run(probe, capture_output=True).returncode == 0
-        run([*compiler, *(own if is_known else ()), "-c", str(source), "-o", target])
+        try:
+            if own:
+                run(probe)
+        except BuildError:
+            own = ()
+        run([*compiler, *own, "-c", str(source), "-o", target])
         return target
 
     slowest_first = sorted(sources, key=lambda source: source.parent.name != "isa")
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+    with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
         return list(pool.map(compile_one, slowest_first))
 
 
 def run(command: Sequence[str]) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise BuildError(f"{command[0]} cannot be run: {error.strerror}") from error
     if done.returncode:
         raise BuildError(f"{command[0]} failed\n{done.stderr}")
 

@@ -1,129 +1,93 @@
-"""Finds the C library, and declares what c/t5.h does."""
+"""Finds the C library, or builds it. cffi takes every type and function from c/t5.h."""
 
-import ctypes
 import functools
 import os
-from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_void_p
+import re
+import stat
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import cffi
+
+from ... import machine
 from ..seam import BackendError
 from . import building
 
+ffi = cffi.FFI()
+ffi.cdef(re.sub(r"(?m)^(#.*|T5_API)", "", (building.SOURCES / "t5.h").read_text("utf-8")))
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
-
-
-class Architecture(ctypes.Structure):
-    _fields_ = [
-        *_fields(c_int32, "vocab_size source_vocab_size d_model head_size num_heads d_ff"),
-        *_fields(c_int32, "encoder_layers decoder_layers activation gated tied position_bias_per_layer"),
-        *_fields(c_int32, "position_reach subtracts_mean norm_first max_positions biases embedding_norm"),
-        ("positionless_id", c_int32),
-        *_fields(c_float, "norm_epsilon embedding_scale"),
-    ]
-
-
-class Tensor(ctypes.Structure):
-    _fields_ = [
-        ("name", c_char_p),
-        ("values", c_void_p),
-        *_fields(c_int64, "rows columns"),
-        ("type", c_int32),
-    ]
-
-
-class Ragged(ctypes.Structure):
-    _fields_ = [*_fields(c_void_p, "starts ids"), ("size", c_int64)]
-
-
-class Edits(ctypes.Structure):
-    _fields_ = [
-        *_fields(Ragged, "biased penalized"),
-        *_fields(c_void_p, "biases penalties mask_of masks"),
-        ("mask_count", c_int64),
-    ]
-
-
-class Sampling(ctypes.Structure):
-    _fields_ = [
-        *_fields(c_void_p, "temperatures top_ks top_ps typical_ps uniforms"),
-        ("uniform_count", c_int64),
-    ]
-
-
-class Rows(ctypes.Structure):
-    _fields_ = [
-        *_fields(c_void_p, "handles slots parents lengths tokens candidates scored stops"),
-        *_fields(c_int32, "count stop_count renormalizes"),
-        ("edits", POINTER(Edits)),
-        ("sampling", POINTER(Sampling)),
-    ]
-
-
-class Choices(ctypes.Structure):
-    _fields_ = [*_fields(c_void_p, "ids scores counts"), ("width", c_int32)]
-
-
-class Sequences(ctypes.Structure):
-    _fields_ = [*_fields(c_void_p, "ids lengths"), ("size", c_int64), ("count", c_int32)]
-
-
-_FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
-    "t5_error": (c_char_p, []),
-    "t5_open": (c_int32, [POINTER(Architecture), POINTER(Tensor), c_int32, c_char_p, c_int32, c_void_p]),
-    "t5_close": (None, [c_void_p]),
-    "t5_instruction_set": (c_char_p, [c_void_p]),
-    "t5_bytes_per_token": (c_int64, [c_void_p]),
-    "t5_set_capacity": (None, [c_void_p, c_int64]),
-    "t5_encode": (c_int32, [c_void_p, POINTER(Sequences), c_void_p]),
-    "t5_states": (c_int32, [c_void_p, POINTER(Sequences), c_void_p]),
-    "t5_advance": (c_int32, [c_void_p, POINTER(Rows), c_int32, c_void_p, POINTER(Choices)]),
-    "t5_force": (c_int32, [c_void_p, c_void_p, c_int32, POINTER(Sequences), c_void_p, c_void_p]),
-    "t5_release": (c_int32, [c_void_p, c_void_p, c_int32]),
-}
+_OTHERS_MAY_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
 class NotBuilt(BackendError):
     """The message is one line."""
 
 
-@functools.cache
-def load() -> ctypes.CDLL:
-    """The library that came with this code. If none fits this machine, one is built into the user's cache."""
-    try:
-        library = ctypes.CDLL(str(_beside_this_code()))
-    except OSError:
-        library = _built_here()
-    for name, (result, arguments) in _FUNCTIONS.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
-    return library
+class _Opened(NamedTuple):
+    path: Path
+    functions: Any
+
+
+def load() -> Any:
+    """The functions and constants of t5.h. A call releases the GIL."""
+    return _found().functions
 
 
 def path() -> Path:
     """Of the library that is in use."""
-    return Path(load()._name)
+    return _found().path
 
 
-def _beside_this_code() -> Path:
-    return Path(__file__).parent / building.library_name()
-
-
-def _built_here() -> ctypes.CDLL:
+@functools.cache
+def _found() -> _Opened:
+    """The library that came with this code. If none fits this machine, one is built into the user's cache."""
     try:
-        import fcntl
-
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "t5_export")
-        if not (cache / building.library_name()).exists():
-            cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with open(cache / "building.lock", "w") as lock:
-                fcntl.lockf(lock, fcntl.LOCK_EX)  # Workers that start together build it once.
-                if not (cache / building.library_name()).exists():
-                    building.build(cache)
-        return ctypes.CDLL(str(cache / building.library_name()))
+        return _usable(Path(__file__).parent / building.library_name()) or _from_the_cache()
     except (OSError, ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
-        raise NotBuilt(
-            f"the compiled back end could not be built ({cause}): it needs Linux or macOS, and gcc or clang"
-        ) from error
+        remedy = (
+            "it needs Linux or macOS, and gcc or clang"
+            if isinstance(error, building.BuildError | ImportError)
+            else "set XDG_CACHE_HOME to a directory of your own, from which programs may run"
+        )
+        raise NotBuilt(f"the compiled back end could not be built ({cause}): {remedy}") from error
+
+
+def _from_the_cache() -> _Opened:
+    import fcntl
+
+    root = os.environ.get("XDG_CACHE_HOME", "")  # A relative one would load code from the working directory.
+    cache = Path(root if os.path.isabs(root) else Path.home() / ".cache", "t5_export")
+    cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if cache.lstat().st_uid == cache.stat().st_uid == os.geteuid() and not _is_trusted(cache):
+        cache.chmod(0o700)
+    if not _is_trusted(cache):
+        raise PermissionError(f"another user can write to {cache}")
+
+    def kept() -> _Opened | None:
+        file = cache / building.library_name()
+        return _usable(file) if file.exists() and _is_trusted(file) else None
+
+    if opened := kept():
+        return opened
+    with open(cache / "building.lock", "a") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)  # Workers that start together build it once.
+        return kept() or _open(building.build(cache, machine.usable_cores()))
+
+
+def _is_trusted(file: Path) -> bool:
+    """Whether only this user or root can have written it. Loading a library runs its code."""
+    owners = {file.lstat().st_uid, file.stat().st_uid}
+    return owners <= {0, os.geteuid()} and not file.stat().st_mode & _OTHERS_MAY_WRITE
+
+
+def _usable(file: Path) -> _Opened | None:
+    try:
+        return _open(file) if building.is_whole(file) else None
+    except OSError:  # It is missing, or was built for another system.
+        return None
+
+
+def _open(file: Path) -> _Opened:
+    # cffi would unload it as Python exits, while the library's threads may still be running.
+    return _Opened(file, ffi.dlopen(str(file), os.RTLD_NOW | os.RTLD_NODELETE))

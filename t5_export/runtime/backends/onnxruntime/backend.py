@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from .. import checks, select
 from ..seam import PAGE, Backend, Choices, Forced, OutOfRoom, Rows
 from .graphs import Cache, Graphs
 
-_SHARE_OF_MEMORY = 1 / 8  # For the caches. A step holds about two more copies of its own.
+_SHARE_OF_BUDGET = 1 / 2  # A step holds about two more copies of its own rows' caches.
 _FORCED_AT_ONCE = 128  # Bounds the logits in memory.
 # A cohort goes on for this long after a row has stopped. The rows that take the free places then start
 # together, and form one cohort rather than several.
@@ -50,7 +51,8 @@ class OnnxRuntimeBackend(Backend):
         token_bytes = (
             8 * max(architecture.decoder_layers, 1) * architecture.num_heads * architecture.head_size
         )
-        affordable = min(machine.usable_memory() * _SHARE_OF_MEMORY / token_bytes, 2**30)
+        budget = machine.cache_budget(os.path.getsize(description.weights.path))
+        affordable = min(budget * _SHARE_OF_BUDGET / token_bytes, 2**30)
         self.capacity = int(capacity or affordable) // PAGE * PAGE
         self._inputs: dict[int, _Input] = {}
         self._handles = (number % 2**31 for number in itertools.count())

@@ -55,7 +55,7 @@ class Graphs:
         if (
             self._description.attends_at_once
             and len(ids) > _SURELY_FITS
-            and needed > machine.usable_memory() / 2
+            and needed > min(machine.usable_memory() / 2, machine.available_memory())
         ):
             raise ValueError(
                 f"an input of {len(ids)} tokens would fill the memory in this export's encoder.onnx: "

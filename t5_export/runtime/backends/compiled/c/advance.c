@@ -37,14 +37,19 @@ static Status reserve(Call *call) {
         call->rows[i].input = input_of(cache, asked->handles[i]);
         TRY(reserve_slots(call->rows[i].input, max(asked->slots[i], asked->parents[i]) + 1));
     }
-    int64_t pages = 0;
     for (int i = 0; i < asked->count; i++) {
         Row *row = &call->rows[i];
         int length = asked->lengths[i];
         bool moves = asked->parents[i] != asked->slots[i];
         row->past = &row->input->slots[asked->slots[i]];
         TRY(reserve_past(moves ? &row->inherited : row->past, length + call->steps));
-        pages += moves || length % PAGE == 0 || row->past->pages[length / PAGE]->references > 1;
+        if (moves) share_past(&row->inherited, &row->input->slots[asked->parents[i]], length);
+    }
+    // Counted only now, since a row that stays in its slot must copy a page that another has just inherited.
+    int64_t pages = 0;
+    for (int i = 0; i < asked->count; i++) {
+        const Past *past = call->rows[i].inherited.pages ? &call->rows[i].inherited : call->rows[i].past;
+        pages += asked->lengths[i] % PAGE == 0 || past->pages[asked->lengths[i] / PAGE]->references > 1;
     }
     TRY(begin_pass(call->work, max(asked->count, DRAFTED_STEP_TOKENS)));
     return take_pages(cache, pages, &call->pages);
@@ -52,10 +57,6 @@ static Status reserve(Call *call) {
 
 static void inherit(Call *call) {
     const Rows *asked = call->asked;
-    for (int i = 0; i < asked->count; i++)
-        if (call->rows[i].inherited.pages)
-            share_past(&call->rows[i].inherited, &call->rows[i].input->slots[asked->parents[i]],
-                       asked->lengths[i]);
     for (int i = 0; i < asked->count; i++) {
         Row *row = &call->rows[i];
         cut_past(row->past, row->inherited.pages ? 0 : asked->lengths[i], &call->pages);
@@ -104,7 +105,9 @@ static void add_row(Call *call, int i) {
     for (int j = 0; j < row->fed_count; j++) {
         int position = past->length + j, step = call->choices->counts[i] + j;
         size_t at = (size_t)i * call->choices->width + step;
-        if (position / PAGE == past->page_count) past->pages[past->page_count++] = pop_page(&call->pages);
+        ASSERT(step < call->steps);
+        if (position / PAGE == past->page_count) append_page(past, &call->pages);
+        ASSERT(past->pages[position / PAGE]->references == 1);  // Nobody else reads what this row writes.
         past->pages[position / PAGE]->ids[position % PAGE] = row->fed[j];
         work->choices[work->tokens + j] = (Choice){
             .candidates = min(asked->candidates[i], work->model->architecture.vocab_size),
@@ -190,8 +193,11 @@ Status t5_advance(Model *model, const Rows *asked, int32_t steps, const int32_t 
                prepare_step(&call)) {
         }
     }
+    for (int i = 0; i < asked->count; i++) {  // After a refusal, what was shared is given up again.
+        cut_past(&rows[i].inherited, 0, &call.pages);
+        free(rows[i].inherited.pages);
+    }
     return_pages(&model->cache, call.pages);
-    for (int i = 0; i < asked->count; i++) free(rows[i].inherited.pages);
     free(rows);
     leave(call.work);
     return status;

@@ -145,7 +145,10 @@ static Trial try_all(const Kernels *kernels, Arena *arena, unsigned seed) {
 
 bool agrees_with_plain_c(const Kernels *kernels, unsigned seed) {
     Arena arena = {0};
+    TileConfig callers_tiles;
+    if (kernels->save_tiles) kernels->save_tiles(&callers_tiles);
     Trial ours = try_all(kernels, &arena, seed), plain = try_all(&generic_kernels, &arena, seed);
+    if (kernels->restore_tiles) kernels->restore_tiles(&callers_tiles);
     bool agrees = !arena.has_failed;
     for (int i = 0; agrees && i < plain.count; i++)
         agrees = fabsf(ours.results[i] - plain.results[i]) <= 1e-4f * (1 + fabsf(plain.results[i]));

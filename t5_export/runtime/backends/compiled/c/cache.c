@@ -34,6 +34,7 @@ static void push_page(Page **list, Page *page) {
 
 Page *pop_page(Page **list) {
     Page *page = *list;
+    ASSERT(page);  // Or the call took too few.
     *list = page->next;
     page->references = 1;
     return page;
@@ -63,6 +64,7 @@ void return_pages(Cache *cache, Page *list) {
     if (!list) return;
     lock_shared();
     for (; list; cache->pages_in_use--, cache->spare_count++) push_page(&cache->spare, pop_page(&list));
+    ASSERT(cache->pages_in_use >= 0);
     int64_t kept = SPARE_BYTES / cache->page_bytes + cache->pages_in_use / 2;
     for (; cache->spare_count > kept; cache->spare_count--) push_page(&list, pop_page(&cache->spare));
     unlock_shared();
@@ -78,15 +80,23 @@ Status reserve_past(Past *past, int tokens) {
     return T5_OK;
 }
 
+void append_page(Past *past, Page **list) {
+    ASSERT(past->page_count < past->room);
+    past->pages[past->page_count++] = pop_page(list);
+}
+
 void cut_past(Past *past, int length, Page **unused) {
+    ASSERT(parts_of(length, PAGE) <= past->page_count);
     past->length = length;
     while (past->page_count > parts_of(length, PAGE)) {
         Page *page = past->pages[--past->page_count];
+        ASSERT(page->references > 0);
         if (!--page->references) push_page(unused, page);
     }
 }
 
 void share_past(Past *past, const Past *source, int length) {
+    ASSERT(!past->page_count && length <= source->length && parts_of(length, PAGE) <= past->room);
     past->length = length, past->page_count = parts_of(length, PAGE);
     for (int i = 0; i < past->page_count; i++) (past->pages[i] = source->pages[i])->references++;
 }
@@ -129,7 +139,7 @@ static Status fill_input(Cache *cache, Input *input, const int32_t *ids, int len
     Page *pages;
     TRY(reserve_past(&input->memory, length));
     TRY(take_pages(cache, parts_of(length, PAGE), &pages));
-    while (pages) input->memory.pages[input->memory.page_count++] = pop_page(&pages);
+    while (pages) append_page(&input->memory, &pages);
     input->memory.length = length;
     return T5_OK;
 }

@@ -1,5 +1,11 @@
 // Keys and values, in pages. An input has the pages of its encoder's states, and a past for each decoder row.
 // Rows that continue one past share its pages, until one of them writes.
+//
+// Invariants:
+// - A past has just the pages that its length needs, between steps.
+// - A page's `references` is the number of pasts that list it. Only a page with one is written.
+// - A call takes every page that a step can need before it changes any past.
+// - `pages_in_use` counts the pages of all pasts, and those that calls have taken.
 #pragma once
 #include "kernels.h"
 
@@ -32,6 +38,8 @@ Page *pop_page(Page **list);
 
 // Makes room in the list of pages for that many tokens.
 Status reserve_past(Past *past, int tokens);
+// Moves a page from the list to the end of a past, which has room.
+void append_page(Past *past, Page **list);
 // Forgets every token from `length` on, and adds the pages that nobody else has to `unused`.
 void cut_past(Past *past, int length, Page **unused);
 // Fills an empty past, which has room, with the first tokens of another.

@@ -22,6 +22,9 @@ enum {
         Status status_ = (call);              \
         if (status_ != T5_OK) return status_; \
     } while (0)
+// Always on: it is better to stop than to answer from the wrong memory. <assert.h> would put the paths of the
+// machine that built the library into every export.
+#define ASSERT(invariant) (__builtin_expect(!(invariant), 0) ? abort_for(#invariant, __func__) : (void)0)
 
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
@@ -32,3 +35,4 @@ INLINE bool is_below(int64_t value, int64_t end) { return 0 <= value && value < 
 // Keeps the message for t5_error, and returns `status`.
 Status fail(Status status, const char *format, ...) __attribute__((format(printf, 2, 3)));
 Status fail_for_memory(void);
+_Noreturn void abort_for(const char *invariant, const char *function);

@@ -1,4 +1,6 @@
 // Which instruction sets this CPU has and its operating system allows, and the choice among them.
+#include <errno.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "kernels.h"
@@ -7,6 +9,12 @@ typedef enum { GENERIC, AVX2, AVX_VNNI, AVX512_VNNI, AMX, NEON_DOT, SET_COUNT } 
 
 static const Kernels *const sets[SET_COUNT] = {&generic_kernels,     &avx2_kernels, &avx_vnni_kernels,
                                                &avx512_vnni_kernels, &amx_kernels,  &neon_dot_kernels};
+// The first releases that can build each set.
+static const char *const compilers[SET_COUNT] = {[AVX2] = "gcc 5 or clang 4",
+                                                 [AVX_VNNI] = "gcc 11 or clang 12",
+                                                 [AVX512_VNNI] = "gcc 8 or clang 6",
+                                                 [AMX] = "gcc 11 or clang 12",
+                                                 [NEON_DOT] = "gcc 8 or clang 8"};
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -32,44 +40,87 @@ static unsigned saved_registers(void) {
     return low;
 }
 
-static bool is_granted_tiles(void) {
-#ifdef __linux__
-    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
-    return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
-#else
-    return false;
-#endif
-}
-
-static bool is_allowed(InstructionSet set) {
-    enum { YMM = 0x6, ZMM = 0xE6, TILES = 3 << 17 };
+static bool cpu_has(InstructionSet set) {
     enum { HAS_AVX_VNNI = 1 << 4, HAS_AVX512_VNNI = 1 << 11, HAS_AMX_INT8 = 3 << 24 };
-    unsigned saved = saved_registers();
     Leaf extended = cpuid(7, 0);
-    bool avx2 =
-        has(saved, YMM) && has(cpuid(1, 0).c, bit_AVX | bit_FMA | bit_F16C) && has(extended.b, bit_AVX2);
-    bool avx512 = avx2 && has(saved, ZMM) && has(extended.c, HAS_AVX512_VNNI) &&
+    bool avx2 = has(cpuid(1, 0).c, bit_AVX | bit_FMA | bit_F16C) && has(extended.b, bit_AVX2);
+    bool avx512 = avx2 && has(extended.c, HAS_AVX512_VNNI) &&
                   has(extended.b, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL);
     if (set == AVX2) return avx2;
     if (set == AVX_VNNI) return avx2 && extended.a >= 1 && has(cpuid(7, 1).a, HAS_AVX_VNNI);
     if (set == AVX512_VNNI) return avx512;
-    return set == AMX && avx512 && has(saved, TILES) && has(extended.d, HAS_AMX_INT8) && is_granted_tiles();
+    return set == AMX && avx512 && has(extended.d, HAS_AMX_INT8);
 }
-#elif defined(__aarch64__) && defined(__linux__)
+
+static const char *ask_for_tiles(void) {
+#ifdef __linux__
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    if (syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0) return NULL;
+    if (errno == ENOSPC)
+        return "Linux refused tiles, since a thread's signal stack (sigaltstack) is too small for them: "
+               "load the model before whatever sets that stack";
+#endif
+    return "the system refused tiles, which need Linux 5.16 and a sandbox that allows arch_prctl";
+}
+
+// Why the operating system does not allow the set, or NULL.
+static const char *refusal(InstructionSet set) {
+    enum { YMM = 0x6, ZMM = 0xE6, TILES = 3 << 17 };
+    if (!has(saved_registers(), set == AMX ? ZMM | TILES : set == AVX512_VNNI ? ZMM : YMM))
+        return "the operating system has not enabled its registers";
+    return set == AMX ? ask_for_tiles() : NULL;
+}
+#else
+#if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 
-static bool is_allowed(InstructionSet set) { return set == NEON_DOT && getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+static bool cpu_has(InstructionSet set) { return set == NEON_DOT && getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 #elif defined(__aarch64__) && defined(__APPLE__)
-static bool is_allowed(InstructionSet set) { return set == NEON_DOT; }
+static bool cpu_has(InstructionSet set) { return set == NEON_DOT; }
 #else
-static bool is_allowed(InstructionSet set) { return set == GENERIC; }
+static bool cpu_has(InstructionSet set) { return set == GENERIC; }
 #endif
 
-const Kernels *choose_kernels(const char *cap) {
+static const char *refusal(InstructionSet set) { return (void)set, NULL; }
+#endif
+
+// -1 for a bad name.
+static int highest_under(const char *cap) {
     int set = SET_COUNT - 1;
     while (*cap && set >= 0 && strcmp(cap, sets[set]->name)) set--;
-    if (set < 0) return NULL;
-    while (set > GENERIC && !(sets[set]->floats && is_allowed(set) && agrees_with_plain_c(sets[set], 1)))
-        set--;
-    return sets[set];
+    return set;
+}
+
+// Always false.
+static bool pass_over(InstructionSet set, const char *reason, const char *detail, Note *note) {
+    size_t used = strlen(note->text);
+    snprintf(note->text + used, sizeof note->text - used, "%s%s is not used: %s%s", used ? "; " : "",
+             sets[set]->name, reason, detail);
+    return false;
+}
+
+static bool can_use(InstructionSet set, Note *note) {
+    if (!sets[set]->floats)
+        return pass_over(set, "the library was built by a compiler older than ", compilers[set], note);
+    const char *refused = refusal(set);
+    if (refused) return pass_over(set, refused, "", note);
+    return agrees_with_plain_c(sets[set], 1) ||
+           pass_over(set, "it failed its check against plain C", "", note);
+}
+
+const Kernels *choose_kernels(const char *cap, Note *note) {
+    int highest = highest_under(cap), best = SET_COUNT - 1;
+    if (highest < 0) return NULL;
+    *note->text = 0;
+    while (best > highest && !cpu_has(best)) best--;
+    if (best > highest) pass_over(best, "T5_EXPORT_ISA is ", cap, note);
+    for (int set = highest; set > GENERIC; set--)
+        if (set != AMX && cpu_has(set) && can_use(set, note)) return sets[set];
+    return sets[GENERIC];
+}
+
+const Kernels *with_tiles(const Kernels *chosen, const char *cap, bool are_useful, Note *note) {
+    if (highest_under(cap) < AMX || !cpu_has(AMX) || chosen != sets[AVX512_VNNI]) return chosen;
+    if (!are_useful) pass_over(AMX, "this model has no int8 products for its tiles", "", note);
+    return are_useful && can_use(AMX, note) ? sets[AMX] : chosen;
 }

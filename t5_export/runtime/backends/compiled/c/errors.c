@@ -1,5 +1,6 @@
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "common.h"
 
@@ -16,3 +17,8 @@ Status fail(Status status, const char *format, ...) {
 }
 
 Status fail_for_memory(void) { return fail(T5_NO_MEMORY, "there is not enough memory"); }
+
+void abort_for(const char *invariant, const char *function) {
+    fprintf(stderr, "t5_export has a bug, please report it: %s is false in %s\n", invariant, function);
+    abort();
+}

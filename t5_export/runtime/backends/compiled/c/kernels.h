@@ -120,6 +120,11 @@ typedef struct {
     void (*weigh)(const float *scores, int count, float peak, float temperature, float *weights);
 } FloatKernels;
 
+// The shapes of a thread's tile registers, as the CPU stores them.
+typedef struct {
+    uint8_t bytes[64];
+} TileConfig;
+
 typedef struct {
     const char *name;
     const FloatKernels *floats;  // NULL if the compiler could not build this set.
@@ -127,6 +132,9 @@ typedef struct {
     // What this set's INT8 product needs to know of a packed strip, and of a rounded row. Or NULL.
     void (*measure_strip)(const Matrix *matrix, int strip);
     void (*measure_row)(const Matrix *matrix, const Operand *input, int row);
+    // If the set reshapes the tile registers: the caller's thread gets its own shapes back.
+    void (*save_tiles)(TileConfig *config);
+    void (*restore_tiles)(const TileConfig *config);
 } Kernels;
 
 extern const Kernels generic_kernels, avx2_kernels, avx_vnni_kernels, avx512_vnni_kernels, amx_kernels,
@@ -145,8 +153,16 @@ INLINE void round_for(const Kernels *kernels, const Matrix *matrix, const Operan
     if (matrix->group_sums && kernels->measure_row) kernels->measure_row(matrix, input, row);
 }
 
-// The best set, up to `cap`, that this CPU and its system allow and that agrees with plain C. NULL for a bad
-// name.
-const Kernels *choose_kernels(const char *cap);
+// Why each better set that the CPU has was passed over.
+typedef struct {
+    char text[512];
+} Note;
+
+// The best set without tiles, up to `cap`, that this CPU and its system allow and that agrees with plain C.
+// NULL for a bad name.
+const Kernels *choose_kernels(const char *cap, Note *note);
+// The set that adds tiles to `chosen` and reads the same packed weights, or else `chosen`. The right to use
+// tiles enlarges every signal frame of the process for good, so it is asked for only if they `are_useful`.
+const Kernels *with_tiles(const Kernels *chosen, const char *cap, bool are_useful, Note *note);
 // On seeded data of awkward sizes.
 bool agrees_with_plain_c(const Kernels *kernels, unsigned seed);

@@ -6,6 +6,20 @@
 
 enum { MOST_THREADS = 1024, LEAST_ROOM = 64, NARROWEST_HALVED = 128, KEPT_WORKSPACE_BYTES = 128 << 20 };
 
+static void empty(Workspace *work) {
+    work->room = 0;
+    arena_free(&work->arena);
+}
+
+// Its pages are never touched, so this takes no memory.
+static Status measure_workspace(Model *model) {
+    Workspace work = {.model = model};
+    TRY(begin_pass(&work, PASS_TOKENS));
+    model->workspace_bytes = work.arena.size;
+    empty(&work);
+    return T5_OK;
+}
+
 static Status load(Model *model, const Tensor *tensors, int tensor_count) {
     const Architecture *a = &model->architecture;
     model->pool = pool_new(model->threads);
@@ -22,19 +36,22 @@ static Status load(Model *model, const Tensor *tensors, int tensor_count) {
     model->cache.page_bytes = sizeof(Page) + a->decoder_layers * model->cache.layer_bytes;
     model->scratch_bytes = scratch_bytes_for(a->vocab_size);
     model->scratch = malloc(2 * model->threads * model->scratch_bytes);
-    return model->scratch ? T5_OK : fail_for_memory();
+    return model->scratch ? measure_workspace(model) : fail_for_memory();
 }
 
 Status t5_open(const Architecture *architecture, const Tensor *tensors, int32_t tensor_count, const char *cap,
                int32_t threads, Model **opened) {
-    const Kernels *kernels = choose_kernels(cap);
+    Note note;
+    const Kernels *kernels = choose_kernels(cap, &note);
     if (!kernels) return fail(T5_INVALID, "there is no instruction set %.40s", cap);
     if (threads < 1) return fail(T5_INVALID, "threads must be at least 1");
     Model *model = calloc(1, sizeof *model);
     if (!model) return fail_for_memory();
-    model->architecture = *architecture, model->kernels = kernels,
+    model->architecture = *architecture, model->kernels = kernels, model->note = note;
     model->threads = min(threads, MOST_THREADS);
     Status status = load(model, tensors, tensor_count);
+    bool multiplies_bytes = model->weights.has_int8_matrix || model->weights.head.estimates.panels;
+    if (status == T5_OK) model->kernels = with_tiles(kernels, cap, multiplies_bytes, &model->note);
     if (status != T5_OK) t5_close(model);
     *opened = status == T5_OK ? model : NULL;
     return status;
@@ -50,7 +67,13 @@ void t5_close(Model *model) {
 
 const char *t5_instruction_set(const Model *model) { return model->kernels->name; }
 
-int64_t t5_bytes_per_token(const Model *model) { return model->cache.page_bytes / PAGE; }
+const char *t5_instruction_set_note(const Model *model) { return model->note.text; }
+
+Sizes t5_sizes(const Model *model) {
+    return (Sizes){.weights = model->weights.arena.size,
+                   .workspaces = model->threads * (model->workspace_bytes + 2 * model->scratch_bytes),
+                   .token = (model->cache.page_bytes + PAGE - 1) / PAGE};
+}
 
 void t5_set_capacity(Model *model, int64_t tokens) {
     lock_shared();
@@ -62,15 +85,12 @@ Workspace *enter(Model *model) {
     Team *team = team_enter(model->pool);
     Workspace *work = &model->workspaces[team_number(team)];
     work->model = model, work->team = team;
+    if (model->kernels->save_tiles) model->kernels->save_tiles(&work->callers_tiles);
     return work;
 }
 
-static void empty(Workspace *work) {
-    work->room = 0;
-    arena_free(&work->arena);
-}
-
 void leave(Workspace *work) {
+    if (work->model->kernels->restore_tiles) work->model->kernels->restore_tiles(&work->callers_tiles);
     if (work->arena.size > KEPT_WORKSPACE_BYTES) empty(work);
     team_leave(work->team);
 }

@@ -4,8 +4,9 @@
 #include "weights.h"
 
 enum {
-    ROWS_AT_ONCE = 288,  // Rows go through a product in blocks, which stay in the CPU's caches.
-    HEAD_ROWS = 32,      // Likewise through the output projection, whose results are far wider.
+    ROWS_AT_ONCE = 288,              // Rows go through a product in blocks, which stay in the CPU's caches.
+    HEAD_ROWS = 32,                  // Likewise through the output projection, whose results are far wider.
+    PASS_TOKENS = 2 * ROWS_AT_ONCE,  // Whole sequences share a pass up to this many tokens.
 };
 
 // Neighbouring tokens of a pass that attend to the same pages.
@@ -29,6 +30,7 @@ typedef struct {
     Team *team;
     Arena arena;
     int room;  // In tokens.
+    TileConfig callers_tiles;
 
     // The pass that is being run.
     int tokens;
@@ -48,6 +50,7 @@ typedef struct {
 struct Model {
     Architecture architecture;
     const Kernels *kernels;
+    Note note;
     Weights weights;
     Cache cache;
     Pool *pool;
@@ -55,6 +58,7 @@ struct Model {
     Workspace *workspaces;  // One for each team.
     char *scratch;          // For choosing a token: `scratch_bytes` for each thread.
     size_t scratch_bytes;
+    size_t workspace_bytes;  // Of one, with room for a full pass.
 };
 
 // Floats in a row of that width. It has room for whole strips, and neighbouring rows do not evict each other.

@@ -83,15 +83,21 @@ static int64_t now(void) {
 }
 
 // Every thread must round alike. On x86 denormals are flushed too, since they are a hundred times slower.
-enum { OUR_FLOAT_MODE = 0x9FC0 };
-static unsigned swap_float_mode(unsigned mode) {
 #ifdef __x86_64__
-    unsigned before = _mm_getcsr();
-    _mm_setcsr(mode);
-    return before;
+enum { OUR_FLOAT_MODE = 0x9FC0 };
 #else
-    return mode;
+enum { OUR_FLOAT_MODE = 0 };
 #endif
+
+static unsigned swap_float_mode(unsigned mode) {
+    uint64_t before = mode;
+#if defined(__x86_64__)
+    before = _mm_getcsr();
+    _mm_setcsr(mode);
+#elif defined(__aarch64__)
+    __asm__ volatile("mrs %0, fpcr\n\tmsr fpcr, %1" : "=&r"(before) : "r"((uint64_t)mode) : "memory");
+#endif
+    return before;
 }
 
 typedef struct {

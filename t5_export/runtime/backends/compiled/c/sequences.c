@@ -5,8 +5,6 @@
 #include "head.h"
 #include "transformer.h"
 
-enum { PASS_TOKENS = 2 * ROWS_AT_ONCE };
-
 // The sequences of one pass.
 typedef struct {
     int first, end;
@@ -71,7 +69,10 @@ Status t5_encode(Model *model, const Sequences *inputs, int32_t *handles) {
     for (const int32_t *ids = inputs->ids; made < inputs->count; ids += inputs->lengths[made++])
         if ((status = new_input(&model->cache, ids, inputs->lengths[made], &handles[made])) != T5_OK) break;
     if (status == T5_OK) status = run_encoder(work, inputs, handles, NULL);
-    while (status != T5_OK && made) free_input(&model->cache, handles[--made]);
+    for (int i = 0; status != T5_OK && i < made; i++) {
+        free_input(&model->cache, handles[i]);
+        handles[i] = T5_NO_HANDLE;
+    }
     leave(work);
     return status;
 }

@@ -1,5 +1,5 @@
-// The library's whole interface. ../../seam.py says what each call means, and ../library.py mirrors the
-// structs.
+// The library's whole interface. ../../seam.py says what each call means, and cffi reads this file,
+// so it holds only plain declarations: no #if, and no macro but T5_API.
 #pragma once
 #include <stdint.h>
 
@@ -10,6 +10,7 @@ typedef struct Model Model;
 typedef enum { T5_OK, T5_INVALID, T5_OUT_OF_ROOM, T5_NO_MEMORY } Status;
 typedef enum { T5_FLOAT32, T5_INT8, T5_UINT8 } ElementType;
 typedef enum { T5_RELU, T5_GELU, T5_GELU_TANH, T5_SILU } Activation;
+enum { T5_NO_HANDLE = -1 };
 
 // As in description/architecture.py. What that has as None is 0 here, or -1 for an id.
 typedef struct {
@@ -70,6 +71,13 @@ typedef struct {
     int32_t count;
 } Sequences;
 
+// In bytes.
+typedef struct {
+    int64_t weights;
+    int64_t workspaces;  // Of all threads together, once they have run full batches.
+    int64_t token;       // In a cache.
+} Sizes;
+
 // Why the last call on this thread failed.
 T5_API const char *t5_error(void);
 
@@ -78,9 +86,12 @@ T5_API Status t5_open(const Architecture *architecture, const Tensor *tensors, i
                       const char *cap, int32_t threads, Model **model);
 T5_API void t5_close(Model *model);
 T5_API const char *t5_instruction_set(const Model *model);
-T5_API int64_t t5_bytes_per_token(const Model *model);
+// Why each better set that the CPU has was passed over, or empty.
+T5_API const char *t5_instruction_set_note(const Model *model);
+T5_API Sizes t5_sizes(const Model *model);
 T5_API void t5_set_capacity(Model *model, int64_t tokens);
 
+// If it fails, each handle is T5_NO_HANDLE or untouched.
 T5_API Status t5_encode(Model *model, const Sequences *inputs, int32_t *handles);
 T5_API Status t5_states(Model *model, const Sequences *inputs, float *states);
 T5_API Status t5_advance(Model *model, const Rows *rows, int32_t steps, const int32_t *interrupt,

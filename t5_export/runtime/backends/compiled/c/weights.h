@@ -47,7 +47,7 @@ typedef struct {
     Arena arena;
     Stack encoder, decoder;
     Head head;
-    bool is_quantized;
+    bool is_quantized, has_int8_matrix;
 } Weights;
 
 INLINE int inner_size(const Architecture *a) { return a->num_heads * a->head_size; }

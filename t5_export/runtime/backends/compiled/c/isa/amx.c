@@ -6,6 +6,18 @@
 
 enum { TILE = 16, FEWEST_ROWS = 7, TILE_SPARSE_SIXTEENTHS = 1, WIDEST_ESTIMATES = 2048 };
 
+static void save_tiles(TileConfig *config) {
+    _tile_storeconfig(config);
+    __asm__ volatile("" : : "r"(config) : "memory");  // GCC does not know that it writes all 64 bytes.
+}
+
+// Loading is slow, so it is done only if the shapes differ. A configuration of zeros releases the tiles.
+static void restore_tiles(const TileConfig *config) {
+    TileConfig present;
+    save_tiles(&present);
+    if (memcmp(&present, config, sizeof present)) _tile_loadconfig(config);
+}
+
 // Tiles 0 to 3 hold sums, 4 and 5 levels, and 6 and 7 weights. Each is 16 rows of 64 bytes.
 static void configure_tiles(void) {
     _Alignas(LINE) static const struct {
@@ -14,11 +26,7 @@ static void configure_tiles(void) {
         uint8_t rows[16];
     } shapes = {
         .palette = 1, .bytes = {64, 64, 64, 64, 64, 64, 64, 64}, .rows = {16, 16, 16, 16, 16, 16, 16, 16}};
-    // Another library may have used this thread's tiles. Loading is slow, so it is done only if one has.
-    _Alignas(LINE) char present[sizeof shapes];
-    _tile_storeconfig(present);
-    __asm__ volatile("" : : "r"(present) : "memory");  // GCC does not know that it writes all 64 bytes.
-    if (memcmp(present, &shapes, sizeof shapes)) _tile_loadconfig(&shapes);
+    restore_tiles((const TileConfig *)&shapes);  // Another library may have used this thread's tiles.
 }
 
 // Up to 32 rows by two panels. An operand has room for whole tiles, and the spare rows' sums are ignored.
@@ -108,8 +116,13 @@ static void multiply_estimates_in_tiles(const Product *product, int first_row, i
     }
 }
 
-const Kernels amx_kernels = {"amx", &avx512_floats, multiply_int8_in_tiles, multiply_int4,
-                             multiply_estimates_in_tiles};
+const Kernels amx_kernels = {"amx",
+                             &avx512_floats,
+                             multiply_int8_in_tiles,
+                             multiply_int4,
+                             multiply_estimates_in_tiles,
+                             .save_tiles = save_tiles,
+                             .restore_tiles = restore_tiles};
 #else
 const Kernels amx_kernels = {.name = "amx"};
 #endif
