@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow.python.saved_model import loader_impl
 
 from t5_export.errors import ExportError, InputError
-from t5_export.runtime import versions
+from t5_export.runtime import machine, versions
 from t5_export.runtime.decoding.option_strings import split_options
 from t5_export.runtime.decoding.options import OptionError, Options, Policy, saved_model_options
 from t5_export.runtime.interface import Arrays, LoadedExport, Text, check_request, warm_up_options
@@ -37,8 +37,9 @@ def _cause(error: tf.errors.OpError) -> str:
 
 
 def _config(threads: int | None, is_native: bool) -> tf.compat.v1.ConfigProto:
+    threads = threads or machine.usable_cores()  # TensorFlow's own default knows nothing of a quota.
     config = tf.compat.v1.ConfigProto(
-        intra_op_parallelism_threads=threads or 0, inter_op_parallelism_threads=threads or 0
+        intra_op_parallelism_threads=threads, inter_op_parallelism_threads=threads
     )
     # Every pass that rewrites arithmetic runs, once. The rest would only delay each first call.
     passes = config.graph_options.rewrite_options

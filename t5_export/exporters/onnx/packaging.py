@@ -10,7 +10,13 @@ from t5_export.runtime.backends.compiled import library
 from t5_export.system import files
 
 # The bounds are setup.py's, where CI tries them.
-_TO_RUN = ("llguidance>=1.9,<2", "numpy>=1.26,<3", "onnxruntime>=1.24,<2", "sentencepiece>=0.2")
+_TO_RUN = (
+    "cffi>=1.17,<3",
+    "llguidance>=1.9,<2",
+    "numpy>=1.26,<3",
+    "onnxruntime>=1.24,<2",
+    "sentencepiece>=0.2",
+)
 _ON_A_GPU = ("torch>=2.9", "triton>=3.5")
 _TO_SERVE = (
     "aiohttp>=3.9,<4",

@@ -3,7 +3,7 @@
 import abc
 import collections
 import itertools
-from collections.abc import Callable, Collection, MutableSequence, Sequence
+from collections.abc import Callable, Collection, Iterator, MutableSequence, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -72,19 +72,25 @@ class EncodingBatch(abc.ABC, Generic[Own]):
 
     def _through(
         self, encoder: Callable[[np.ndarray, np.ndarray], np.ndarray], tasks: list[Own]
-    ) -> list[tuple[list[Own], np.ndarray]]:
-        """Halves a group that the back end refuses, so that only the task at fault leaves."""
+    ) -> Iterator[tuple[list[Own], np.ndarray]]:
+        """Halves a group that the back end refuses, so that only the task at fault leaves.
+
+        Each half is given out at once, or an error in the next would lose its handles.
+        """
         try:
-            return [(tasks, encoder(*end_to_end([task.input_ids for task in tasks])))]
+            found = encoder(*end_to_end([task.input_ids for task in tasks]))
         except (ValueError, OutOfRoom) as error:
             if half := len(tasks) // 2:
-                return self._through(encoder, tasks[:half]) + self._through(encoder, tasks[half:])
+                yield from self._through(encoder, tasks[:half])
+                yield from self._through(encoder, tasks[half:])
+                return
             if isinstance(error, OutOfRoom):
                 tasks[0].starts_over = tasks[0].lacked_room = True
             else:
                 tasks[0].error = RowError(str(error))
             self._left += tasks
-            return []
+        else:
+            yield tasks, found
 
 
 def end_to_end(sequences: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:

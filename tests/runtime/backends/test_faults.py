@@ -2,11 +2,12 @@
 
 import dataclasses
 import shutil
+import signal
 
 import numpy as np
 import pytest
 
-from t5_export.runtime.backends.seam import MAX_SLOTS
+from t5_export.runtime.backends.seam import MAX_SLOTS, PAGE
 from t5_export.runtime.description import Description
 from t5_export.runtime.description.weights import DamagedWeights
 from tests.runtime.backends import models
@@ -80,6 +81,21 @@ def test_whatever_is_out_of_range_is_refused_and_changes_nothing(opened):
             call()
             pytest.fail(f"{name} was taken")
     assert caller.advance([Row(handle).after(first)])[0][0] == source.targets[0][1:2]
+
+
+@pytest.mark.parametrize("kind", ["onnxruntime", "compiled"])
+def test_ctrl_c_during_encode_keeps_no_cache(open_own):
+    caller = open_own(NAME, capacity=1024 * PAGE)
+    inputs = ints([5] * 1024 * PAGE), ints([128 * PAGE] * 8)  # They fill the caches.
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)  # Of this process's work, however busy the machine.
+            caller.backend.encode(*inputs)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+    caller.encode([5])
 
 
 def test_nothing_goes_beyond_the_last_position(opened):

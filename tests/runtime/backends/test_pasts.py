@@ -65,6 +65,15 @@ def test_a_slot_forgets_what_lies_beyond_its_length_and_its_relatives_do_not(ope
         follower.caller.advance([Row(handle, 5, 2)])
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_slot_goes_back_into_a_page_that_another_inherits_whole(opened, order):
+    follower = Follower(opened(NAME), NAME, [1])
+    (handle,) = follower.inputs
+    follower.fill(Row(handle), PAGE)
+    follower.advance([Row(handle, 8, 5), Row(handle, 9, PAGE, slot=1, parent=0)][::order])
+    follower.advance([Row(handle, 10, 6), Row(handle, 11, PAGE + 1, slot=1)])
+
+
 def test_rows_of_any_age_and_kind_come_and_go_at_random(opened):
     caller, random = opened(NAME), np.random.default_rng(2)
     follower = Follower(caller, NAME, [0, 1, 4])
