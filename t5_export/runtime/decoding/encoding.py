@@ -3,7 +3,7 @@
 import abc
 import collections
 import itertools
-from collections.abc import Callable, Collection, MutableSequence, Sequence
+from collections.abc import Callable, Collection, Iterator, MutableSequence, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -72,23 +72,21 @@ class EncodingBatch(abc.ABC, Generic[Own]):
 
     def _through(
         self, encoder: Callable[[np.ndarray, np.ndarray], np.ndarray], tasks: list[Own]
-    ) -> list[tuple[list[Own], np.ndarray]]:
-        """Of a group that the back end refuses, only the task at fault leaves."""
+    ) -> Iterator[tuple[list[Own], np.ndarray]]:
+        """Only a task that the back end refuses leaves. A later half's error must not lose earlier handles."""
 
         def encode(group: list[Own]) -> np.ndarray:
             return encoder(*end_to_end([task.input_ids for task in group]))
 
-        encoded = []
         for group, found in by_halves(encode, tasks, ValueError, OutOfRoom):
             if not isinstance(found, Exception):
-                encoded.append((group, found))
+                yield group, found
                 continue
             if isinstance(found, OutOfRoom):
                 group[0].was_preempted = group[0].filled_cache = True
             else:
                 group[0].error = RowError(str(found))
             self._left += group
-        return encoded
 
 
 class ForcingBatch(EncodingBatch[Forcing]):
