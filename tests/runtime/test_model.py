@@ -12,7 +12,7 @@ import pytest
 
 import t5_export
 from t5_export.runtime.api.errors import NotANumber, RowError
-from t5_export.runtime.api.signatures import NO_SCORE
+from t5_export.runtime.api.signatures import call_of, fields_of
 from tests.builders import families, huggingface
 from tests.builders.huggingface import PROMPTS
 from tests.fixtures.workers import no_workers
@@ -71,6 +71,7 @@ assert model.predict({PROMPTS} * 9) == before * 9
 def test_a_forked_child_answers_whether_its_parent_is_idle_or_at_work(version):
     code = f"""
 import os, sys, threading, t5_export
+from t5_export.runtime.api.signatures import call_of
 model = t5_export.load(sys.argv[1], threads=2)
 expected = model.predict({PROMPTS})
 
@@ -85,7 +86,7 @@ def hold(*_):
 
 fork()
 working, forked = threading.Event(), threading.Event()
-busy = model.service.submit("serving_default", {{"inputs": ["a"]}}, listener=hold)
+busy = model.submit(call_of(model, "serving_default", {{"inputs": ["a"]}}, listener=hold))
 working.wait()
 fork()
 forked.set()
@@ -99,9 +100,11 @@ def test_closing_a_stream_stops_the_decoder(runtimes):
     stream = model.stream(PROMPTS[0], min_decode_length=1024, max_decode_length=1024)
     next(stream)
     stream.close()
-    model.service.submit(
-        "serving_default", {"inputs": ["a"]}, listener=lambda *_: activity.append(model.service.activity())
-    ).result()
+    model.answer(
+        call_of(
+            model, "serving_default", {"inputs": ["a"]}, listener=lambda *_: activity.append(model.activity())
+        )
+    )
     assert activity[-1].slots_in_use == 1
 
 
@@ -126,21 +129,19 @@ LONG = "the lazy dog " * 700
         ("rank", {"choices": "the\tdog"}),
     ],
 )
-def test_a_long_row_is_refused_alone_and_cut_only_when_asked(runtimes, signature, second):
-    def answer(texts, **settings):
+def test_a_long_row_is_refused_alone_and_cut_only_when_asked(loaded, signature, second):
+    def answer(texts, *options, **fields):
         columns = {"inputs": texts} | {name: [text] * len(texts) for name, text in second.items()}
-        return runtimes["onnx"].answer(signature, columns, **settings)
+        return loaded.answer(call_of(loaded, signature, columns, *options, **fields))
 
     with pytest.raises(RowError, match=r"has \d{4} tokens.*at most 2048.*truncate") as raised:
         answer([PROMPTS[0], LONG])
     assert raised.value.row == 1 and PROMPTS[0] not in str(raised.value)
-    reply, alone = answer([LONG, PROMPTS[0]], row_errors=True), answer([PROMPTS[0]])
-    assert reply.errors == (str(raised.value), "") and reply.usage[1:] == alone.usage
-    for name, (empty, sound) in reply.outputs.items():
-        np.testing.assert_array_equal(sound, alone.outputs[name][0])
-        assert set(np.ravel(empty).tolist()) <= ({NO_SCORE} if name == "scores" else {0, b""})
-    [cut] = answer([LONG], options={"truncate": True}).usage
-    assert cut.was_cut and cut.input_tokens == 2048
+    (failed, sound), [alone] = answer([LONG, PROMPTS[0]], row_errors=True), answer([PROMPTS[0]])
+    assert (failed.error, sound.error) == (str(raised.value), "") and not failed.outputs
+    np.testing.assert_equal(fields_of(loaded, signature, sound), fields_of(loaded, signature, alone))
+    [cut] = answer([LONG], {"truncate": True})
+    assert cut.truncated and cut.input_tokens == 2048
 
 
 def test_a_target_is_never_cut(runtimes):

@@ -73,7 +73,7 @@ class EncodingBatch(abc.ABC, Generic[Own]):
     def _through(
         self, encoder: Callable[[np.ndarray, np.ndarray], np.ndarray], tasks: list[Own]
     ) -> Iterator[tuple[list[Own], np.ndarray]]:
-        """Only a task that the back end refuses leaves. A later half's error must not lose earlier handles."""
+        """Only a task that the back end refuses leaves. An error must not lose an earlier half's handles."""
 
         def encode(group: list[Own]) -> np.ndarray:
             return encoder(*end_to_end([task.input_ids for task in group]))

@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from t5_export.runtime.api.errors import OptionError
 from t5_export.runtime.api.languages import NO_LANGUAGES
-from t5_export.runtime.api.options import ALIASES, ONNX_ONLY, Options, Policy
-from t5_export.runtime.decoding.options import OPTION_NAMES
+from t5_export.runtime.api.options import ALIASES, ONNX_ONLY, REQUEST_TABLE, Options, Policy
 
 POLICIES = {
     "plain": Policy(),
@@ -15,7 +14,7 @@ POLICIES = {
     "sampling": Policy(Options(temperature=0.5, top_k=2, n_best=3)),
     "choices": Policy(Options(beam_size=3), choices=("yes", "no")),
 }
-NAMES = [name for name in (*OPTION_NAMES, *ALIASES, "do_sample") if name not in ONNX_ONLY]
+NAMES = [name for name in (*REQUEST_TABLE, *ALIASES) if name not in ONNX_ONLY]
 NUMERALS = st.sampled_from(["0", "1", "2", "3", "0.5", "1.", "+2", "-0", "-1", "99", "2e0", "20E-1", "1e99"])
 ODD = st.sampled_from(
     ["", "True", "NEVER", "fal\u017fe", "nan", "inf", "0x2", "1_0", "\u0662", "1=1", "é" * 50]

@@ -1,21 +1,27 @@
 """One set of rules joins a request's options to an export's defaults, however they travel."""
 
 import dataclasses
+import functools
 import json
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from t5_export.cli import precedence
 from t5_export.errors import InputError
 from t5_export.models.decoding import Decoding, as_meant, of_policy, overlay, resolve
 from t5_export.runtime.api.errors import OptionError
+from t5_export.runtime.api.option_strings import join_options
 from t5_export.runtime.api.options import Options, Policy
-from t5_export.runtime.decoding.options import format_options, saved_model_options
+from t5_export.sources.formats.gin_syntax import Binding
 
 BEAMS = Options(beam_size=4, n_best=3, min_decode_length=15)
 SAMPLING = Options(temperature=0.7, top_k=50, n_best=2)
+VALUES = {"beam_size": [1, 2, 4], "n_best": [1, 2], "temperature": [0, 0.5], "top_k": [0, 5]}
+VALUES |= {"min_decode_length": [0, 9], "max_decode_length": [5, 20]}
+LAYERS = st.fixed_dictionaries({}, optional={name: st.sampled_from(x) for name, x in VALUES.items()})
 
 
 @pytest.mark.parametrize(
@@ -36,7 +42,7 @@ SAMPLING = Options(temperature=0.7, top_k=50, n_best=2)
 )
 def test_a_default_gives_way_to_what_a_request_chose(defaults, chosen, changes):
     policy, expected = Policy(defaults), dataclasses.replace(defaults, **changes)
-    assert policy.options(chosen) == policy.options(format_options(chosen, policy)) == expected
+    assert policy.options(chosen) == policy.options(join_options(expected.changed(defaults))) == expected
 
 
 @pytest.mark.parametrize(
@@ -59,7 +65,7 @@ def test_a_default_gives_way_to_what_a_request_chose(defaults, chosen, changes):
 )
 def test_a_refusal_is_short_and_names_the_cause(chosen, cause):
     with pytest.raises(OptionError, match=cause) as refusal:
-        format_options(chosen, Policy())
+        Policy().options(chosen)
     assert len(str(refusal.value)) < 200
 
 
@@ -67,15 +73,32 @@ def test_a_refusal_is_short_and_names_the_cause(chosen, cause):
 @given(st.text(), st.lists(st.text(min_size=1), max_size=3))
 def test_any_text_survives_the_string(text, words):
     chosen = {"target_prefix": text, "banned_words": words, "json_schema": {"const": text}, "seed": 1}
-    options = Policy(Options(banned_words=("x",))).options(format_options(chosen))
+    options = Policy(Options(banned_words=("x",))).options(join_options(vars(Policy().options(chosen))))
     assert (options.target_prefix, options.banned_words, options.seed) == (text, tuple(words), 1)
     assert json.loads(options.json_schema) == {"const": text}
 
 
-def test_a_saved_model_refuses_what_only_onnx_can_do():
-    assert saved_model_options({"regex": "", "num_beams": 2}) == "beam_size=2"
+def test_a_saved_model_refuses_what_only_onnx_can_do(runtimes):
+    assert runtimes["saved_model"].options({"regex": "", "num_beams": 2}).beam_size == 2
     with pytest.raises(OptionError, match="banned_words works only on ONNX"):
-        saved_model_options({"banned_words": ["a"]})
+        runtimes["saved_model"].predict(["a"], banned_words=["a"])
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@given(st.lists(LAYERS, min_size=2, max_size=4))
+@example([{"beam_size": 4, "n_best": 3}, {"beam_size": 8}])
+@example([{"temperature": 0.5}, {"top_k": 5}, {"beam_size": 2}])
+def test_checkpoint_gin_flag_and_request_fold_alike(layers):
+    policy = Policy()
+    try:
+        for layer in layers:
+            policy = Policy(policy.options(layer))
+    except OptionError:
+        return
+    checkpoint, *files, flags = [[Binding("", "Decoding", *pair) for pair in x.items()] for x in layers]
+    chosen = Decoding(**{x.argument: x.value for x in precedence.combine([checkpoint, *files], flags)})
+    stacked = functools.reduce(lambda below, x: overlay(Decoding(**x), below), layers, Decoding())
+    assert resolve(chosen).defaults == resolve(stacked).defaults == policy.defaults
 
 
 def test_an_export_with_choices_refuses_what_it_would_ignore():
@@ -121,9 +144,13 @@ def test_a_stored_policy_keeps_its_settings_and_an_older_one_still_cuts():
         (
             Decoding(beam_size=2),
             Decoding(temperature=0.5, top_k=50, n_best=5),
+            {"temperature": 0, "n_best": 2},
+        ),
+        (
+            Decoding(temperature=0),
+            Decoding(temperature=0.5, top_k=50, n_best=5),
             {"temperature": 0, "n_best": 1},
         ),
-        (Decoding(temperature=0), Decoding(temperature=0.5, top_k=50, n_best=5), {"top_k": 0, "n_best": 1}),
         (Decoding(top_p=0.9), Decoding(beam_size=4), {"temperature": 1, "beam_size": 1}),
     ],
 )

@@ -1,6 +1,7 @@
 """Rows come and go between steps, and each gets the answer that it gets alone."""
 
 import concurrent.futures
+import dataclasses
 import itertools
 import random
 import threading
@@ -8,11 +9,11 @@ import threading
 import numpy as np
 import pytest
 
-from t5_export.runtime.api.calls import Activity
+from t5_export.runtime.api.calls import Activity, Call, Kind, Row
 from t5_export.runtime.api.errors import DeadlineExceeded, NotANumber, RowError
-from t5_export.runtime.handlers import Arguments
+from t5_export.runtime.api.signatures import call_of
 from tests.builders.huggingface import CORPUS, PROMPTS
-from tests.runtime.toy import STEP_SECONDS, toy_service
+from tests.runtime.toy import STEP_SECONDS, toy_model
 
 WORDS = CORPUS.split()
 MODES = [
@@ -28,21 +29,35 @@ def start(exports):
     opened = []
 
     def start(**settings):
-        opened.append(toy_service(exports["onnx"].path, **settings))
+        opened.append(toy_model(exports["onnx"].path, **settings))
         return opened[-1]
 
     yield start
-    for service, toy in opened:
-        service.close()
-        assert service.activity() == Activity(0, 0, 0) and not toy.inputs
+    for model, toy in opened:
+        model.close()
+        assert model.activity() == Activity(0, 0, 0) and not toy.inputs
 
 
 def exactly(tokens):
     return {"min_decode_length": tokens, "max_decode_length": tokens}
 
 
-def generate(service, texts=PROMPTS[:1], **settings):
-    return service.submit("generate", {"inputs": list(texts), "options": [""] * len(texts)}, **settings)
+def call(model, texts=PROMPTS[:1], options=(), **fields):
+    """`options` are those of all rows, or a list with each row's."""
+    own = options if isinstance(options, list) else [dict(options)] * len(texts)
+    return Call(Kind.GENERATE, list(map(Row, texts, map(model.options, own))), **fields)
+
+
+def generate(model, *rows, **settings):
+    return model.submit(call(model, *rows, log_probs=True, **settings))
+
+
+def texts_of(results):
+    return [result.text for result in results]
+
+
+def outcome(result):
+    return dataclasses.replace(result, first_token_time=None, vector=np.asarray(result.vector).tolist())
 
 
 def at_steps(toy, actions):
@@ -76,7 +91,7 @@ def random_request(generator):
     ("seed", "settings"), [(0, {}), (1, {"lanes": 3}), (2, {"capacity": 1100, "batch_rows": 64})]
 )
 def test_every_surviving_row_has_the_answer_that_it_has_alone_bit_for_bit(start, seed, settings):
-    generator, (service, toy), (alone, _) = random.Random(seed), start(is_fickle=True, **settings), start()
+    generator, (model, toy), (alone, _) = random.Random(seed), start(is_fickle=True, **settings), start()
     requests = [(generator.randrange(60), *random_request(generator)) for _ in range(24)]
     futures, ticks = {}, iter(range(1000))
 
@@ -84,64 +99,66 @@ def test_every_surviving_row_has_the_answer_that_it_has_alone_bit_for_bit(start,
         now = next(ticks)
         for index, (arrival, signature, inputs) in enumerate(requests):
             if arrival == now:
-                futures[index] = service.submit(signature, inputs)
+                futures[index] = model.submit(call_of(model, signature, inputs))
             if index % 4 == 0 and arrival + index % 3 == now:
                 futures[index].cancel()
 
-    generate(service, options=exactly(64), listener=tick).result()
+    generate(model, options=exactly(64), listener=tick).result()
     survivors = {index: future.result() for index, future in futures.items() if not future.cancelled()}
     assert 18 <= len(survivors) < 24
     for index, reply in survivors.items():
         _, signature, inputs = requests[index]
-        for row in range(len(inputs["inputs"])):
-            own = alone.answer(Arguments(signature, {name: x[row : row + 1] for name, x in inputs.items()}))
-            assert reply.usage[row] == own.usage[0]
-            for name, [wanted] in own.outputs.items():
-                found = reply.outputs[name][row]
-                np.testing.assert_array_equal(found[: len(wanted)] if np.ndim(wanted) else found, wanted)
+        for row, result in enumerate(reply):
+            [own] = alone.answer(
+                call_of(alone, signature, {name: x[row : row + 1] for name, x in inputs.items()})
+            )
+            assert outcome(result) == outcome(own)
     assert len(toy.threads) > 1 or "lanes" not in settings
 
 
 def test_rows_that_outgrow_the_memory_start_over_and_a_stream_repeats_nothing(start):
     def run(**settings):
-        (service, toy), heard = start(**settings), [[] for _ in range(6)]
+        (model, toy), heard = start(**settings), [[] for _ in range(6)]
         options = {"regex": "[a-z ]{150}", "temperature": 1, "seed": 3, "max_decode_length": 200}
         reply = generate(
-            service,
+            model,
             ["a", "the", "dog", "", "is", "it"],
             options=options,
             listener=lambda row, token: heard[row].append(token),
         )
-        return reply.result().outputs["outputs"].tolist(), heard, toy.refusals
+        return texts_of(reply.result()), heard, toy.refusals
 
     roomy, cramped = run(), run(capacity=320)
     assert cramped[:2] == roomy[:2] and cramped[2] > roomy[2] == 0
 
 
 def test_a_row_that_cannot_fit_fails_alone(start):
-    service, _ = start(capacity=128)
-    inputs = {"inputs": ["a", "a", "the dog " * 200], "options": [exactly(200), exactly(20), {}]}
-    errors = service.submit("generate", inputs, row_errors=True).result().errors
-    assert ["128 tokens" in error for error in errors] == [True, False, True]
+    model, _ = start(capacity=128)
+    rows = ["a", "a", "the dog " * 200], [exactly(200), exactly(20), {}]
+    assert ["128 tokens" in x.error for x in generate(model, *rows, row_errors=True).result()] == [
+        True,
+        False,
+        True,
+    ]
 
 
 def test_a_generous_limit_costs_no_room(start):
-    service, toy = start(capacity=1024)
-    generate(service, PROMPTS[:1] * 8, options={"max_decode_length": 1024}).result()
+    model, toy = start(capacity=1024)
+    generate(model, PROMPTS[:1] * 8, options={"max_decode_length": 1024}).result()
     assert len(toy.calls[0]["lengths"]) == 8
 
 
 def test_greedy_sampled_and_beam_rows_of_different_ages_share_a_step(start):
-    (service, toy), later = start(), []
+    (model, toy), later = start(), []
     beams, samples = {"beam_size": 3, **exactly(9)}, {"temperature": 1, "n_best": 2, **exactly(9)}
     at_steps(
         toy,
         {
-            2: lambda: later.append(generate(service, options=samples)),
-            4: lambda: later.append(generate(service, options=beams)),
+            2: lambda: later.append(generate(model, options=samples)),
+            4: lambda: later.append(generate(model, options=beams)),
         },
     )
-    generate(service, options=exactly(16)).result()
+    generate(model, options=exactly(16)).result()
     assert all(future.result() for future in later)
     shared = max(toy.calls, key=lambda call: len(call["lengths"]))
     assert shared["lengths"] == [4, 2, 2, 0, 0, 0] and list(map(bool, shared["candidates"])) == [
@@ -155,58 +172,57 @@ def test_greedy_sampled_and_beam_rows_of_different_ages_share_a_step(start):
 
 
 def test_a_lone_caller_runs_many_steps_a_call_on_its_own_thread_and_asks_for_no_scores(start):
-    service, toy = start()
-    service.answer(Arguments("serving_default", {"inputs": ["a"]}, exactly(100)))
+    model, toy = start()
+    model.answer(call(model, ["a"], exactly(100)))
     assert toy.threads == {threading.current_thread()} and toy.steps == 100
     assert len(toy.calls) <= 4 and not any(call["scored"] for call in toy.calls)
 
 
 def test_a_caller_works_for_nobody_else(start):
-    (service, toy), others = start(), []
-    at_steps(toy, {2: lambda: others.append(generate(service, options=exactly(30))), 4: toy.threads.clear})
-    service.answer(Arguments("serving_default", {"inputs": ["a"]}, exactly(9)))
-    assert others[0].result().usage[0].output_tokens == 30
+    (model, toy), others = start(), []
+    at_steps(toy, {2: lambda: others.append(generate(model, options=exactly(30))), 4: toy.threads.clear})
+    model.answer(call(model, ["a"], exactly(9)))
+    assert others[0].result()[0].output_tokens == 30
     assert toy.threads and threading.current_thread() not in toy.threads
 
 
 def test_ctrl_c_cancels_the_work_and_leaves_the_model_sound(start):
-    (service, toy), arguments = start(), Arguments("serving_default", {"inputs": PROMPTS * 4}, exactly(9))
+    model, toy = start()
+    arguments = call(model, PROMPTS * 4, exactly(9))
 
     def interrupt():
         raise KeyboardInterrupt
 
-    expected = service.answer(arguments).outputs["outputs"].tolist()
+    expected = texts_of(model.answer(arguments))
     at_steps(toy, {toy.steps + 3: interrupt})
     with pytest.raises(KeyboardInterrupt):
-        service.answer(arguments)
-    assert service.activity() == Activity(0, 0, 0) and not toy.inputs
-    assert service.answer(arguments).outputs["outputs"].tolist() == expected
+        model.answer(arguments)
+    assert model.activity() == Activity(0, 0, 0) and not toy.inputs
+    assert texts_of(model.answer(arguments)) == expected
 
 
 def test_a_large_request_is_encoded_in_groups_and_answered_in_its_order(start):
-    (service, toy), generator = start(batch_rows=16), random.Random(0)
+    (model, toy), generator = start(batch_rows=16), random.Random(0)
     texts = [" ".join(generator.choices(WORDS, k=generator.randint(1, 5))) for _ in range(200)]
-    found = service.answer(Arguments("serving_default", {"inputs": texts})).outputs["outputs"].tolist()
+    found = model.predict(texts)
     assert np.median(toy.encoded) >= 4 and max(len(call["lengths"]) for call in toy.calls) == 16
-    parts = [service.submit("serving_default", {"inputs": texts[n : n + 100]}) for n in (0, 100)]
-    assert found == [text for part in parts for text in part.result().outputs["outputs"]]
-    assert found[::40] == [
-        generate(service, [text]).result().outputs["outputs"][0, 0] for text in texts[::40]
-    ]
+    parts = [generate(model, texts[n : n + 100]) for n in (0, 100)]
+    assert found == [text for part in parts for text in texts_of(part.result())]
+    assert found[::40] == [generate(model, [text]).result()[0].text for text in texts[::40]]
 
 
 @pytest.mark.parametrize("beams", [1, 8])
 def test_a_short_request_overtakes_one_that_fills_every_slot(start, beams):
-    (service, toy), short = start(), concurrent.futures.Future()
+    (model, toy), short = start(), concurrent.futures.Future()
     at_steps(
         toy,
         {
-            3: lambda: generate(service, options=exactly(4)).add_done_callback(
+            3: lambda: generate(model, options=exactly(4)).add_done_callback(
                 lambda _: short.set_result(toy.steps)
             )
         },
     )
-    hog = generate(service, PROMPTS * 4, options={"beam_size": beams, **exactly(1024)})
+    hog = generate(model, PROMPTS * 4, options={"beam_size": beams, **exactly(1024)})
     assert short.result() < 20
     hog.cancel()
 
@@ -214,66 +230,83 @@ def test_a_short_request_overtakes_one_that_fills_every_slot(start, beams):
 def test_a_slow_rule_gets_a_batch_apart(exports):
     """By this clock whatever is timed takes 20 ms, and so each of the rule's masks does."""
     ticks = itertools.count()
-    service, toy = toy_service(exports["onnx"].path, clock=lambda: next(ticks) * 0.02)
-    inputs = {"inputs": ["a", "a"], "options": [{"regex": "[a-z]{60}", "max_decode_length": 99}, exactly(40)]}
-    together = service.submit("generate", inputs).result().outputs["outputs"][:, 0]
+    model, toy = toy_model(exports["onnx"].path, clock=lambda: next(ticks) * 0.02)
+    options = [{"regex": "[a-z]{60}", "max_decode_length": 99}, exactly(40)]
+    together = texts_of(generate(model, ["a", "a"], options).result())
     assert 0 < sum(len(call["lengths"]) == 2 for call in toy.calls) < 6
     assert len(together[0]) == 60
 
 
 def test_a_cancelled_row_takes_no_further_step(start):
-    (service, toy), submitted = start(), concurrent.futures.Future()
+    (model, toy), submitted = start(), concurrent.futures.Future()
     at_steps(toy, {5: lambda: submitted.result().cancel()})
-    submitted.set_result(generate(service, PROMPTS * 4, options=exactly(1024)))
+    submitted.set_result(generate(model, PROMPTS * 4, options=exactly(1024)))
     ended = threading.Event()
     submitted.result().add_done_callback(lambda _: ended.set())
     ended.wait()
-    assert generate(service, options=exactly(2)).result() and toy.steps == 5 + 2
+    assert generate(model, options=exactly(2)).result() and toy.steps == 5 + 2
 
 
 def test_a_deadline_ends_a_request_whether_it_runs_or_waits(start):
-    service, toy = start()
+    model, toy = start()
     with pytest.raises(DeadlineExceeded):
-        generate(service, PROMPTS * 4, options=exactly(1024), deadline=30.5 * STEP_SECONDS).result()
+        generate(model, PROMPTS * 4, options=exactly(1024), deadline=30.5 * STEP_SECONDS).result()
     assert toy.steps == 31
 
 
 def test_closing_cancels_what_is_left(start):
-    service, _ = start()
-    future = generate(service, PROMPTS * 4, options=exactly(1024))
-    service.close()
+    model, _ = start()
+    future = generate(model, PROMPTS * 4, options=exactly(1024))
+    model.close()
     assert future.cancelled()
     with pytest.raises(RuntimeError, match="closed"):
-        generate(service)
+        generate(model)
 
 
 def test_a_listener_that_fails_or_stops_affects_only_its_own_row(start):
-    service, _ = start()
-    expected = generate(service, options=exactly(16)).result().outputs
-    failing = generate(service, options=exactly(16), listener=lambda *_: 1 / 0)
-    stopping = generate(service, options=exactly(16), listener=lambda *_: True)
-    assert generate(service, options=exactly(16)).result().outputs["outputs"] == expected["outputs"]
+    model, _ = start()
+    expected = generate(model, options=exactly(16)).result()[0].outputs
+    failing = generate(model, options=exactly(16), listener=lambda *_: 1 / 0)
+    stopping = generate(model, options=exactly(16), listener=lambda *_: True)
+    assert generate(model, options=exactly(16)).result()[0].outputs == expected
     assert isinstance(failing.exception(), ZeroDivisionError)
-    assert [stopping.result().outputs[name][0] for name in ("output_tokens", "finished")] == [1, True]
+    assert [(x.output_tokens, x.finished) for x in stopping.result()] == [(1, True)]
 
 
 @pytest.mark.parametrize(
     "options", [{}, {"beam_size": 2}, {"temperature": 1, "seed": 0, "n_best": 2}], ids=str
 )
 def test_nan_in_one_row_is_that_rows_error(start, options):
-    service, toy = start()
-    sound = generate(service, PROMPTS[:3], options=options).result()
-    toy.spoiled = sound.usage[1].input_tokens
-    reply = generate(service, PROMPTS[:3], options=options, row_errors=True).result()
-    assert ["NaN" in error for error in reply.errors] == [False, True, False]
-    assert (reply.outputs["outputs"][::2] == sound.outputs["outputs"][::2]).all()
+    model, toy = start()
+    sound = generate(model, PROMPTS[:3], options=options).result()
+    toy.spoiled = sound[1].input_tokens
+    reply = generate(model, PROMPTS[:3], options=options, row_errors=True).result()
+    assert ["NaN" in result.error for result in reply] == [False, True, False]
+    assert [x.outputs for x in reply[::2]] == [x.outputs for x in sound[::2]]
     with pytest.raises(NotANumber):
-        generate(service, PROMPTS[:3], options=options).result()
+        generate(model, PROMPTS[:3], options=options).result()
 
 
 def test_a_refusal_late_in_a_large_request_withdraws_the_rest(start):
-    service, _ = start()
-    inputs = {"inputs": ["the dog"] * 199 + ["a"], "options": [exactly(1024)] * 199 + ["beam_size=0"]}
-    with pytest.raises(RowError, match="beam_size") as raised:
-        service.submit("generate", inputs)
-    assert raised.value.row == 199 and service.activity().waiting_rows == 0
+    model, _ = start()
+    options = [exactly(1024)] * 199 + [{"target_prefix": "the dog", "max_decode_length": 1}]
+    with pytest.raises(RowError, match="target_prefix") as raised:
+        generate(model, ["the dog"] * 199 + ["a"], options).result()
+    assert raised.value.row == 199 and model.activity().waiting_rows == 0
+
+
+def test_a_large_call_that_is_cancelled_is_not_tokenized_to_its_end(start, monkeypatch):
+    (model, toy), read, submitted = start(), [], concurrent.futures.Future()
+    encode = model.tokenizer.encode_whole
+
+    def cancelling(*arguments, **more):
+        read.append(threading.current_thread())
+        submitted.result().cancel()
+        return encode(*arguments, **more)
+
+    monkeypatch.setattr(model.tokenizer, "encode_whole", cancelling)
+    submitted.set_result(generate(model, ["a"] * 1000))
+    with pytest.raises(concurrent.futures.CancelledError):
+        submitted.result().result()
+    read[0].join()
+    assert len(read) == 64 and not toy.steps
