@@ -105,6 +105,7 @@ class OnnxT5(LoadedModel):
         self.tokenizer, self._is_closed = self._processor.tokenizer, False
         pooling = [name for name, x in description.weights.index.items() if x.role == Role.POOLING.value]
         self._pooling_weights = {name: description.weights.read(name) for name in pooling}
+        self._futures: set[Future[list[Result]]] = set()
         self._start(self._open_backend())
 
     def submit(self, call: Call) -> Future[list[Result]]:
@@ -118,8 +119,6 @@ class OnnxT5(LoadedModel):
                 try:
                     future.set_result(_collect(state, events))
                 except Exception as error:
-                    if self._is_closed:
-                        future.cancel()
                     future.set_exception(error)
 
         def finish(error: Exception | None) -> None:
@@ -138,8 +137,10 @@ class OnnxT5(LoadedModel):
         def stop(_: object) -> None:
             state.is_over.set()
             scheduler.cancel(submission)
+            self._futures.discard(future)
 
         submission = Submission(finish, call.deadline, _survived(call), None if is_quick else events.put)
+        self._futures.add(future)
         future.add_done_callback(stop)
         if is_quick:
             work()
@@ -164,6 +165,8 @@ class OnnxT5(LoadedModel):
     def close(self) -> None:
         scheduler, was_closed = self._own_scheduler(), self._is_closed
         self._is_closed = True
+        for future in tuple(self._futures):
+            future.cancel()
         if scheduler.close() and not was_closed:
             self._backend.close()
 
