@@ -78,7 +78,7 @@ def _rows(file: input_file.InputFile) -> Iterator[_Line]:
     if kind == ".xlsx":
         from t5_export.bulk.tables import workbook
 
-        return enumerate(workbook.first_sheet(file), 1)
+        return iter(workbook.first_sheet(file))
     if kind == ".parquet":
         raise InputError(f"{file.name} is Parquet.\nSave the glossary as CSV, TSV, JSON or a workbook.")
     text = "".join(file.text().blocks())

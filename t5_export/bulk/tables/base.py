@@ -15,6 +15,8 @@ from t5_export.bulk.records import Record, Writer
 from t5_export.errors import InputError
 from t5_export.system.tally import Tally
 
+MAX_SHEET_ROWS, MAX_SHEET_COLUMNS = 2**20, 2**14
+
 
 @dataclasses.dataclass(frozen=True)
 class TableSettings:

@@ -23,10 +23,11 @@ from t5_export.system.tally import Tally
 openpyxl = extras.require("openpyxl", "xlsx", "A workbook")
 sax = extras.require("defusedxml.sax", "xlsx", "A workbook")
 
-_MAX_ROWS, _MAX_CHARACTERS = 2**20, 2**15 - 1
+_MAX_CHARACTERS = 2**15 - 1
 _EXACT_BELOW = 10**15  # Excel keeps 15 digits.
-# What XML cannot hold, and what would be taken for the escape of that.
-_NEEDS_ESCAPE = re.compile("[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+_NOT_IN_XML = "\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff"
+# Those characters, and what would be taken for the escape of one.
+_NEEDS_ESCAPE = re.compile(f"[{_NOT_IN_XML}]|_(?=x[0-9A-Fa-f]{{4}}[_{_NOT_IN_XML}])")
 _OTHER_FORMATS = "Write CSV, JSON Lines or Parquet."
 
 
@@ -50,8 +51,10 @@ class ConvertingWriter(Writer):
     """Writes another kind of table's rows."""
 
     def __init__(self, table: base.Table, output: base.Output) -> None:
-        if (table.size or 0) >= _MAX_ROWS:
-            raise InputError(f"a sheet holds {_MAX_ROWS:,} rows, and there are more.\n{_OTHER_FORMATS}")
+        if (table.size or 0) >= base.MAX_SHEET_ROWS:
+            raise InputError(
+                f"a sheet holds {base.MAX_SHEET_ROWS:,} rows, and there are more.\n{_OTHER_FORMATS}"
+            )
         self._table, self._keys, self._stream = table, table.keys(), output.stream
         for record in table.records(Tally()):
             if record.cells:  # So that a cell which is too long costs no answers.
