@@ -184,6 +184,18 @@ class Policy:
         }
         return cls(**{**fields, **nested})
 
+    def translates(self, options: Options, prompt: bytes) -> bool:
+        """Of a row, whose `prompt` is its text after the prefix. Every T5 names pairs, whatever its task."""
+        languages, source, target = self.languages, options.source_language, options.target_language
+        if self.choices or not languages:
+            return False
+        if languages.has_tokens:  # A summarizer made of mBART has one language on both sides.
+            return not (source and target) or languages.find(source, "source") != languages.find(
+                target, "target"
+            )
+        is_asked = any(prompt.startswith(pair.prefix.encode()) for pair in languages.pairs)
+        return languages.is_tagged or bool(target) or is_asked
+
     def ranges(self) -> dict[str, tuple[float, float]]:
         """The lowest and highest value of each option that is a number."""
         return {

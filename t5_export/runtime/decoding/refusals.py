@@ -9,7 +9,7 @@ class OptionError(ValueError):
 
 # A graph fills in {length} as it runs, so each has that field once.
 _REMEDIES = (
-    "split it into shorter texts (translate does that for documents), set truncate to have it cut, "
+    "split it into shorter texts, set truncate to have it cut, "
     "or export with a larger max_input_length if the model allows one"
 )
 INPUT_TOO_LONG = "the input has {length} tokens, and this export reads at most {limit}: " + _REMEDIES
@@ -17,6 +17,8 @@ INPUT_TOO_LARGE = (
     "the input has {length} bytes, and this export reads at most {limit} tokens in {bytes} bytes: "
     + _REMEDIES
 )
+# Only for a model that translates. Through `translate`, a summarizer would invent text for each sentence.
+USE_TRANSLATE = "; translate splits a document by itself"
 _TARGET_REMEDIES = "shorten it, or export with a larger decode_length_limit if the model allows one"
 TARGET_TOO_LONG = (
     "the target has {length} tokens, and this export scores at most {limit}: " + _TARGET_REMEDIES

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..decoding.languages import Direction
 from ..decoding.options import OptionError, Options
-from ..decoding.refusals import PREFIX_TOO_LONG, PREFIX_UNKNOWN
+from ..decoding.refusals import PREFIX_TOO_LONG, PREFIX_UNKNOWN, USE_TRANSLATE
 from ..decoding.tasks import Recipe
 from ..description import Description
 from ..interface import Text
@@ -44,7 +44,10 @@ class Prompter:
         limit = self.policy.max_input_length
         if options.truncate:
             return Prompt(*self.tokenizer.encode(raw, limit, frame=direction.source), direction)
-        return Prompt(self.tokenizer.encode_whole(raw, limit, frame=direction.source), False, direction)
+        try:
+            return Prompt(self.tokenizer.encode_whole(raw, limit, frame=direction.source), False, direction)
+        except OptionError as error:
+            raise OptionError(f"{error}{USE_TRANSLATE * self.policy.translates(options, raw)}") from None
 
     def target(self, text: Text, direction: Direction) -> list[int]:
         limit = self.policy.decode_length_limit

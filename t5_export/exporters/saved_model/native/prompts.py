@@ -59,7 +59,9 @@ class Prompts:
         self.directions = directions
         self.rows = tf.size(directions.texts)
         self.ids, self.lengths, self.truncated = found.ids, found.lengths, found.too_long & truncate
-        limit, messages = self.policy.max_input_length, (refusals.INPUT_TOO_LONG, refusals.INPUT_TOO_LARGE)
+        policy, limit = self.policy, self.policy.max_input_length
+        advice = refusals.USE_TRANSLATE * policy.translates(policy.defaults, policy.prefix.encode())
+        messages = refusals.INPUT_TOO_LONG + advice, refusals.INPUT_TOO_LARGE + advice
         complaints = _of_length(found, directions.texts, limit, *messages)
         self.errors = faults.first_of(directions.errors, tf.where(truncate, "", complaints))
 
