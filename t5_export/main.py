@@ -1,5 +1,6 @@
 """The entry point: `python -m t5_export.main [COMMAND] [FLAGS]`."""
 
+import difflib
 import errno
 import os
 import sys
@@ -48,12 +49,28 @@ def _require_streams(options: Mapping[str, Any], closed: Collection[str]) -> Non
             raise InputError(f"{stream} is closed.\nName a file with --{flag}.")
 
 
+def _take_command(arguments: list[str]) -> Command:
+    """Removes the command's name, which is the first word that is neither a flag nor a flag's value."""
+    valued = {flag.name for x in COMMANDS.values() for flag in x.module.FLAGS if flag.kind is not bool}
+    words = enumerate(arguments)
+    for index, word in words:
+        if word in COMMANDS:
+            return COMMANDS[arguments.pop(index)]
+        if not word.startswith("-"):
+            close = difflib.get_close_matches(word.lower(), COMMANDS, n=1)
+            advice = (
+                f"Did you mean {close[0]}?"
+                if close
+                else "To export it, run `t5-export export MODEL EXPORT_DIR`."
+            )
+            raise InputError(f"{word!r} is not a command.\nThe commands are {', '.join(COMMANDS)}. {advice}")
+        if word.lstrip("-") in valued:
+            next(words, None)
+    return _DEFAULT
+
+
 def _dispatch(arguments: list[str], closed_streams: Collection[str]) -> int:
-    # The command is the first word, leaving aside flags that have no word of their own.
-    first = next((word for word in arguments if not word.startswith("-")), "")
-    command = COMMANDS.get(first, _DEFAULT)
-    if first == command.name:
-        arguments.remove(first)
+    command = _take_command(arguments)
     if {"--help", "-h", "-help", "--helpfull"} & set(arguments):
         print(_help(command))
         return 0
@@ -61,11 +78,6 @@ def _dispatch(arguments: list[str], closed_streams: Collection[str]) -> int:
         print(f"t5-export {packages.own_version()}")
         return 0
     words, options = command.parse(arguments)
-    if words and command is _DEFAULT and first != command.name:
-        raise InputError(
-            f"{words[0]!r} is not a command.\n"
-            f"The commands are {', '.join(COMMANDS)}; to export it, run `t5-export export MODEL EXPORT_DIR`."
-        )
     _require_streams(options, closed_streams)
     return command.run(words, options)
 
