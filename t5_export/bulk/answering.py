@@ -3,12 +3,12 @@
 import collections
 import contextlib
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from t5_export.artifacts import layout, loading
-from t5_export.bulk import runners
+from t5_export.bulk import output_file, runners
 from t5_export.bulk.operation import Operation, Outcome
 from t5_export.bulk.records import Record
 from t5_export.bulk.runners import Runner, RunnerSettings
@@ -111,7 +111,7 @@ class Report:
 
     def __init__(self, tally: Tally, about: str = "") -> None:
         self._tally, self._about = tally, about
-        self.failures = 0
+        self.answers = self.failures = 0
 
     def following(self, answered: Iterable[Answered], total: int | None, has_bar: bool) -> Iterator[Answered]:
         with contextlib.ExitStack() as stack:
@@ -130,6 +130,7 @@ class Report:
                     bar.update(len(records))
 
     def _note(self, number: int, outcome: Outcome) -> None:
+        self.answers += outcome.outputs is not None
         if outcome.error:
             self.failures += 1
             streams.warn(f"{self._about}{self._tally.unit} {number} has no answer: {outcome.error}.")
@@ -141,6 +142,13 @@ class Report:
             ):
                 if holds:
                     self._tally.add(finding, number)
+
+
+def require_an_answer(reports: Sequence[Report], output: str | None) -> None:
+    """Called before the output takes its name, so that blanks never replace an earlier one."""
+    has_failed = any(x.failures for x in reports) and not any(x.answers for x in reports)
+    if has_failed and output and not output_file.is_stream(output):
+        raise CheckFailed(f"no row could be answered, so {output} was not written.\nEach is named above.")
 
 
 def refuse_failures(count: int, consequence: str) -> None:

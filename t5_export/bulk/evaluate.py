@@ -47,6 +47,7 @@ class EvaluateSettings:
             raise InputError("--reference_column reads a table.\nName the input's column with --column too.")
         if self.output.writes_arrays or (not self.output.file and self.output != OutputSettings()):
             raise InputError("predictions are saved as lines or a table.\nName one with --output_file.")
+        self.output.check_suffix(self.input)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +96,7 @@ class _Comparison:
         self._stream = stack.enter_context(output_file.open_whole(output)) if output else None
         self._answers: list[IO[str]] = []  # Of each export: for each record, its text and its new cells.
         self._layouts: list[Layout] = []
+        self._reports: list[answering.Report] = []
         self._first: dict[str, metrics.Measurement] = {}
 
     def add(self, version: str) -> Result:
@@ -107,6 +109,7 @@ class _Comparison:
             streams.warn(f"Running {version} on {self._survey.scored_rows:,} rows ...")
             tally, start = Tally(), time.perf_counter()
             report = answering.Report(tally, f"{version}: ")
+            self._reports.append(report)
             asked = self._answer(runner, operation, report, tally)
             speed = asked / (time.perf_counter() - start)
             lost = set() if operation.labels else references.unwritable(runner, self._survey.characters)
@@ -193,6 +196,7 @@ class _Comparison:
     def save(self) -> None:
         if not self._stream:
             return
+        answering.require_an_answer(self._reports, self._settings.output.file)
         columns, tally = [name for layout in self._layouts for name in layout.columns], Tally()
         with self._layouts[-1].writer(self._stream, tally, columns) as writer:
             for batch in self._replayed():

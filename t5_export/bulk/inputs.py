@@ -78,7 +78,7 @@ class Inputs:
         line, second = record.cells[0], self._operation.second_input
         is_only_a_start = len(line) > MAX_TEXT_BYTES and isinstance(self.table, Lines)
         if is_only_a_start and (second or not self._operation.cuts or is_blank(line)):
-            remedy = "" if second else " (translate does that for documents), or pass --truncate"
+            remedy = ", or pass --truncate" if self._operation.can_cut and not second else ""
             record.fault = f"it has over {MAX_TEXT_BYTES:,} characters: split it{remedy}"
             return ()
         text, tab, rest = line.partition("\t") if second else (line, "", "")

@@ -54,7 +54,7 @@ class Journal(Runner):
         self._end = self._stream.tell()
         while entry := self._read(self._end):
             self._offsets[entry["call"]].append(self._end)
-            self.rows += len(entry["errors"])
+            self.rows += entry["errors"].count("")
             self._end = self._stream.tell()
         if self.rows:
             streams.warn(f"Resuming after {self.rows:,} rows.")
@@ -71,7 +71,7 @@ class Journal(Runner):
             with contextlib.suppress(InvalidStateError):  # It was cancelled.
                 try:
                     reply = answered.result()
-                    self._append({"call": key, **_to_json(reply)}, call.rows)
+                    self._append({"call": key, **_to_json(reply)}, reply.errors.count(""))
                 except BaseException as error:
                     recorded.set_exception(error)
                 else:

@@ -34,6 +34,7 @@ class Operation(abc.ABC):
     labels: Sequence[str] = ()  # The choices, where all records have the same.
     output_names: Sequence[str] = ("outputs",)
     wants_details = False  # Every output is written, and not only the best.
+    can_cut = True
     cuts = False  # Whether it was asked to read only the start of a long input.
     needs_trial: bool  # Whether a setting could make every record fail.
     rows_per_batch: int

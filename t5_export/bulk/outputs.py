@@ -1,8 +1,10 @@
-"""Turns outcomes into an output: lines, NumPy arrays, or a table's new columns."""
+"""Turns outcomes into an output: lines, NumPy's files, or a table's new columns."""
 
 import contextlib
 import dataclasses
 import itertools
+import shutil
+import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
@@ -10,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from t5_export.bulk import compression, tables
+from t5_export.bulk.inputs import InputSettings
 from t5_export.bulk.operation import Operation, Outcome
 from t5_export.bulk.records import Record, Writer
 from t5_export.bulk.tables import base
@@ -18,7 +21,34 @@ from t5_export.errors import InputError
 from t5_export.system import text_lines
 from t5_export.system.tally import Tally
 
-_ARRAYS = ".npz"
+_ARRAYS, _MATRIX = ".npz", ".npy"
+# Any other suffix is the user's own, as in out.de or run.hyp.
+_NOT_WRITTEN = (
+    *(".doc", ".docx", ".odt", ".rtf", ".pdf", ".epub", ".pages", ".ppt", ".pptx", ".odp", ".ipynb"),
+    *(".xls", ".xlsm", ".xlsb", ".xltx", ".ods", ".numbers", ".db", ".sqlite", ".sqlite3", ".duckdb"),
+    *(".arrow", ".feather", ".orc", ".avro", ".tfrecord", ".tfrecords", ".msgpack", ".bson", ".pb"),
+    *(".h5", ".hdf", ".hdf5", ".mat", ".pkl", ".pickle", ".joblib", ".pth", ".safetensors", ".faiss", ".bin"),
+    *(".rds", ".rdata", ".sav", ".dta", ".png", ".jpg", ".jpeg", ".svg", ".wav", ".mp3"),
+    *(".zip", ".zst", ".7z", ".rar", ".tar", ".tgz", ".lz4", ".lzma"),
+)
+_HTML = (".html", ".htm", ".xhtml")
+# Text has one of these forms only if its input had it.
+_MARKUP = (
+    *_HTML,
+    ".xml",
+    ".xlf",
+    ".xliff",
+    ".tmx",
+    ".resx",
+    ".po",
+    ".pot",
+    ".yaml",
+    ".yml",
+    ".toml",
+    ".srt",
+    ".vtt",
+)
+_WRITTEN = "End it in .txt, .csv, .tsv, .jsonl, .json, .parquet or .xlsx, or for numbers in .npy or .npz."
 _SUFFIXES = {"probabilities": "", "scores": "_score"}  # Of the outputs that get a column for each label.
 
 
@@ -29,14 +59,33 @@ class OutputSettings:
     encoding: str | None = None
 
     def __post_init__(self) -> None:
-        tables.check_can_write(self.file)
         text_lines.codec(self.encoding or "utf-8")
-        if self.writes_arrays and not (self.file or "").lower().endswith(_ARRAYS):
-            raise InputError(f"cannot compress {self.file}.\nEnd its name in {_ARRAYS}.")
+        if self.writes_arrays and not (self.file or "").lower().endswith(self.suffix):
+            raise InputError(f"cannot compress {self.file}.\nEnd its name in {self.suffix}.")
+        if self.writes_arrays and self.column is not None:
+            raise InputError(f"a {self.suffix} file has no columns.\nLeave out --output_column.")
+
+    @property
+    def suffix(self) -> str:
+        return compression.suffix_inside(self.file)
 
     @property
     def writes_arrays(self) -> bool:
-        return compression.suffix_inside(self.file) == _ARRAYS
+        return self.suffix in (_ARRAYS, _MATRIX)
+
+    @property
+    def writes_matrix(self) -> bool:
+        return self.suffix == _MATRIX
+
+    def check_suffix(self, source: InputSettings) -> None:
+        """Refuses a name that promises another format than the file would hold."""
+        is_translated = source.document is not None and not source.is_table
+        keeps_form = is_translated and (
+            self.suffix == compression.suffix_inside(source.file)
+            or (self.suffix in _HTML and source.document == "html")
+        )
+        if self.suffix in _NOT_WRITTEN or (self.suffix in _MARKUP and not keeps_form):
+            raise InputError(f"cannot write {self.file} in that format.\n{_WRITTEN}")
 
 
 class Layout:
@@ -53,6 +102,8 @@ class Layout:
         """`mark` ends the new column's name, where several exports each get one."""
         self._table, self._operation, self._settings = table, operation, settings
         gives_objects = operation.wants_details or not {"outputs", "scores"} & set(operation.output_names)
+        if settings.suffix == ".pt" and not operation.gives_text:  # Text may be Portuguese.
+            raise InputError(f"cannot write {settings.file} in that format.\n{_WRITTEN}")
         self.kind = _kind(table, settings, input_path, operation.wants_details, gives_objects)
         # Lines get their answers alone, unless the output's format needs named columns.
         self.is_bare = isinstance(table, Plain) and self.kind in (table.kind, ".csv", ".tsv")
@@ -62,7 +113,7 @@ class Layout:
             raise InputError(f"a {self.kind} file has an encoding of its own.\nLeave out --output_encoding.")
         self._gives_objects = gives_objects
         # A lone choice has no probability to speak of, and a flat table has no place for an object.
-        has_columns = len(operation.labels) > 1 and not self.is_bare and self.kind != _ARRAYS
+        has_columns = len(operation.labels) > 1 and not self.is_bare and not settings.writes_arrays
         spreads = has_columns and (not operation.wants_details or self.kind in tables.FLAT_KINDS)
         self._spread = [name for name in _SUFFIXES if spreads and name in operation.output_names]
         name = (settings.column or "output") + mark
@@ -70,6 +121,8 @@ class Layout:
 
     def cells(self, outcome: Outcome) -> Sequence[Any]:
         outputs, operation = outcome.outputs, self._operation
+        if self.kind == _MATRIX:
+            return [outputs and outputs[operation.output_names[0]]]
         if self.kind == _ARRAYS:
             return [outputs or dict.fromkeys(operation.output_names, np.zeros(0, np.float32))]
         if self.is_bare and self._gives_objects:
@@ -91,6 +144,8 @@ class Layout:
             output = base.Output(packed, self.kind, columns or self.columns, tally, self._settings.encoding)
             if self.kind == _ARRAYS:
                 writer: Writer = _ArrayWriter(packed)
+            elif self.kind == _MATRIX:
+                writer = _MatrixWriter(packed)
             else:
                 writer = self._table.writer(output) if self.is_bare else tables.writer(self._table, output)
             stream.flush()
@@ -120,19 +175,50 @@ def _kind(
 ) -> str:
     named = tables.kind_of(settings.file)
     if settings.writes_arrays:
-        return _ARRAYS
+        return settings.suffix
     if isinstance(table, Document) and named:
         raise InputError(f"{settings.file} is a table's name.\nName a column with --column, or pass --lines.")
     if isinstance(table, Plain):
-        return table.kind if not named or (named in tables.JSON_KINDS and gives_objects) else named
+        return table.kind if not named or (named == ".jsonl" and gives_objects) else named
     if named:  # A .csv file may hold tabs and a .json file JSON Lines, and then so does the one made of it.
         is_loose = (named, table.kind) in ((".csv", ".tsv"), (".tsv", ".csv"), (".json", ".jsonl"))
         return table.kind if is_loose and named == tables.kind_of(input_path) else named
     if wants_details:
         return table.kind if table.kind in tables.JSON_KINDS else ".jsonl"
-    if settings.file:
+    if settings.file and settings.suffix != Plain.kind:
         return table.kind
     return {".parquet": ".jsonl", ".xlsx": ".csv"}.get(table.kind, table.kind)
+
+
+class _MatrixWriter(Writer):
+    """Writes one array with a row for each input. A row without an answer is NaN, so that none moves up."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._count = stream, 0
+        self._rows = tempfile.TemporaryFile()  # noqa: SIM115  The header comes first, and holds their number.
+        self._blank: np.ndarray | None = None  # Only an answer shows how long a row is.
+
+    def write(self, records: Sequence[Record], added: Sequence[Sequence[Any]]) -> None:
+        for record, (value,) in zip(records, added, strict=True):
+            if not record.cells:
+                continue
+            if self._blank is None and value is not None:
+                self._blank = np.full_like(value, np.nan)
+                self._rows.writelines(itertools.repeat(self._blank.tobytes(), self._count))
+            if self._blank is not None:
+                self._rows.write(np.asarray(self._blank if value is None else value).tobytes())
+            self._count += 1
+
+    def close(self) -> None:
+        row = np.zeros(0, np.float32) if self._blank is None else self._blank
+        header = {"descr": row.dtype.str, "fortran_order": False, "shape": (self._count, *row.shape)}
+        np.lib.format.write_array_header_1_0(self._stream, header)
+        with self._rows:
+            self._rows.seek(0)
+            shutil.copyfileobj(self._rows, self._stream)
+
+    def abandon(self) -> None:
+        self._rows.close()
 
 
 class _ArrayWriter(Writer):

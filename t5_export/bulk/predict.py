@@ -27,6 +27,13 @@ class PredictSettings:
     runner: RunnerSettings = RunnerSettings()
     resume: bool = False
 
+    def __post_init__(self) -> None:
+        self.output.check_suffix(self.input)
+        if self.input.document and self.output.writes_arrays:
+            raise InputError(
+                f"a translation is text, and {self.output.file} is for numbers.\nEnd it in .txt."
+            )
+
 
 def predict(path: str, settings: PredictSettings) -> None:
     tally, output = Tally(), settings.output.file
@@ -55,6 +62,7 @@ def predict(path: str, settings: PredictSettings) -> None:
         )
         stack.callback(answered.close)
         layout.write(report.following(answered, inputs.table.size, not file.is_terminal), stream, tally)
+        answering.require_an_answer([report], output)
     if journal_path:
         with contextlib.suppress(FileNotFoundError):
             os.remove(journal_path)

@@ -9,7 +9,14 @@ from t5_export.bulk.operation import Operation, Outcome
 from t5_export.bulk.records import Record
 from t5_export.bulk.runners import Call, Runner
 from t5_export.errors import InputError
-from t5_export.runtime.decoding.options import READING_OPTIONS, OptionError, Policy, spaced_prefix
+from t5_export.runtime.decoding.options import (
+    ALIASES,
+    CUTS,
+    READING_OPTIONS,
+    OptionError,
+    Policy,
+    spaced_prefix,
+)
 from t5_export.runtime.instance_key import KEY
 from t5_export.runtime.interface import Signature, to_rows, without_padding
 from t5_export.runtime.service import Reply
@@ -27,6 +34,7 @@ class PredictionSettings:
     prefix: str | None = None
     wants_details: bool = False
     keeps_arrays: bool = False  # The outputs stay NumPy's.
+    wants_matrix: bool = False  # Only the output that has the same shape for every row.
 
     def prepare(self, runner: Runner) -> Operation:
         return Prediction(runner, self)
@@ -46,7 +54,9 @@ class Prediction(Operation):
             policy.choices if policy and self._name == "serving_default" else ()
         )
         self.output_names = [name for name in signature.outputs if name != KEY]
-        if not (settings.wants_details or settings.keeps_arrays):
+        if settings.wants_matrix:
+            self.output_names = [_matrix_output(self._name, signature, self.labels)]
+        elif not (settings.wants_details or settings.keeps_arrays):
             self.output_names = _plain_outputs(self.output_names)
         gives_vectors = not {"outputs", "scores"} & signature.outputs.keys()
         self.rows_per_batch = _VECTORS_PER_BATCH if gives_vectors else runner.rows_per_call
@@ -55,6 +65,9 @@ class Prediction(Operation):
         except OptionError as error:
             if policy:
                 raise InputError(f"{error}.\nChange the options.") from error
+        if policy:
+            shows_all = settings.wants_details or settings.keeps_arrays
+            refuse_idle_options(self.options, policy, shows_all)
         self.needs_trial = bool(self.options or settings.choices or (policy and policy.languages))
         self.identity = [self._name, dict(self.options), self._choices, self.prefix, self.output_names]
 
@@ -109,6 +122,48 @@ def _checked_signature(
     if settings.choices and "choices" not in inputs:
         raise InputError(f"{name} takes no choices.\nLeave out --choice or --signature.")
     return signatures[name]
+
+
+def refuse_idle_options(given: Mapping[str, Any], policy: Policy, shows_all: bool = False) -> None:
+    """A server lets these pass, since clients send their own defaults. Whoever types one means it."""
+    try:
+        chosen = policy.options(given)
+    except OptionError:
+        return  # The trial reports it.
+    names = [ALIASES.get(name, name) for name in given]
+    rules = (
+        (policy.choices, set(names) - set(READING_OPTIONS), "on an export with choices"),
+        (not chosen.temperature, ("seed", *CUTS), "without sampling, which a temperature turns on"),
+        (chosen.beam_size == 1, ("length_penalty", "early_stopping"), "without a beam_size above 1"),
+        (
+            not (chosen.temperature or shows_all),
+            ("n_best",),
+            "on the best beam; `predict --json` shows them all",
+        ),
+    )
+    for holds, idle, reason in rules:
+        if holds and (found := [name for name in names if name in idle]):
+            raise InputError(f"{found[0]} has no effect {reason}.\nLeave it out.")
+
+
+def _matrix_output(name: str, signature: Signature, labels: Sequence[str]) -> str:
+    """A sentence's vector, which ELMo calls `default`; the labels' probabilities; or a target's score."""
+    outputs = signature.outputs
+    wanted = (
+        ("probabilities",) if labels else () if "outputs" in outputs else ("embeddings", "default", "scores")
+    )
+    for output in wanted:
+        spec = outputs.get(output)
+        if (
+            spec
+            and spec.dtype.startswith("float")
+            and (labels or (spec.shape and None not in spec.shape[1:]))
+        ):
+            return output
+    raise InputError(
+        f"a .npy file holds one matrix of numbers, and {name} gives {', '.join(outputs)}.\n"
+        "Pass --signature=embed for vectors, or end --output_file in .npz or .txt."
+    )
 
 
 def _plain_outputs(names: Sequence[str]) -> list[str]:

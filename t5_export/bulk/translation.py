@@ -8,11 +8,12 @@ from typing import Any
 
 from t5_export.bulk import answering, runners
 from t5_export.bulk.operation import Operation, Outcome
+from t5_export.bulk.prediction import refuse_idle_options
 from t5_export.bulk.records import Record
 from t5_export.bulk.runners import Call, Runner
 from t5_export.errors import InputError
 from t5_export.runtime import documents
-from t5_export.runtime.decoding.options import OptionError
+from t5_export.runtime.decoding.options import READING_OPTIONS, OptionError
 from t5_export.runtime.service import Reply
 
 
@@ -28,13 +29,20 @@ class TranslationSettings:
 
 
 class Translation(Operation):
-    needs_trial = True
+    needs_trial, can_cut = True, False
 
     def __init__(self, runner: Runner, settings: TranslationSettings) -> None:
         if "outputs" not in getattr(runner.signatures.get("serving_default"), "outputs", ()):
             raise InputError(
                 "this export does not generate text, so it cannot translate.\nName one that does."
             )
+        if "truncate" in settings.options:
+            raise InputError("a translation splits a long text, and never cuts it.\nLeave out truncate.")
+        if runner.policy and not runner.policy.choices:
+            decoding = {
+                name: value for name, value in settings.options.items() if name not in READING_OPTIONS
+            }
+            refuse_idle_options(decoding, runner.policy)
         self._settings, self.options, self.rows_per_batch = settings, settings.options, runner.rows_per_call
         self.identity = dataclasses.asdict(settings)
 

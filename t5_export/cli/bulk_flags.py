@@ -1,5 +1,6 @@
 """The flags that `predict`, `translate` and `evaluate` share."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -101,15 +102,21 @@ def path_of(value: str | None) -> str | None:
 def decoding_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     names = [flag.name for flag in (*_SHORTHANDS, TRUNCATE) if flags.get(flag.name) is not None]
     try:
-        return split_options(flags["options"]) | {name: flags[name] for name in names}
+        listed = split_options(flags["options"])
     except OptionError as error:
         raise InputError(f"{error}.\nChange --options.") from error
+    if twice := [name for name in names if name in listed]:
+        raise InputError(f"--{twice[0]} is in --options too.\nGive it once.")
+    return listed | {name: flags[name] for name in names}
 
 
 def input_settings(flags: Mapping[str, Any], document: str | None = None) -> "InputSettings":
+    from t5_export.bulk import tables
     from t5_export.bulk.inputs import InputSettings
-    from t5_export.bulk.tables import TableSettings
 
+    reads_text = flags.get("glossary") or flags.get("reference_file")
+    if flags["encoding"] and tables.kind_of(flags["input_file"]) in tables.BINARY_KINDS and not reads_text:
+        raise InputError(f"{flags['input_file']} has an encoding of its own.\nLeave out --encoding.")
     return InputSettings(
         path_of(flags["input_file"]),
         flags["column"],
@@ -117,7 +124,7 @@ def input_settings(flags: Mapping[str, Any], document: str | None = None) -> "In
         flags["encoding"],
         flags["lines"],
         document,
-        TableSettings(flags["quoting"], flags["sheet"]),
+        tables.TableSettings(flags["quoting"], flags["sheet"]),
     )
 
 
@@ -132,6 +139,8 @@ def runner_settings(flags: Mapping[str, Any]) -> "RunnerSettings":
 
     if (flags["threads"] or 0) < 0:
         raise InputError(f"--threads cannot be {flags['threads']}.\nLeave it out to use every core.")
+    if flags["threads"] and flags["device"].startswith("cuda"):
+        raise InputError(f"--threads has no effect with --device={flags['device']}.\nLeave it out.")
     return RunnerSettings(flags["threads"], backend_flags.placement(flags), flags.get("scheduler"))
 
 
@@ -141,6 +150,9 @@ def translation_settings(flags: Mapping[str, Any]) -> "TranslationSettings":
     from t5_export.runtime import documents
 
     path, options = path_of(flags["glossary"]), decoding_options(flags)
+    with contextlib.suppress(OSError):  # One of the two is not there.
+        if path and os.path.samefile(path, path_of(flags["output_file"]) or ""):
+            raise InputError(f"{flags['output_file']} is the glossary too.\nChoose another --output_file.")
     languages = [options.get(name, "") for name in ("source_language", "target_language")]
     suffix = compression.suffix_inside(flags["input_file"])
     if suffix in _UNREAD_MARKUP and not flags["format"]:

@@ -47,6 +47,8 @@ def register() -> dict[str, Any]:
 def build(options: Mapping[str, Any], is_embedded: bool = False) -> Job:
     """`options` are the export flags. A host program's gin files may hold names that only it knows."""
     reader = GinReader(options["gin_location_prefix"] or (), _classes())
+    if options["gin_location_prefix"] and not (options["gin_file"] or options["gin_param"] or is_embedded):
+        raise InputError("--gin_location_prefix has no effect without gin.\nAdd --gin_file, or leave it out.")
     layers = [reader.read_file(name) for name in options["gin_file"] or ()]
     layers += [reader.read_param(text) for text in options["gin_param"] or ()]
     everything = [binding for layer in layers for binding in layer]
@@ -63,7 +65,9 @@ def build(options: Mapping[str, Any], is_embedded: bool = False) -> Job:
     bindings = precedence.combine(ours, _of_flags(options))
     if reader.operative_configs:
         bindings = _with_model_dir(bindings, os.path.dirname(reader.operative_configs[0]) or ".")
-    return dataclasses.replace(_evaluate(bindings), upstream_bindings=tuple(upstream))
+    flagged = {binding.argument for binding in _of_flags(options)}
+    from_gin = frozenset(binding.argument for layer in (everything, *ours) for binding in layer) - flagged
+    return dataclasses.replace(_evaluate(bindings), upstream_bindings=tuple(upstream), from_gin=from_gin)
 
 
 def _is_ours(binding: Binding) -> bool:

@@ -6,7 +6,7 @@ placeholders from a sentence: for paragraphs and documents, use `t5-export trans
 
 A blank input gets a blank answer. So does a row that cannot be answered: its line is named on stderr,
 and the exit status is 1.
-A model that gives vectors prints JSON, or writes an --output_file that ends in .npz.
+A model that gives vectors prints JSON, or writes an --output_file that ends in .npy (one matrix) or .npz.
 
 The names that --options takes, with transformers' names for them, which work too:
   beam_size (num_beams)               above 1, beam search
@@ -33,6 +33,7 @@ from typing import Any
 
 from t5_export.cli import bulk_flags
 from t5_export.cli.flags import Flag
+from t5_export.errors import InputError
 
 FLAGS = (
     *bulk_flags.INPUT,
@@ -57,13 +58,17 @@ def run(path: str, options: Mapping[str, Any]) -> int:
     from t5_export.bulk import predict
     from t5_export.bulk.prediction import PredictionSettings
 
+    output = bulk_flags.output_settings(options)
+    if output.writes_matrix and options["json"]:
+        raise InputError("a .npy file holds one output.\nLeave out --json, or end --output_file in .npz.")
     prediction = PredictionSettings(
         options["signature"],
         bulk_flags.decoding_options(options),
         tuple(options["choice"]),
         options["prefix"],
         wants_details=options["json"],
-        keeps_arrays=bulk_flags.output_settings(options).writes_arrays,
+        keeps_arrays=output.writes_arrays,
+        wants_matrix=output.writes_matrix,
     )
     predict.predict(path, bulk_flags.predict_settings(options, prediction))
     return 0

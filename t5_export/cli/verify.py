@@ -11,7 +11,9 @@ from typing import Any
 
 from t5_export.cli.export import GIN_FLAGS, SOURCE_FLAGS
 from t5_export.cli.flags import Flag
+from t5_export.errors import InputError
 
+_USED_ON_A_GPU = ("verify_inputs", *(flag.name for flag in GIN_FLAGS))
 _OWN_HELP = {
     "model_dir": "The checkpoint to compare with. Without it, only the files' hashes are checked.",
     "checkpoint_step": "Which step of a training run to compare with. By default, the one that was exported.",
@@ -29,6 +31,12 @@ def run(path: str, options: Mapping[str, Any]) -> int:
 
     others = dict(options)
     device, dtype = others.pop("device"), others.pop("dtype")
-    reports = reverification.verify(path, gin_job.build(others), device, dtype)
+    job = gin_job.build(others)
+    used = _USED_ON_A_GPU if device != "cpu" else ()
+    if not job.settings.model_dir and (
+        idle := [x for x in others if others[x] is not None and x not in used]
+    ):
+        raise InputError(f"--{idle[0]} has no effect without a checkpoint to compare with.\nAdd --model_dir.")
+    reports = reverification.verify(path, job, device, dtype)
     print("\n".join(map(str, reports)))
     return 0 if all(report.passed for report in reports) else 1

@@ -54,6 +54,9 @@ def inspect(request: SourceRequest, platform: str | None = None) -> Inspection:
     if os.path.basename(path) in tf_names.GRAPHS and not files.is_dir(path):
         path = os.path.dirname(path) or "."
     version = _find_export(path)
+    if version and (request.vocabulary or request.checkpoint_step != -1):
+        flag = "--vocabulary" if request.vocabulary else "--checkpoint_step"
+        raise InputError(f"{version} is an export, and {flag} is for a checkpoint.\nLeave it out.")
     if version and layout.is_saved_model(version):
         return _saved_model(version, platform or DEFAULT_PLATFORM)
     facts = _other_export(version) if version else _checkpoint(request)

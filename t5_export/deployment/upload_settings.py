@@ -53,6 +53,10 @@ class Upload:
             raise InputError("--min_replicas must be at least 1, and --max_replicas at least as many.")
         if (self.min_replicas > 1 or self.max_replicas) and not (self.deploy or self.endpoint):
             raise InputError("replicas belong to a deployment.\nAdd --deploy, or --endpoint=ID.")
+        if self.machine_type != Upload.machine_type and not (self.deploy or self.endpoint):
+            raise InputError("--machine_type belongs to a deployment.\nAdd --deploy, or --endpoint=ID.")
+        if self.build_service_account and (self.container_image or self.container == "prebuilt"):
+            raise InputError("no image is built, so --build_service_account has no effect.\nLeave it out.")
 
     @property
     def project_flag(self) -> tuple[str, ...]:

@@ -52,6 +52,7 @@ def _export(job: Job, live_model: Any, head_start: isolation.Worker) -> ExportRe
     with progress.stage(f"Reading {settings.model_dir or 'the live model'}"):
         model = sources.read(job.source_request, live_model).with_decoding(as_meant(settings.decoding))
         progress.say(f"  chose {_checkpoint_of(model.source)}")
+    job.refuse_idle_settings(model)
     placement.check(settings.export_dir, model.source)
     exporter, plan = _plan(job, model)
     gate = settings.quality_gate if plan.is_quantized else None

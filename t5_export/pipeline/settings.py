@@ -8,14 +8,21 @@ from typing import Any
 
 from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter
-from t5_export.models.decoding import Decoding
-from t5_export.runtime.decoding.options import ALIASES
+from t5_export.models.base import Model
+from t5_export.models.decoding import Decoding, given
+from t5_export.models.text import Seq2SeqModel, TextModel
+from t5_export.runtime.decoding.options import ALIASES, OPTION_NAMES, READING_OPTIONS
 from t5_export.sources.formats.gin_syntax import Binding
 from t5_export.sources.request import SourceRequest
 from t5_export.verification.settings import ORACLES, QualityGate
 
 DECODING_NAMES = frozenset(field.name for field in dataclasses.fields(Decoding))
 FIELD_OF_FLAG = {"choice": "choices"}  # A repeatable flag names one of the field's items.
+_FOR_WRITING = {
+    *(name for name in OPTION_NAMES if name not in READING_OPTIONS),
+    *("beam_scoring", "beam_size_limit", "n_best_limit", "sequence_bias"),
+    *("decode_length_multiplier", "decode_length_constant"),
+}
 _PLAIN_KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
 _PATH_NAMES = ("model_dir", "export_dir", "vocabulary", "weights")
 
@@ -101,6 +108,20 @@ class Job:
     configured_exporters: tuple[Exporter, ...] = ()
     upstream_bindings: tuple[Binding, ...] = ()
     gin_config: str = ""
+    # The settings that gin made and no flag did. A gin file serves many models, so it may hold idle ones.
+    from_gin: frozenset[str] = frozenset()
+
+    def refuse_idle_settings(self, model: Model) -> None:
+        """Refuses a flag, or an argument of `export`, that can have no effect on this model."""
+        if self.settings.module_import and model.source.kind != "mesh" and not self.from_gin:
+            raise InputError("module_import has no effect without gin or a Mesh-TF model.\nLeave it out.")
+        if not isinstance(model, TextModel):
+            return
+        is_encoder = isinstance(model, Seq2SeqModel) and not model.architecture.decoder_layers
+        idle = [x for x in given(self.settings.decoding) if x in _FOR_WRITING and x not in self.from_gin]
+        if idle and (is_encoder or model.policy.choices):
+            reason = "has no decoder" if is_encoder else "answers with one of its choices"
+            raise InputError(f"this export {reason}, so {idle[0]} has no effect.\nLeave it out.")
 
     @property
     def source_request(self) -> SourceRequest:

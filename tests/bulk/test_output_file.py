@@ -1,5 +1,6 @@
 """An output appears whole or not at all, and a killed run can go on."""
 
+import json
 import os
 import resource
 import shutil
@@ -48,7 +49,7 @@ def test_a_shell_s_redirection_loses_nothing(exports, tmp_path, redirection, mes
 
 def test_a_file_of_the_export_is_not_overwritten(t5, exports):
     shutil.copytree(exports["onnx"].path, "1")
-    assert "part of the export" in t5("predict", "1", "--output_file=1/weights.bin").err
+    assert "part of the export" in t5("predict", "1", "--output_file=1/spiece.model").err
     assert t5("verify", "1").status == 0
 
 
@@ -201,3 +202,83 @@ def test_resume_refuses_another_job_and_takes_a_mended_input(t5, predict, export
     assert "after 256 rows" in predict(*flags, "--threads=1").err
     assert calls[1:] == [["x"] * 43 + ["z"]]
     assert Path("out.csv").read_bytes() == predict(*flags[:1], *flags[2:-1]).out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "content"),
+    [
+        (["predict", "--signature=score"], "no tab\n\nnor here\n"),
+        (["translate", "--column=text", "--prefix="], '{"text": " "}\n{"other": "a"}\n'),
+        (["evaluate", "--column=text", "--reference_column=n"], '{"n": "a", "text": "%s"}\n' % ("a " * 3000)),
+    ],
+    ids=["predict", "translate", "evaluate"],
+)
+def test_a_run_without_any_answer_leaves_an_earlier_output_alone(t5, exports, arguments, content):
+    Path("in").write_text(content)
+    Path("out.csv").write_text("earlier\n")
+    done = t5(*arguments, exports["onnx"].path, "--input_file=in", "--output_file=out.csv")
+    assert done.status == 1 and "out.csv was not written" in done.err
+    assert Path("out.csv").read_text() == "earlier\n" and sorted(os.listdir()) == ["in", "out.csv"]
+
+
+def test_one_answer_is_enough_and_so_is_an_empty_input(predict):
+    flags = ("--signature=score", "--output_file=out.txt")
+    assert predict(*flags, stdin=b"no tab\na\tb\n").status == 1
+    assert [bool(line) for line in Path("out.txt").read_text().splitlines()] == [False, True]
+    assert predict(*flags).status == 0 and not Path("out.txt").read_text()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_npy_is_one_matrix_with_a_row_for_each_line(predict, reference, target):
+    stdin = "\n".join(["", *TEXTS, "a " * 3000]).encode()
+    assert predict("--signature=embed", "--output_file=v.npy", stdin=stdin, target=target).status == 1
+    blank, *rows, failed = np.load("v.npy")
+    expected = [reference.model.encoder(**reference.encode([x]))[0][0].mean(0).detach() for x in TEXTS]
+    np.testing.assert_allclose(rows, np.stack(expected), atol=1e-4)
+    assert np.isnan([blank, failed]).all() and blank.dtype == np.float32
+
+
+def test_npy_holds_scores_or_the_labels_probabilities(predict, on_file, reference):
+    scores = np.stack([reference.log_probs(TEXTS, [x] * len(TEXTS)).sum(1) for x in ("the", "a")], 1)
+    stdin = "".join(f"{text}\tthe\n" for text in TEXTS).encode()
+    assert predict("--signature=score", "--output_file=v.npy", stdin=stdin).status == 0
+    np.testing.assert_allclose(np.load("v.npy"), scores[:, 0], atol=1e-3)
+    flags = ("--column=text", "--choice=the", "--choice=a", "--output_file=v.npy")
+    assert on_file(json.dumps([{"text": text} for text in TEXTS]), *flags, name="in.json").status == 0
+    np.testing.assert_allclose(np.load("v.npy"), np.exp(scores) / np.exp(scores).sum(1)[:, None], atol=1e-3)
+
+
+def test_vectors_in_a_json_file_are_json(predict):
+    assert predict("--signature=embed", "--output_file=v.json", stdin=STDIN).status == 0
+    assert [row["input"] for row in json.loads(Path("v.json").read_text())] == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        *((["predict"], name) for name in ("p.docx", "P.PDF", "p.pkl.gz", "p.html", "p.xml", "p.npy")),
+        *((["predict", "--signature=embed"], name) for name in ("v.pt", "v.h5", "v.npy.gz")),
+        (["predict", "--signature=rank"], "v.npy"),
+        (["predict", "--signature=embed", "--json"], "v.npy"),
+        (["predict", "--signature=embed", "--output_column=x"], "v.npz"),
+        *((["translate"], name) for name in ("p.docx", "p.html", "p.npz")),
+        (["evaluate", "--reference_file=in.txt"], "p.docx"),
+    ],
+)
+def test_a_name_that_promises_another_format_is_refused(t5, exports, arguments, name):
+    Path("in.txt").write_text("a\n")
+    done = t5(*arguments, exports["onnx"].path, "--input_file=in.txt", f"--output_file={name}")
+    assert done.status == 2 and name[-4:] in done.err and os.listdir() == ["in.txt"]
+
+
+@pytest.mark.parametrize("name", ["out.de", "out.pt", "run.2024", "out"])
+def test_any_other_name_gets_lines(predict, answers, name):
+    assert predict(f"--output_file={name}", stdin=STDIN).status == 0
+    assert Path(name).read_text().splitlines() == answers
+
+
+def test_the_glossary_is_not_overwritten(t5, exports):
+    Path("terms.csv").write_text("house,Haus\n")
+    flags = ("--lines", "--glossary=terms.csv", "--output_file=./terms.csv")
+    assert t5("translate", exports["onnx"].path, *flags, stdin=b"a\n").status == 2
+    assert Path("terms.csv").read_text() == "house,Haus\n"

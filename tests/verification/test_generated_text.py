@@ -24,7 +24,7 @@ DEFAULTS = {
     "constrained": {"min_decode_length": 6, "no_repeat_ngram_size": 2, "repetition_penalty": 1.5},
     "beams": {"beam_size": 4, "min_decode_length": 3},
     "sampling": {"temperature": 0.8},
-    "choices": {"choices": ("yes", "not at all", "no")},
+    "choices": {"choices": ("yes", "not at all", "no"), "max_decode_length": None},
 }
 GARBAGE = "7 zebras 9 (ç 6"
 

@@ -22,7 +22,6 @@ _KINDS = {
     ".ndjson": ".jsonl",
     ".pq": ".parquet",
 }
-_NOT_WRITTEN = (".xls", ".xlsm", ".xlsb", ".ods", ".zip", ".zst", ".7z", ".tar", ".tgz")
 _BINARY_STARTS = {b"PAR1\x15": ".parquet", b"PK\x03\x04": ".xlsx"}
 _NOT_READ = {
     b"\xd0\xcf\x11\xe0": "an .xls workbook, or one with a password.\nSave it as .xlsx, without a password.",
@@ -30,7 +29,6 @@ _NOT_READ = {
     b"%PDF-": "a PDF.\nSave its text as plain text.",
 }
 _JSON_START = re.compile(r'[\s\[]*\{\s*"')
-_MAX_COLUMNS = 2**14  # A spreadsheet's.
 
 
 def kind_of(path: str | None) -> str | None:
@@ -59,6 +57,9 @@ def sign_of_table(file: InputFile, has_tabs: bool = False) -> str | None:
 
 def read(file: InputFile, wanted: Sequence[str], settings: TableSettings) -> Table:
     kind = binary_kind(file) or kind_of(file.path)
+    is_json = kind not in BINARY_KINDS and (kind in JSON_KINDS or _JSON_START.match(file.glimpse()))
+    if settings.quoting != "auto" and (is_json or kind in BINARY_KINDS):
+        raise InputError(f"{file.name} is not CSV or TSV.\nLeave out --quoting.")
     if kind == ".xlsx":
         from t5_export.bulk.tables import workbook
 
@@ -71,7 +72,7 @@ def read(file: InputFile, wanted: Sequence[str], settings: TableSettings) -> Tab
         return parquet.ParquetTable(file, wanted)
     if kind == ".json" and not file.start:
         raise InputError(f"{file.name} is empty.\nA table in JSON is an array of objects.")
-    if kind in JSON_KINDS or _JSON_START.match(file.glimpse()):
+    if is_json:
         return JsonTable(file, wanted)
     return DelimitedTable(file, wanted, "\t" if kind == ".tsv" else ",", settings.quoting)
 
@@ -85,8 +86,8 @@ def writer(table: Table, output: base.Output) -> Writer:
     base.check_are_new(output.columns, names)
     if output.kind in JSON_KINDS:
         return json_writing.JsonWriter(output, table.as_object)
-    if len(names) + len(output.columns) > _MAX_COLUMNS:
-        raise InputError(f"the table would have over {_MAX_COLUMNS:,} columns.\nWrite JSON Lines.")
+    if len(names) + len(output.columns) > base.MAX_SHEET_COLUMNS:
+        raise InputError(f"the table would have over {base.MAX_SHEET_COLUMNS:,} columns.\nWrite JSON Lines.")
     if output.kind == ".parquet":
         from t5_export.bulk.tables import parquet
 
@@ -96,11 +97,3 @@ def writer(table: Table, output: base.Output) -> Writer:
 
         return workbook_writing.ConvertingWriter(table, output)
     return delimited_writing.ConvertingWriter(table, output)
-
-
-def check_can_write(path: str | None) -> None:
-    if compression.suffix_inside(path) in _NOT_WRITTEN:
-        raise InputError(
-            f"cannot write {path} in that format.\n"
-            "End it in .txt, .csv, .tsv, .jsonl, .json, .parquet or .xlsx, and in .gz to compress it."
-        )

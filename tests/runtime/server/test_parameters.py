@@ -96,7 +96,7 @@ def test_the_input_at_fault_is_named_and_so_is_an_output_that_met_its_limit(onnx
 def test_an_export_with_choices_answers_with_one_or_refuses(
     checkpoint, reference, tmp_path, in_process, start, target
 ):
-    path = t5_export.export(checkpoint, tmp_path, target=target, choices=CHOICES, max_decode_length=8).path
+    path = t5_export.export(checkpoint, tmp_path, target=target, choices=CHOICES).path
     server = start(AnyExportLoader().load(path, Settings(threads=1)))
     scores = np.array([reference.log_probs(PROMPTS[:1], [choice]).sum() for choice in CHOICES])
     for given in ({}, {"max_new_tokens": 1}, {"do_sample": False, "temperature": 0.8, "seed": 1}):

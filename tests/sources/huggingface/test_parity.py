@@ -28,8 +28,9 @@ BEYOND_TRANSFORMERS = {"pytorch_bin_of_2020"}
 @torch.no_grad()
 def test_an_export_answers_as_the_model_that_was_saved(name, target, tmp_path, in_process):
     form = FORMS[name](tmp_path / "source")
+    length = None if name == "encoder_only" else LENGTH
     result = t5_export.export(
-        form.source, tmp_path / "export", target=target, max_decode_length=LENGTH, **form.options
+        form.source, tmp_path / "export", target=target, max_decode_length=length, **form.options
     )
     assert result.report.oracle.startswith("transformers") or name in BEYOND_TRANSFORMERS, (
         result.report.caveat
