@@ -55,7 +55,7 @@ class Server:
 
     async def ready(self) -> None:
         async with asyncio.timeout(_START_SECONDS):
-            while not (found := re.search(r"Serving on (\S+)\n", self.log.read_text())):
+            while not (found := re.search(r"Serving on (\S+)\s", self.log.read_text())):
                 if self.process.poll() is not None:
                     sys.exit(self.log.read_text())
                 await asyncio.sleep(0.1)
@@ -73,7 +73,7 @@ class Server:
 
 
 @contextlib.asynccontextmanager
-async def _serving(export: str) -> AsyncIterator[Server]:
+async def serving(export: str) -> AsyncIterator[Server]:
     with tempfile.TemporaryDirectory() as directory:
         server = Server(export, Path(directory))
         try:
@@ -159,7 +159,7 @@ def _checks(
 
 async def run(export: str, cases: list[Case], given: argparse.Namespace) -> bool:
     connector = aiohttp.TCPConnector(limit=0)
-    async with _serving(export) as server, aiohttp.ClientSession(connector=connector) as session:
+    async with serving(export) as server, aiohttp.ClientSession(connector=connector) as session:
         traffic = Traffic(session, server.url, cases, given.prefix)
         print("| clients | requests a second | median, ms | 99th percentile, ms |\n|---|---|---|---|")
         for clients in (1, 16, 64):

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 from t5_export.bulk import input_file, tables
 from t5_export.bulk.tables import base
 from t5_export.errors import InputError
+from t5_export.models import language_names
 
 _SOURCES = {"source", "sourceterm", "sourcetext", "term", "src", "original", "from"}
 _TARGETS = {"target", "targetterm", "targettext", "translation", "tgt", "to"}
@@ -44,13 +46,13 @@ def read(path: str, encoding: str | None = None, languages: Sequence[str] = ()) 
 
 def _header(rows: list[list[str]], languages: Sequence[str]) -> tuple[int, list[int]]:
     """How many rows the header and its title take, and the two columns that it names, if it does."""
-    source, target = (set(filter(None, [_plainly(language)])) for language in languages or ("", ""))
-    for count, cells in enumerate(rows, 1):
-        names = list(map(_plainly, cells))
+    for (count, cells), spell in itertools.product(enumerate(rows, 1), (_plainly, _without_subtags)):
+        source, target = (set(filter(None, [spell(language)])) for language in languages or ("", ""))
+        names = list(map(spell, cells))
         found = [
             [n for n, x in enumerate(names) if x in own] for own in (source | _SOURCES, target | _TARGETS)
         ]
-        if all(len(columns) == 1 for columns in found):
+        if all(len(columns) == 1 for columns in found) and found[0] != found[1]:
             return count, [columns[0] for columns in found]
     first = [_codes().get(cell.lower(), cell) for row in rows[:1] for cell in row if cell]
     return int(len(set(first)) > 1 and all(map(_CODE.fullmatch, first))), []
@@ -71,6 +73,12 @@ def _codes() -> dict[str, str]:
 
 def _plainly(name: str) -> str:
     return _codes().get(name.lower(), base.loosely(name))
+
+
+def _without_subtags(name: str) -> str:
+    """de for de-DE and for deu_Latn."""
+    found = language_names.BCP_47.fullmatch(name.lower())
+    return language_names.usual_code(found[1]) if found and found[1] != found[0] else _plainly(name)
 
 
 def _rows(file: input_file.InputFile) -> Iterator[_Line]:

@@ -14,8 +14,6 @@ _LACKING = (
     "encoder_no_repeat_ngram_size",
     "ban_unknown",
     "target_prefix",
-    "source_language",
-    "target_language",
     *ONNX_ONLY,
 )
 

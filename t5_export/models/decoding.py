@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from t5_export.errors import InputError
+from t5_export.models import language_names
 from t5_export.runtime.decoding.languages import Languages
 from t5_export.runtime.decoding.options import (
     CUTS,
@@ -119,6 +120,11 @@ def resolve(decoding: Decoding, max_positions: int | None = None) -> Policy:
         fixed["choices"] = _checked_choices(fixed["choices"])
     if "sequence_bias" in fixed:
         fixed["sequence_bias"] = _checked_bias(fixed["sequence_bias"])
+    if not decoding.languages and (decoding.source_language or decoding.target_language):
+        fixed["languages"] = labels = language_names.labelled(
+            decoding.source_language, decoding.target_language
+        )
+        per_row |= {"source_language": labels.pairs[0].source, "target_language": labels.pairs[0].target}
     choices = fixed.pop("choices", ())
     policy = Policy(**(_fitting(decoding, max_positions) if max_positions else {}) | fixed)
     if not isinstance(policy.clean_up_spaces, bool):

@@ -69,6 +69,8 @@ def test_one_document_resumes_by_its_sentences(translate, calls):
         ("terms.csv", 'note,target,source\nnoun,Haus,house\n,c,"a, b"\n'),
         ("terms.tsv", "FR\tDE\tEN\nmaison\tHaus\thouse\n\tc\ta, b\n"),
         ("terms.csv", 'Deutsch,English\nHaus,house\nc,"a, b"\n'),
+        ("terms.csv", 'de-DE,EN-US\nHaus,house\nc,"a, b"\n'),
+        ("terms.csv", 'de-AT,de,en\nHeim,Haus,house\nd,c,"a, b"\n'),
         ("terms.csv", 'French,Dutch\nhouse,Haus\n"a, b",c\n'),
         ("terms.json", '{"house": "Haus", "a, b": "c"}'),
     ],

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from ..cancellation import cancellable
 from ..decoding.options import MAX_ROWS, Policy
 from ..decoding.refusals import OptionError
 from ..instance_key import with_key
@@ -28,7 +29,7 @@ _LONGEST_OUTPUT = 256  # No sentence that is sent needs more, so a model that re
 # T5-Small never writes more than 114 tokens.
 _TRUSTED_OUTPUT = 100
 _CHARACTERS_IN_A_ROW = 16
-_LANGUAGES = ("source_language", "target_language")
+LANGUAGES = ("source_language", "target_language")
 
 
 def ask(
@@ -75,7 +76,7 @@ class Model:
         self._answer, self._policy, self._prefix = answer, policy or Policy(), prefix
         self._takes_options = "generate" in signatures
         self._options = dict(options)
-        self._reading = {name: options[name] for name in _LANGUAGES if options.get(name)}
+        self._reading = {name: options[name] for name in LANGUAGES if options.get(name)}
         if self._takes_options:
             # An input that was cut is noticed by its row, and sent again in halves.
             self._reading["truncate"] = True
@@ -128,7 +129,7 @@ class Model:
         rows = self._answer("generate", prompts, self._first_options)
         texts = {i: row.get(MARKED_OUTPUT, "") for i, row in enumerate(rows)}
         marked = {i: text for i, text in texts.items() if UNKNOWN_MARK in text}
-        guesses = {i: mending.guesses(text, self._target, lacking) for i, text in marked.items()}
+        guesses = {i: mending.guesses(text, self._target, lacking) for i, text in cancellable(marked.items())}
         questions = [prompts[i] + "\n" + "\t".join(x) for i in marked for x in guesses[i] if len(x) > 1]
         ranked = iter(self._answer("rank", questions, self._reading) if questions else ())
         for i in filter(guesses.get, marked):

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..cancellation import cancellable
 from ..decoding.refusals import OptionError
 from .passage import UNSPACED
 
@@ -22,7 +23,7 @@ class Glossary:
                 f"the glossary must map terms to translations, not be a {type(entries).__name__}"
             )
         self._trie: dict[str, Any] = {}
-        for term, translation in (entries or {}).items():
+        for term, translation in cancellable((entries or {}).items()):
             if not all(
                 isinstance(x, str) and 0 < len(x.strip()) <= _LONGEST_TERM for x in (term, translation)
             ):
@@ -38,9 +39,9 @@ class Glossary:
 
     def find(self, text: str) -> Iterator[tuple[int, int, str]]:
         """The start, end and translation of the longest term at each word. They may overlap."""
-        tokens = list(_TOKEN.finditer(text)) if self._trie else []
-        keys = [_folded(token[0]) for token in tokens]
-        for first, token in enumerate(tokens):
+        tokens = list(cancellable(_TOKEN.finditer(text))) if self._trie else []
+        keys = [_folded(token[0]) for token in cancellable(tokens)]
+        for first, token in enumerate(cancellable(tokens)):
             node, longest = self._trie, None
             for last in range(first, len(tokens)):
                 if (node := node.get(keys[last], {})) == {}:

@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
 
+from ..cancellation import checkpoint
 from . import carrying, sentences
 from .asking import Output
 from .passage import CLOSE, LETTER, OPEN, SIGN, SPACES, WORD, Passage
@@ -123,6 +124,7 @@ def _parts_between(passage: Passage, start: int, end: int, marks: list[int]) -> 
 
 
 def _within(passage: Passage, start: int, end: int, is_fragment: bool) -> Iterator[Piece]:
+    checkpoint()
     text, partners = passage.text, passage.partners(start, end)
     start, end = _trimmed(text, start, end, partners, ",;:，、；" if is_fragment else "")
     if not LETTER.search(text, start, end):

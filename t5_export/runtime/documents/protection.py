@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..cancellation import cancellable
 from .glossary import Glossary
 from .passage import CLOSE, MARKS, OPEN, SIGN, UNSPACED, WORD, Mark, Passage
 
@@ -55,10 +56,13 @@ def protect(passage: Passage, glossary: Glossary, lacking: set[str]) -> Passage:
         _Span(start, end, Mark(WORD, is_replacement=True), passage.escape(translation, "", "["))
         for start, end, translation in glossary.find(text)
     )
-    patterns = (_Span(*found.span(), _MARKS[found.lastgroup or ""]) for found in _PROTECTED.finditer(text))
+    patterns = (
+        _Span(*found.span(), _MARKS[found.lastgroup or ""])
+        for found in cancellable(_PROTECTED.finditer(text))
+    )
     spans: list[_Span] = []
     done = 0
-    for span in sorted([*terms, *patterns], key=lambda span: (span.start, -span.end)):
+    for span in cancellable(sorted([*terms, *patterns], key=lambda span: (span.start, -span.end))):
         if span.start >= done:
             spans += [*_unreadable(text, done, span.start, lacking), span]
             done = span.end
@@ -71,7 +75,7 @@ def _unreadable(text: str, start: int, end: int, lacking: set[str]) -> Iterator[
     if lacking.isdisjoint(text[start:end]):
         return
     done = start
-    for position in (i for i in range(start, end) if text[i] in lacking):
+    for position in cancellable(i for i in range(start, end) if text[i] in lacking):
         composed = unicodedata.normalize("NFC", text[max(position - 1, 0) : position + 1])
         if position < done or (position and len(composed) == 1 and composed not in lacking):
             continue
@@ -124,7 +128,7 @@ def _with_marks(passage: Passage, spans: Iterator[_Span]) -> Passage:
         sources.extend(passage.sources[start:end])
 
     done = 0
-    for start, end, mark, replacement in spans:
+    for start, end, mark, replacement in cancellable(spans):
         keep(done, start)
         source = passage.source(start, end) if replacement is None else replacement
         tags = [i for i in passage.positions_of_marks(start, end) if passage.text[i] in (OPEN, CLOSE)]

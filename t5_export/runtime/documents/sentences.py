@@ -3,6 +3,7 @@
 import itertools
 import re
 
+from ..cancellation import cancellable
 from .extra import require
 from .passage import CLOSE, MARKS, OPEN, SIGN, SPACES, UNSPACED, WORD
 
@@ -56,7 +57,7 @@ def halfway(text: str, start: int, end: int) -> int | None:
     costs = (
         (handicap + abs(found.end() - middle) / length, found.end())
         for pattern, handicap in _CUTS
-        for found in pattern.finditer(text, start, end)
+        for found in cancellable(pattern.finditer(text, start, end))
         if start < found.end() < end
     )
     # Near an edge even a good place loses, or a long text would be cut word by word.

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from ..cancellation import cancellable
 from ..decoding.options import Policy, spaced_prefix
 from ..decoding.refusals import OptionError
 from ..service import Reply
@@ -53,18 +54,24 @@ class Translator:
         model = asking.Model(
             self._answer, self._signatures, self._policy, spaced_prefix(prefix or ""), options
         )
-        documents = [_read(text, format) for text in texts]
+        documents = [_read(text, format) for text in cancellable(texts)]
         prose = "".join(part.text for document in documents for part in document if isinstance(part, Passage))
         if not prose:
             return list(texts)
         lacking = model.lacking(prose + unicodedata.normalize("NFC", prose) + _BRACKETS + mending.LETTERS)
-        documents = [[x if isinstance(x, str) else protect(x, terms, lacking) for x in d] for d in documents]
+        documents = [
+            [x if isinstance(x, str) else protect(x, terms, lacking) for x in cancellable(d)]
+            for d in documents
+        ]
         passages = (part for document in documents for part in document if isinstance(part, Passage))
         translated = _translated(
-            [x for passage in passages for x in pieces_of(passage, language)], model, lacking
+            [x for passage in cancellable(passages) for x in pieces_of(passage, language)], model, lacking
         )
         return [
-            "".join(x if isinstance(x, str) else "".join(_written(x, translated[x])) for x in document)
+            "".join(
+                x if isinstance(x, str) else "".join(_written(x, translated[x]))
+                for x in cancellable(document)
+            )
             for document in documents
         ]
 
@@ -76,9 +83,9 @@ def _translated(
     translated = collections.defaultdict(list)
     while pending:
         asked, pending = pending, []
-        prompts = [piece.prompts(lacking) for piece in asked]
+        prompts = [piece.prompts(lacking) for piece in cancellable(asked)]
         outputs = iter(model.outputs([prompt for own in prompts for prompt in own], lacking))
-        for piece, own in zip(asked, prompts, strict=True):
+        for piece, own in cancellable(zip(asked, prompts, strict=True)):
             pending += piece.take(*(next(outputs) for _ in own))
             if piece.translation is not None:
                 translated[piece.passage].append(piece)
@@ -100,7 +107,9 @@ def _settled(policy: Policy, prefix: str | None, options: dict[str, Any]) -> tup
     if languages and not languages.reads_any:
         read = [languages.find(source, "source")] if source else languages.of("source")
         source = (*read[0].plain_codes, read[0].code)[0] if len(read) == 1 else ""
-    return str(source or "en").replace("_", "-").lower(), options
+    if len(languages.pairs) == 1 and not languages.pairs[0].prefix:  # They only label the model.
+        options = {name: value for name, value in options.items() if name not in asking.LANGUAGES}
+    return str(source or "en").replace("_", "-").lower().partition("-")[0], options
 
 
 def _read(text: str, format: str) -> Document:

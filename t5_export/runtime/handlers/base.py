@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from ..cancellation import cancellable
 from ..decoding.languages import Direction
 from ..decoding.option_strings import split_options
 from ..decoding.options import MAX_ROWS, NO_SCORE, TOO_MANY_ROWS, OptionError, Options
@@ -56,7 +57,7 @@ class Handler(abc.ABC, Generic[Own]):
     def tasks(self, rows: Iterable[int]) -> list[Task]:
         """Tokenizes those rows."""
         tasks: list[Task] = []
-        for row in sorted(rows):
+        for row in cancellable(sorted(rows)):
             try:
                 options = self._options_of(row)
                 self._prompts[row] = prompt = self._prompt(self._columns["inputs"][row], options)

@@ -18,11 +18,12 @@ MAX_BODY_WITH_KEY = 2**18
 async def require_key(request: web.Request, route: Route, keys: Sequence[bytes]) -> None:
     shown, remedy = _key_in_headers(request.headers), "send the header `Authorization: Bearer KEY`"
     if route.key_in_body and not shown:
-        remedy += f", or api_key in an uncompressed body of at most {MAX_BODY_WITH_KEY} bytes"
-        if request.content_length and "Content-Encoding" not in request.headers:
-            with contextlib.suppress(BadRequest):
-                body = await connection.read_body(request, MAX_BODY_WITH_KEY)
-                shown = route.key_in_body(body).encode()
+        remedy += f", or api_key in the address or an uncompressed body of at most {MAX_BODY_WITH_KEY} bytes"
+        query = request.rel_url.raw_query_string
+        with contextlib.suppress(BadRequest):
+            shown = route.key_in_body(b"", query).encode()
+            if not shown and request.content_length and "Content-Encoding" not in request.headers:
+                shown = route.key_in_body(await connection.read_body(request, MAX_BODY_WITH_KEY), "").encode()
     if not any(hmac.compare_digest(shown, key) for key in keys):
         raise Refusal(401, f"the API key is missing or wrong: {remedy}")
 

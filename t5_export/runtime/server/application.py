@@ -14,9 +14,9 @@ from .exchange import Exchange
 from .inbox import Inbox
 from .log import say
 from .monitoring import Monitor
-from .places import Places
 from .protocols import huggingface, libretranslate, openai, sagemaker, tgi, vertex
 from .protocols.tf_serving import TfServing
+from .queueing import Queue, Workers
 from .reloading import Models
 from .routes import Route, plain_error
 from .settings import Settings
@@ -36,7 +36,7 @@ class Application:
         self._settings = settings
         self._inbox = Inbox()
         self._tf_serving = TfServing()
-        self._places = Places(settings.max_queue)
+        self._queue, self._workers = Queue(settings.max_queue), Workers(self._inbox)
         self._in_flight: set[Exchange] = set()  # Let in, and not yet delivered.
         self._clocks: set[asyncio.Timeout] = set()  # Of those that are not yet answered.
         self._idle = asyncio.Event()
@@ -100,7 +100,9 @@ class Application:
         return await self._handle(Route("*", "other", refuse, describe), request)
 
     async def _handle(self, route: Route, request: web.Request) -> web.StreamResponse:
-        exchange = Exchange(request, self._models.acquire(), self._settings, self._inbox, self._places)
+        exchange = Exchange(
+            request, self._models.acquire(), self._settings, self._inbox, self._queue, self._workers
+        )
         recorded_status = _HUNG_UP
         try:
             with ReaderWatch(request):
@@ -137,7 +139,7 @@ class Application:
             return await route.handler(exchange)
         if self._is_draining:
             raise Refusal(503, _SHUTTING_DOWN)
-        self._places.require_one()  # Spares the upload of a request that would find none.
+        self._queue.require_room()  # Spares the upload of a request that would find none.
         self._in_flight.add(exchange)
         async with asyncio.timeout(self._settings.request_timeout) as clock:
             self._clocks.add(clock)
@@ -172,7 +174,7 @@ class Application:
 def _refuse(exchange: Exchange, route: Route, refusal: Refusal) -> tuple[int, web.StreamResponse]:
     status, body = route.describe(refusal)
     if exchange.stream is not None:  # The status line has gone, so the error is the last event.
-        return status, exchange.end_stream(body)
+        return status, exchange.end_stream([body])
     response = web.json_response(body, status=status, headers=refusal.headers)
     if status in (429, 503):
         response.headers["Retry-After"] = "1"

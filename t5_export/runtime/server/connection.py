@@ -14,25 +14,28 @@ _GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
 
 
 async def read_body(request: web.Request, limit: int) -> bytes:
-    """Decompresses here, since aiohttp would do it as the bytes arrive: unasked, and to their end."""
-    encoding = request.headers.get("Content-Encoding", "").lower() or "identity"
-    if encoding not in ("identity", "gzip", "deflate"):
-        raise Refusal(415, "the Content-Encoding must be gzip or deflate, if there is one")
     if (request.content_length or 0) > limit:
         raise _too_large(limit)
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
-            body = await request.read()
+            return await request.read()
     except web.HTTPRequestEntityTooLarge:  # A chunked body shows its size only as it is read.
         raise _too_large(limit) from None
     except web.RequestPayloadError:
         raise BadRequest("the request body cannot be read: check its length") from None
     except TimeoutError:
         raise Refusal(408, f"the body took over {UPLOAD_SECONDS} s") from None
-    return body if encoding == "identity" else await asyncio.to_thread(_inflated, body, limit)
 
 
-def _inflated(body: bytes, limit: int) -> bytes:
+def is_compressed(request: web.Request) -> bool:
+    encoding = request.headers.get("Content-Encoding", "").lower() or "identity"
+    if encoding not in ("identity", "gzip", "deflate"):
+        raise Refusal(415, "the Content-Encoding must be gzip or deflate, if there is one")
+    return encoding != "identity"
+
+
+def inflated(body: bytes, limit: int) -> bytes:
+    """aiohttp would do this as the bytes arrive: unasked, and to their end."""
     inflater = zlib.decompressobj(_GZIP_OR_DEFLATE)
     try:
         content = inflater.decompress(body, limit + 1)

@@ -6,6 +6,7 @@ import enum
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from ..cancellation import cancellable, checkpoint
 from ..decoding.options import HAS_CHOICES, MAX_ROWS, ONNX_ONLY
 from ..instance_key import KEY, with_key
 from ..interface import Signature
@@ -113,7 +114,8 @@ async def complete(exchange: Exchange, job: TextJob, send: TokenSender | None = 
         name in prompt.decoding.given for prompt in job.prompts for name in ONNX_ONLY
     )
     try:
-        ended = await exchange.submit(name, _inputs(job, signature), len(rows), **call)
+        inputs = await exchange.compute(lambda: _inputs(job, signature))
+        ended = await exchange.submit(name, inputs, len(rows), **call)
         ended.add_done_callback(lambda _: written.put_nowait(None))
         if send:  # The client may be far behind the model.
             ended.add_done_callback(lambda _: exchange.leave_place())
@@ -128,7 +130,9 @@ async def complete(exchange: Exchange, job: TextJob, send: TokenSender | None = 
         usage = (dataclasses.replace(x, was_cut=x.was_cut or row.prompt.was_cut) for x, row in pairs)
         exchange.replies = [reply := dataclasses.replace(reply, usage=tuple(usage))]
     output, choices = _text_output(signature), service.policy.choices if service.policy else ()
-    return [_completion(reply, output, choices, index, row) for index, row in enumerate(rows)]
+    return await exchange.compute(
+        lambda: [_completion(reply, output, choices, i, row) for i, row in enumerate(cancellable(rows))]
+    )
 
 
 def best_first(completions: Sequence[Completion]) -> list[Completion]:
@@ -186,7 +190,9 @@ def _inputs(job: TextJob, signature: Signature) -> dict[str, Any]:
         return with_key({_text_input(signature): texts}, signature.inputs)
     # Rows with the same options get the same object, which the model then checks only once.
     decodings = {id(prompt.decoding): prompt.decoding for prompt in job.prompts}
-    copies = {key: [*map(decoding.for_copy, range(job.copies))] for key, decoding in decodings.items()}
+    copies = {
+        key: [*map(decoding.for_copy, range(job.copies))] for key, decoding in cancellable(decodings.items())
+    }
     options = [own for prompt in job.prompts for own in copies[id(prompt.decoding)]]
     return with_key({"inputs": texts, "options": options}, signature.inputs)
 
@@ -218,6 +224,7 @@ def _completion(reply: Reply, output: str, choices: Sequence[str], index: int, r
 
 def labelled(labels: Sequence[str], probabilities: Any) -> dict[str, float]:
     """Best first."""
+    checkpoint()
     return dict(sorted(zip(labels, probabilities.tolist(), strict=True), key=lambda pair: -pair[1]))
 
 

@@ -4,32 +4,70 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
+
+from ..cancellation import cancellable, checkpoint
 from ..decoding.options import MAX_ROWS, TOO_MANY_ROWS
 from .errors import BadRequest, TooLarge
 
 BELONGS_IN_PARAMETERS = 'leave it out, or if it is a decoding option put it in "parameters"'
 MAX_NESTING = 32
+# The parser holds the GIL throughout. At these limits that takes about 0.2 s.
+MAX_VALUES, MAX_CONTAINERS = 2_000_000, 200_000
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}:,"'))
 
 _JSON_TYPES = {str: "text", bool: "true or false", int: "a number", float: "a number", list: "a list"}
 
 
 def load(body: bytes) -> dict[str, Any]:
-    too_deep = f"the JSON is nested deeper than the limit of {MAX_NESTING}"
     try:
-        fields = json.loads(body)
-    except RecursionError:
-        raise BadRequest(too_deep) from None
+        text = body.decode(json.detect_encoding(body), "surrogatepass")
+    except ValueError as error:
+        raise BadRequest(f"JSON parse error: {error}") from None
+    _check_size(text.encode("ascii", "replace"))
+    try:
+        fields = json.loads(text)
     except ValueError as error:
         raise BadRequest(f"JSON parse error: {error}") from None
     if not isinstance(fields, dict):
         raise BadRequest(f"the request must be a JSON object, not {type_name(fields)}")
-    level: list[Any] = [fields]
-    for _ in range(MAX_NESTING):
-        children = (item for outer in level for item in (outer.values() if type(outer) is dict else outer))
-        level = [item for item in children if isinstance(item, list | dict)]
-        if not level:
-            return fields
-    raise BadRequest(too_deep)
+    return fields
+
+
+def _check_size(body: bytes) -> None:
+    """By the punctuation outside strings, before any object is made."""
+    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    if len(marks) <= 2 * MAX_NESTING and marks.count(b"[") + marks.count(b"{") <= MAX_NESTING:
+        return
+    codes = np.frombuffer(marks, np.uint8)
+    codes = codes[~np.logical_xor.accumulate(codes == ord('"'))]
+    opens = (codes == ord("[")) | (codes == ord("{"))
+    closes = (codes == ord("]")) | (codes == ord("}"))
+    if np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32).max(initial=0) > MAX_NESTING:
+        raise BadRequest(f"the JSON is nested deeper than the limit of {MAX_NESTING}")
+    if np.count_nonzero(opens | (codes == ord(":"))) > MAX_CONTAINERS:
+        raise TooLarge(f"the JSON has over {MAX_CONTAINERS} lists, objects and keys: send fewer rows")
+    if np.count_nonzero(codes == ord(",")) >= MAX_VALUES:
+        raise TooLarge(f"the JSON has over {MAX_VALUES} values: send fewer rows")
+
+
+def dump(value: Any) -> bytes:
+    """Give every long list as an array or an iterator: the encoder lets go of the GIL only at their rows."""
+    return json.dumps(value, default=_opened, ensure_ascii=False).encode()
+
+
+class _Row:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _opened(value: Any) -> Any:
+    checkpoint()
+    if isinstance(value, _Row):
+        return value.value
+    if isinstance(value, np.ndarray | np.generic) and value.ndim < 2:
+        return value.tolist()
+    return [_Row(item) for item in cancellable(value)]
 
 
 def type_name(value: Any) -> str:
@@ -88,7 +126,8 @@ class Fields:
     def texts(self, name: str) -> list[str]:
         """One text counts as a list of one."""
         value = self._left.pop(name, [])
-        return [checked_text(item, name) for item in (value if isinstance(value, list) else [value])]
+        items = value if isinstance(value, list) else [value]
+        return [checked_text(item, name) for item in cancellable(items)]
 
     def rows(self, name: str) -> list[str]:
         """A text, or a list of them for the model."""
@@ -102,7 +141,7 @@ class Fields:
 
     def texts_by_name(self, name: str) -> dict[str, str]:
         pairs = (self._take(name, (dict,), "an object") or {}).items()
-        return {checked_text(key, name): checked_text(value, name) for key, value in pairs}
+        return {checked_text(key, name): checked_text(value, name) for key, value in cancellable(pairs)}
 
     def flag(self, name: str) -> bool | None:
         return self._take(name, (bool,), "true or false")

@@ -77,6 +77,12 @@ class Server:
         return f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
 
 
+def _arithmetic(model: Model) -> str:
+    """The instruction set, and why a better one was passed over."""
+    name, note = (getattr(model.service, x, None) for x in ("instruction_set", "instruction_set_note"))
+    return f" with {name}" + f" ({note})" * bool(note) if name else ""
+
+
 def serve(path: str, settings: Settings, loader: Loader) -> None:
     """Prints the address and serves until SIGTERM or Ctrl-C. A second signal does not wait."""
     heap.share_among_threads()
@@ -103,7 +109,7 @@ def serve(path: str, settings: Settings, loader: Loader) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
         try:
-            await server.run(lambda url: say(f"Serving on {url}"))
+            await server.run(lambda url: say(f"Serving on {url}{_arithmetic(server.models.current)}"))
             last_resort.start()
         finally:
             await server.models.close()

@@ -27,7 +27,8 @@ class Route:
     describe: Callable[[Refusal], tuple[int, Any]] = plain_error  # The protocol's status and JSON for it.
     label: str | None = None  # In metrics and the log, where the path is a pattern.
     needs_key: bool = True
-    key_in_body: Callable[[bytes], str] | None = None  # For clients that cannot send it as a header.
+    # From the body and the query string, for clients that cannot send a header.
+    key_in_body: Callable[[bytes, str], str] | None = None
     is_recorded: bool = True
 
     @property

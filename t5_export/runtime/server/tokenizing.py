@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Mapping
 from typing import Any
 
+from ..cancellation import cancellable, checkpoint
 from ..instance_key import with_key
 from ..service import Service
 from ..text.tokenizer import bytes_read
@@ -19,9 +20,9 @@ def tokens_in(service: Service, text: str) -> list[dict[str, Any]]:
             "a SavedModel's tokenizer is inside its graph: ask its score signature for input_ids"
         )
     ids = tokenizer.encode_whole(text)
-    spellings = {token: tokenizer.decode_source([token]).strip() for token in set(ids)}
+    spellings = {token: tokenizer.decode_source([token]).strip() for token in cancellable(set(ids))}
     found, end = [], 0
-    for token in ids:
+    for token in cancellable(ids):
         spelling = spellings[token]
         start = text.find(spelling, end, end + len(spelling) + _LOOK_AHEAD) if spelling else -1
         start, end = (end, end) if start < 0 else (start, start + len(spelling))
@@ -36,6 +37,7 @@ def last_tokens(service: Service, text: str, count: int, reading: Mapping[str, A
     takes, options = service.signatures["serving_default"].inputs, {**reading, "truncate": True}
 
     def fits(start: int) -> bool:
+        checkpoint()
         inputs = with_key({"inputs": [text[start:]]}, takes)
         # Only the echo of the input, which does not run the model.
         [usage] = service.submit("serving_default", inputs, options=options, only=("inputs",)).result().usage

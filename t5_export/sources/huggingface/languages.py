@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping
 
+from t5_export.models import language_names
 from t5_export.models.decoding import Decoding
 from t5_export.runtime.decoding.languages import ANY, Languages, Pair
 from t5_export.runtime.text.vocabulary import Vocabulary
-from t5_export.sources import language_names
 from t5_export.sources.formats.folder import Folder
 from t5_export.sources.huggingface.config import Config
 from t5_export.sources.huggingface.tokenizers import classes
@@ -79,5 +79,4 @@ def _prompts(tasks: object) -> list[Pair]:
 
 
 def _of_pairs(pairs: list[Pair], is_tagged: bool = False) -> Languages | None:
-    codes = [code for pair in pairs for code in (pair.source, pair.target) if code != ANY]
-    return Languages(language_names.named(dict.fromkeys(codes)), tuple(pairs), is_tagged) if pairs else None
+    return language_names.of_pairs(pairs, is_tagged) if pairs else None

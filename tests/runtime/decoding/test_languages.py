@@ -10,10 +10,10 @@ import t5_export
 from t5_export.errors import InputError
 from t5_export.exporters.saved_model.native import faults
 from t5_export.exporters.saved_model.native.languages import GraphLanguages
+from t5_export.models import language_names
 from t5_export.runtime.decoding.languages import Languages, Pair
 from t5_export.runtime.decoding.options import OptionError
 from t5_export.runtime.text.special_tokens import SpecialTokens
-from t5_export.sources import language_names
 from t5_export.sources.huggingface.tokenizers import language_codes
 from tests.builders import families, huggingface
 from tests.builders.tokenizers import edit

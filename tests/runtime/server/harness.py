@@ -232,7 +232,8 @@ class Interpreter(LoadedExport):
         assert self.go.wait(60)
         targets = (self.policy.options({**options, **dict(own)}).target_language for own in inputs["options"])
         written = [
-            [(x.upper() if to == "de" else x.lower()).encode()] for x, to in zip(texts, targets, strict=True)
+            [(x.upper() if to[:2] == "de" else x.lower()).encode()]
+            for x, to in zip(texts, targets, strict=True)
         ]
         counts, flags = np.ones(len(texts), np.int32), np.ones(len(texts), bool)
         outputs = {"outputs": np.array(written, object), "truncated": ~flags, "finished": flags}

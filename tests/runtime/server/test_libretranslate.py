@@ -1,13 +1,20 @@
 """LibreTranslate's routes, with its own client."""
 
 import contextlib
+import dataclasses
 import json
+import threading
 import urllib.error
 
 import pytest
 
 import t5_export
-from t5_export.runtime.server import access
+from t5_export.artifacts.serving import AnyExportLoader
+from t5_export.runtime.documents import sentences
+from t5_export.runtime.server import access, queueing
+from t5_export.runtime.server.protocols import libretranslate
+from t5_export.runtime.server.settings import Settings
+from tests.fixtures.exports import LENGTH, no_workers
 from tests.runtime.server.harness import PREDICT, Interpreter, until
 
 libretranslatepy = pytest.importorskip("libretranslatepy")
@@ -32,7 +39,49 @@ def test_a_real_export_gives_what_its_translate_method_does(server, exports, onn
     is_onnx = server.server.models.current.gives_tokens
     model = t5_export.load(onnx_export if is_onnx else exports["saved_model"].path)
     document = "The house is wonderful. Why does it rain?\n\nA fox."
-    assert client_of(server).translate(document) == model.translate([document])[0]
+    assert server.call("/translate", {"q": document}) == (
+        200,
+        {"translatedText": model.translate([document])[0]},
+    )
+    status, reply = server.call("/translate", {"q": document, "source": "en", "target": "ja"})
+    assert status == 400 and "--target_language" in reply["error"]
+
+
+@pytest.mark.parametrize("target", ["onnx", pytest.param("saved_model", marks=pytest.mark.thorough)])
+def test_a_labelled_export_translates_only_its_own_pair(start, checkpoint, onnx_export, tmp_path, target):
+    labels = {"source_language": "English", "target_language": "pt-br"}
+    with no_workers():
+        path = t5_export.export(checkpoint, tmp_path, target=target, max_decode_length=LENGTH, **labels).path
+    client = client_of(start(AnyExportLoader().load(path, Settings(threads=1))))
+    assert [(x["code"], x["targets"]) for x in client.languages()] == [("en", ["pt"]), ("pt", [])]
+    [expected] = t5_export.load(onnx_export).translate(["A fox."])
+    assert client.translate("A fox.", "en", "pt") == client.translate("A fox.", "auto", "pt-BR") == expected
+    for pair in (("en", "de"), ("pt", "en")):
+        with pytest.raises(urllib.error.HTTPError, match="400"):
+            client.translate("A fox.", *pair)
+
+
+def test_fields_may_come_in_the_address(start):
+    server = start(Interpreter().served(), api_keys=(b"key",))
+    path = "/translate?api_key=key&source=en&target=de"
+    for reply in (
+        server.call(path + "&q=gr%C3%BCn+1%2B1", ""),
+        server.call(path, "q=gr%C3%BCn+1%2B1"),
+        server.call(path, {"q": "grün 1+1", "target": "de"}),
+    ):
+        assert reply == (200, {"translatedText": "GRÜN 1+1"})
+    assert server.call(path, {"q": "a", "target": "fr"})[0] == 400
+    assert [server.call(f"/languages?api_key={key}")[0] for key in ("key", "ke")] == [200, 401]
+
+
+def test_auto_is_told_the_one_language_that_the_model_reads(start):
+    model = Interpreter()
+    languages = dataclasses.replace(model.policy.languages, pairs=model.policy.languages.pairs[:2])
+    model.policy = dataclasses.replace(model.policy, languages=languages)
+    server, english = start(model.served()), {"confidence": 0, "language": "en"}
+    for q, detected in (("a", english), (["a", "b"], [english] * 2)):
+        _, reply = server.call("/translate", {"q": q, "source": "auto", "target": "de"})
+        assert reply["detectedLanguage"] == detected
 
 
 def test_json_may_hold_several_texts_markup_and_a_glossary(start):
@@ -86,3 +135,38 @@ def test_many_documents_wait_together_and_a_hang_up_stops_their_work(start):
     until(lambda: server.metric("t5_requests_in_flight") == 1 and not server.service.activity().waiting_rows)
     model.go.set()
     assert first.result() == "FIRST." and "Gone." not in model.asked
+
+
+def test_a_document_keeps_its_place_until_its_work_has_stopped_after_a_hang_up(start, monkeypatch):
+    split, go, ranges = [], threading.Event(), sentences.ranges
+
+    def held(text, language):
+        split.append(text)
+        assert go.wait(60)
+        return ranges(text, language)
+
+    monkeypatch.setattr(sentences, "ranges", held)
+    server, other = start(Interpreter().served(), max_queue=1), {"instances": ["a"]}
+    with contextlib.closing(server.connect()) as connection:
+        connection.request("POST", "/translate", json.dumps({"q": "One.\n\n" * 100, "target": "de"}))
+        until(lambda: split)
+    until(lambda: not server.metric("t5_requests_in_flight"))
+    status_meanwhile = server.call(PREDICT, other)[0]
+    go.set()
+    until(lambda: server.call(PREDICT, other)[0] == 200)
+    assert (status_meanwhile, split) == (429, ["One."])
+
+
+def test_large_documents_are_bounded_alone_and_together(start, monkeypatch):
+    monkeypatch.setattr(libretranslate, "MAX_CHARACTERS", 30_000)
+    monkeypatch.setattr(queueing, "MAX_DOCUMENT_CHARACTERS", 30_000)
+    model = Interpreter()
+    model.go.clear()
+    server, body = start(model.served()), {"q": "One." + " " * 29_996, "target": "de"}
+    assert server.call("/translate", body | {"glossary": {"a": "b"}})[0] == 413
+    first = server.pool.submit(server.call, "/translate", body)
+    until(lambda: model.asked)
+    assert server.call("/translate", body)[0] == 429
+    assert server.call("/translate", {"q": "12", "target": "de", "format": "pdf"})[0] == 400  # It was let in.
+    model.go.set()
+    assert first.result()[0] == server.call("/translate", body)[0] == 200

@@ -5,6 +5,7 @@ import gzip
 import http.client
 import json
 import socket
+import threading
 import tracemalloc
 import zlib
 
@@ -12,8 +13,9 @@ import numpy as np
 import pytest
 
 from t5_export.runtime.interface import LoadedExport
-from t5_export.runtime.server import connection
+from t5_export.runtime.server import connection, json_body
 from t5_export.runtime.server.batching import BatchingService
+from t5_export.runtime.server.errors import TooLarge
 from t5_export.runtime.server.loading import Model
 from t5_export.runtime.service import Reply
 from tests.runtime.server.harness import PREDICT, Typist, until
@@ -131,7 +133,7 @@ def test_a_stream_gives_up_its_place_when_the_model_is_done(start):
     typist = Typist()
     typist.policy = type(typist.policy)(max_input_length=10**6)
     server = start(Model(typist), max_queue=1)
-    with unread(server, "/v1/completions", {"prompt": "a" * 20_000, "model": "m" * 256, "stream": True}):
+    with unread(server, "/v1/completions", {"prompt": "a" * 40_000, "stream": True}):
         until(lambda: server.call(PREDICT, {"instances": ["a"]})[0] == 200)
         assert server.metric("t5_requests_in_flight") == 1
 
@@ -159,3 +161,39 @@ def test_stopping_waits_for_a_slow_client_to_read_its_whole_reply(windbag, path,
             content += response.read(LONG // 3)
         assert (content + response.read()).count(b"x") >= LONG
     windbag.finished.result(60)
+
+
+@pytest.mark.parametrize(
+    ("items", "cause"),
+    [
+        (b"[]," * 200_000, "200000 lists"),
+        (b'{"a":1},' * 100_000, "200000 lists"),
+        (b"1," * 2_000_000, "values"),
+    ],
+    ids=["lists", "keys", "numbers"],
+)
+def test_json_of_too_many_parts_is_refused_before_they_are_made(items, cause, monkeypatch):
+    text = items.decode() + '\\"[' * 40 + "\\"
+    assert json_body.load(json.dumps({"a": text, "b": text}).encode("utf-16")) == {"a": text, "b": text}
+    monkeypatch.delattr(json_body.json, "loads")
+    with pytest.raises(TooLarge, match=cause):
+        json_body.load(b'{"\\\\": "\\"", "instances": [' + items + b"0]}")
+
+
+def test_a_hang_up_stops_the_tokenizing_of_many_rows(onnx_server, monkeypatch):
+    tokenizer, read, go = onnx_server.service.tokenizer, [], threading.Event()
+    encode = tokenizer.encode_whole
+
+    def held(*arguments, **options):
+        read.append(threading.current_thread())
+        assert go.wait(60)
+        return encode(*arguments, **options)
+
+    monkeypatch.setattr(tokenizer, "encode_whole", held)
+    with contextlib.closing(onnx_server.connect()) as client:
+        client.request("POST", PREDICT, json.dumps({"instances": ROWS[:100]}))
+        until(lambda: read)
+    until(lambda: not onnx_server.metric("t5_requests_in_flight"))
+    go.set()
+    read[0].join(60)
+    assert len(read) == 1

@@ -63,10 +63,28 @@ def test_zero_shot_classification_gives_transformers_probabilities(server, refer
         assert [x.label for x in found] == [LABELS[i] for i in np.argsort(-expected)]
         np.testing.assert_allclose([x.score for x in found], sorted(expected, reverse=True), atol=1e-4)
     body = {"inputs": TEXT, "parameters": {"candidate_labels": LABELS, "hypothesis_template": template}}
-    _, for_later_clients = server.call("/", body, {"User-Agent": "unknown/None; hf_hub/1.2.0"})
-    assert for_later_clients == [{"label": x.label, "score": pytest.approx(x.score)} for x in found]
+    earlier, later = (
+        server.call("/", body, {"User-Agent": f"a/1; hf_hub/{x}"})[1] for x in ("1.1.4", "1.1.5")
+    )
+    assert earlier["labels"] == [x.label for x in found]
+    assert later == [{"label": x.label, "score": pytest.approx(x.score)} for x in found]
     with pytest.raises(HfHubHTTPError, match="multi_label"):
         client_of(server).zero_shot_classification(TEXT, LABELS, multi_label=True)
+
+
+def test_a_client_that_sends_every_task_alike_is_told_to_name_it(onnx_server):
+    headers = {"User-Agent": "unknown/None; hf_hub/0.27.1"}
+    status, reply = onnx_server.call("/", {"inputs": TEXT}, headers)
+    assert status == 422 and "/pipeline/TASK" in reply["error"]
+    assert "translation_text" in onnx_server.call("/pipeline/translation", {"inputs": TEXT}, headers)[1][0]
+
+
+def test_a_reply_names_the_model_that_answered(onnx_server):
+    name = onnx_server.call("/v1/models")[1]["data"][0]["id"]
+    for path, field in (("/v1/completions", "prompt"), ("/v1/embeddings", "input")):
+        assert onnx_server.call(path, {field: "a", "model": "who"})[1]["model"] == name
+    assert onnx_server.call("/v1/models/who")[1]["id"] == name
+    assert onnx_server.call("/v1/models/who/metadata")[1]["model_spec"]["name"] == name
 
 
 def test_langchains_text_models(server, reference):

@@ -103,7 +103,7 @@ def test_replies_have_tensorflow_servings_shapes():
     two = one | {"raw_bytes": np.array([b"\xff", b"a"], dtype=object)}
 
     def reply(outputs, by_row):
-        return json.loads(tf_serving_json.format_reply(outputs, by_row))
+        return json.loads(json_body.dump(tf_serving_json.format_reply(outputs, by_row)))
 
     assert reply(one, True) == {"predictions": [1, 2]}
     assert reply(one, False) == {"outputs": [1, 2]}
@@ -148,6 +148,6 @@ def test_bytes_survive_the_round_trip(rows):
     instances = [{"b64": base64.b64encode(row).decode()} for row in rows]
     tensor = parse({"instances": instances}).inputs["inputs"]
     assert tensor.tolist() == rows
-    assert json.loads(tf_serving_json.format_reply({"echo_bytes": tensor}, True)) == {
+    assert json.loads(json_body.dump(tf_serving_json.format_reply({"echo_bytes": tensor}, True))) == {
         "predictions": instances
     }

@@ -5,6 +5,7 @@ import dataclasses
 import re
 from collections.abc import Collection
 
+from ...cancellation import checkpoint
 from ..passage import ANY_MARK, CLOSE, OPEN, SIGN, WORD, Document, Escape, Mark, Passage
 from . import elements
 
@@ -36,6 +37,7 @@ class Builder:
 
     def text(self, text: str, source: str | None = None) -> None:
         """`source` is given where it differs, as for an entity."""
+        checkpoint()
         if self._kept:
             self._kept.sources.append(text if source is None else source)
         elif source is not None and (not text or ANY_MARK.search(text)):
@@ -59,6 +61,7 @@ class Builder:
         self.text(text[done:])
 
     def mark(self, mark: Mark, source: str) -> None:
+        checkpoint()
         if self._kept:
             self._kept.sources.append(source)
         else:
@@ -96,6 +99,7 @@ class Builder:
 
     def boundary(self, source: str = "") -> None:
         """Ends the passage: no sentence goes on after this."""
+        checkpoint()
         if self._kept:
             self._kept.sources.append(source)
             return

@@ -4,6 +4,7 @@ import html.parser
 import itertools
 import re
 
+from ...cancellation import checkpoint
 from ..passage import SIGN, Document, Mark
 from .builder import Builder
 
@@ -25,6 +26,7 @@ class _Events(html.parser.HTMLParser):
         self._note("other")
 
     def _note(self, kind: str, name: str = "") -> None:
+        checkpoint()
         line, column = self.getpos()
         start = self._line_starts[line - 1] + column if line <= len(self._line_starts) else -1
         if start >= 0:

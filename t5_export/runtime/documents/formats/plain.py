@@ -3,6 +3,7 @@
 import itertools
 import re
 
+from ...cancellation import cancellable
 from ..passage import WORD, Document, Mark
 from . import elements
 from .builder import Builder
@@ -28,7 +29,7 @@ Line = re.Match[str]
 
 def read(source: str) -> Document:
     builder = Builder(lambda text, before, after: text, elements.ended_in(source))
-    lines = list(_LINE.finditer(source))
+    lines = list(cancellable(_LINE.finditer(source)))
     code = _fenced(lines)
     for is_prose, block in itertools.groupby(lines, lambda x: bool(x["body"].strip()) and x not in code):
         if is_prose:
@@ -66,7 +67,7 @@ def _joins(lines: list[Line]) -> list[bool]:
     width = max(line.end("body") - line.start() for line in lines)
     sure: list[bool] = []
     full: list[bool | None] = []  # None where no sentence is open.
-    for line, following in itertools.pairwise(lines):
+    for line, following in cancellable(itertools.pairwise(lines)):
         body, rest = line["body"].rstrip(), following["body"]
         is_open = not following["bullet"] and not _ENDS_A_SENTENCE.search(body[-4:])
         is_open &= "#" not in line["bullet"] and line["indent"].count(">") == following["indent"].count(">")

@@ -6,8 +6,9 @@ task. `/pipeline/TASK` names it.
 
 import dataclasses
 import functools
+import itertools
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,10 @@ Answer = Callable[[Exchange], Awaitable[web.StreamResponse]]
 # translation(), summarization() and text_generation() can send the very same bytes, so a reply has all three.
 _TEXT_FIELDS = ("generated_text", "translation_text", "summary_text")
 _TRUNCATIONS = {"do_not_truncate": False, "longest_first": True, "only_first": True, False: False, True: True}
+# Releases of InferenceClient.
+_OLDEST_HUB = "0.33.1"  # Earlier ones ask for a vector and for a translation with the very same bytes.
+_HUB_WITH_PARAMETERS = (0, 28, 0)  # From here on, a request for text has parameters, if only empty ones.
+_HUB_WITH_LISTS = (1, 1, 5)  # Zero-shot's reply went from one object with two lists to a list of objects.
 _EMBEDDING_FIELDS = ("normalize", "truncate", "truncation_direction", "prompt_name")
 
 
@@ -42,8 +47,8 @@ class _Inputs:
         is_list = isinstance(fields.peek("inputs"), list)
         return cls(fields.rows("inputs"), is_list)
 
-    def shaped(self, results: list[Any]) -> Any:
-        return results if self.is_list else results[0]
+    def shaped(self, results: Iterator[Any]) -> Any:
+        return results if self.is_list else next(results)
 
 
 def routes() -> list[Route]:
@@ -74,16 +79,23 @@ def _task_of(fields: Fields, exchange: Exchange) -> str:
         return "text-classification"
     # Of InferenceClient's methods, only feature_extraction() sends no parameters, not even empty ones.
     is_bare = given is None and "stream" not in fields
-    if fields.among(_EMBEDDING_FIELDS) or (is_bare and _hub_version(exchange) is not None):
-        return "feature-extraction"
-    service = exchange.model.service
+    service, hub = exchange.model.service, _hub_version(exchange)
     only_embeds = embedding.embeds(service) and not generation.writes_text(service)
-    return "feature-extraction" if only_embeds and is_bare else "text-generation"
+    if fields.among(_EMBEDDING_FIELDS) or (only_embeds and not given and "stream" not in fields):
+        return "feature-extraction"
+    if is_bare and () < hub < _HUB_WITH_PARAMETERS:
+        raise BadRequest(
+            f"this InferenceClient does not say which task it wants: use huggingface_hub {_OLDEST_HUB} or "
+            "later, or add /pipeline/TASK to the address"
+        )
+    return "feature-extraction" if is_bare and hub else "text-generation"
 
 
-def _hub_version(exchange: Exchange) -> int | None:
-    found = re.search(r"\bhf_hub/([0-9]{1,4})\.", exchange.request.headers.get("User-Agent", ""))
-    return int(found[1]) if found else None
+def _hub_version(exchange: Exchange) -> tuple[int, ...]:
+    """Empty for any other client."""
+    agent = exchange.request.headers.get("User-Agent", "")
+    found = re.search(r"\bhf_hub/([0-9]{1,4})\.([0-9]{1,4})\.([0-9]{1,4})", agent)
+    return tuple(map(int, found.groups())) if found else ()
 
 
 def _text(fields: Fields, exchange: Exchange) -> Answer:
@@ -106,12 +118,14 @@ def _text(fields: Fields, exchange: Exchange) -> Answer:
 
 
 async def _texts(exchange: Exchange, request: tgi.Request) -> web.StreamResponse:
-    replies = []
-    for reply, completion in await tgi.whole(exchange, request):
-        replies.append(reply | dict.fromkeys(_TEXT_FIELDS, reply["generated_text"]))
+    def with_all_names(reply: dict[str, Any], completion: generation.Completion) -> dict[str, Any]:
+        reply |= dict.fromkeys(_TEXT_FIELDS, reply["generated_text"])
         if found := completion.probabilities:
-            replies[-1] |= {"label": completion.text, "score": found[completion.text], **_columns(found)}
-    return await exchange.json_reply(replies)
+            reply |= {"label": completion.text, "score": found[completion.text], **_columns(found)}
+        return reply
+
+    replies = await tgi.whole(exchange, request)
+    return await exchange.json_reply(lambda: itertools.starmap(with_all_names, replies))
 
 
 def _reading_in(given: Fields) -> list[tuple[str, str, Any]]:
@@ -145,16 +159,15 @@ def _zero_shot(fields: Fields, exchange: Exchange) -> Answer:
     parameters.limit_repetition(len(inputs.texts), len(choices) + sum(map(len, labels)))
     given.refuse_unsupported({"multi_label": (False,)})
     reading = _reading(given, service)
-    # Version 1 of the client went from one object with two lists to a list of objects.
-    wants_list = (_hub_version(exchange) or 0) >= 1
+    wants_list = _hub_version(exchange) >= _HUB_WITH_LISTS
 
     async def answer(exchange: Exchange) -> web.StreamResponse:
         rows = await _ranked(exchange, inputs.texts, labels, choices, reading)
-        results = [
+        results = (
             _entries(found) if wants_list else {"sequence": text, **_columns(found)}
             for text, found in zip(inputs.texts, rows, strict=True)
-        ]
-        return await exchange.json_reply(inputs.shaped(results))
+        )
+        return await exchange.json_reply(lambda: inputs.shaped(results))
 
     return answer
 
@@ -182,20 +195,20 @@ def _classification(fields: Fields, exchange: Exchange) -> Answer:
 
     async def answer(exchange: Exchange) -> web.StreamResponse:
         rows = await _ranked(exchange, inputs.texts, choices, "\t".join(choices), reading)
-        return await exchange.json_reply([_entries(found)[:most] for found in rows])
+        return await exchange.json_reply(lambda: (_entries(found)[:most] for found in rows))
 
     return answer
 
 
 async def _ranked(
     exchange: Exchange, texts: list[str], labels: Sequence[str], choices: str, reading: Decoding
-) -> list[dict[str, float]]:
+) -> Iterator[dict[str, float]]:
     """`choices` is what the model scores for the labels, with tabs between."""
     columns = {"inputs": texts, "choices": [choices.encode()] * len(texts)}
     inputs = with_key(columns, exchange.model.service.signatures["rank"].inputs)
     rows = len(texts) * len(labels)
     reply = await exchange.run("rank", inputs, rows, options=reading.reading, only=("probabilities",))
-    return [generation.labelled(labels, row) for row in reply.outputs["probabilities"]]
+    return (generation.labelled(labels, row) for row in reply.outputs["probabilities"])
 
 
 def _columns(probabilities: dict[str, float]) -> dict[str, list[Any]]:
@@ -215,7 +228,7 @@ def _features(fields: Fields, exchange: Exchange) -> Answer:
     async def answer(exchange: Exchange) -> web.StreamResponse:
         vectors = await embedding.embed(exchange, inputs.texts, reading)
         vectors = _normalized(vectors) if normalizes else vectors
-        return await exchange.json_reply(vectors if inputs.is_list else vectors[0])
+        return await exchange.json_reply(lambda: vectors if inputs.is_list else vectors[0])
 
     return answer
 
@@ -228,7 +241,7 @@ def _similarity(fields: Fields, exchange: Exchange) -> Answer:
 
     async def answer(exchange: Exchange) -> web.StreamResponse:
         vectors = _normalized(await embedding.embed(exchange, texts, reading))
-        return await exchange.json_reply(vectors[1:] @ vectors[0])
+        return await exchange.json_reply(lambda: vectors[1:] @ vectors[0])
 
     return answer
 

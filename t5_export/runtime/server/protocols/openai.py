@@ -3,9 +3,8 @@
 import abc
 import base64
 import itertools
-import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from aiohttp import web
@@ -118,13 +117,18 @@ async def _answer(exchange: Exchange, request: TextRequest, shape: _Shape) -> we
         return await _stream(exchange, request, shape, head)
     completions = await generation.complete(exchange, request.job)
     copies = request.job.copies
-    choices: list[dict[str, Any]] = []
-    for start in range(0, len(completions), copies):
-        own = completions[start : start + copies]
-        for kept in own if copies == request.choices else generation.best_first(own)[: request.choices]:
-            content = shape.whole(_echo(request, start) + kept.text)
-            choices.append(_choice(len(choices), content, _logprobs(request, shape, kept.tokens), kept))
-    return await exchange.json_reply(head | {"choices": choices, "usage": _usage(completions, copies)})
+
+    def choices() -> Iterator[dict[str, Any]]:
+        numbers = itertools.count()
+        for start in range(0, len(completions), copies):
+            own = completions[start : start + copies]
+            for kept in own if copies == request.choices else generation.best_first(own)[: request.choices]:
+                content = shape.whole(_echo(request, start) + kept.text)
+                yield _choice(next(numbers), content, _logprobs(request, shape, kept.tokens), kept)
+
+    return await exchange.json_reply(
+        lambda: head | {"choices": choices(), "usage": _usage(completions, copies)}
+    )
 
 
 async def _stream(
@@ -146,16 +150,18 @@ async def _stream(
             await exchange.send(chunk(row, text, token))
 
     completions = await generation.complete(exchange, request.job, send)
-    # Many clients stop reading text at the chunk with the finish reason, so that one carries none.
-    last = [
-        chunk(row, x.unsent, x.last_token)
-        for row, x in enumerate(completions)
-        if x.unsent or row not in offsets or request.job.wants_tokens
-    ]
-    last += [chunk(row, "", None, completion) for row, completion in enumerate(completions)]
-    if request.streams_usage:
-        last.append(head | {"choices": [], "usage": _usage(completions, request.job.copies)})
-    return exchange.end_stream(*last, b"[DONE]")
+
+    def last_events() -> Iterator[Any]:
+        for row, x in enumerate(completions):
+            if x.unsent or row not in offsets or request.job.wants_tokens:
+                yield chunk(row, x.unsent, x.last_token)
+        # Many clients stop reading text at the chunk with the finish reason, so that one carries none.
+        yield from (chunk(row, "", None, completion) for row, completion in enumerate(completions))
+        if request.streams_usage:
+            yield head | {"choices": [], "usage": _usage(completions, request.job.copies)}
+        yield b"[DONE]"
+
+    return await exchange.compute(lambda: exchange.end_stream(last_events()))
 
 
 def _echo(request: TextRequest, row: int) -> str:
@@ -193,27 +199,19 @@ async def _embeddings(exchange: Exchange, request: EmbeddingRequest) -> web.Stre
             f"dimensions must be {vectors.shape[1]}: this model has no shorter vectors", "dimensions"
         )
 
-    def write() -> bytes:
-        rows = (
-            [base64.b64encode(x.tobytes()).decode() for x in vectors]
-            if request.as_base64
-            else vectors.tolist()
-        )
-        data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
-        tokens = sum(row.input_tokens for row in exchange.usage) if exchange.usage else None
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return json.dumps({"object": "list", "data": data, "model": name, "usage": usage}).encode()
-
-    return await exchange.written_reply(write)
+    rows = (base64.b64encode(x.tobytes()).decode() for x in vectors) if request.as_base64 else vectors
+    data = ({"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows))
+    tokens = sum(row.input_tokens for row in exchange.usage) if exchange.usage else None
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return await exchange.json_reply(lambda: {"object": "list", "data": data, "model": name, "usage": usage})
 
 
 async def _models(exchange: Exchange) -> web.StreamResponse:
-    return web.json_response(
-        {"object": "list", "data": [model_object(exchange, exchange.settings.shown_name)]}
-    )
+    return web.json_response({"object": "list", "data": [model_object(exchange)]})
 
 
-def model_object(exchange: Exchange, name: str) -> dict[str, Any]:
+def model_object(exchange: Exchange) -> dict[str, Any]:
+    name = exchange.settings.shown_name
     return {"id": name, "object": "model", "created": int(exchange.model.loaded_at), "owned_by": "t5_export"}
 
 
@@ -221,7 +219,7 @@ def _model_name(exchange: Exchange, asked: str | None) -> str:
     ours = exchange.settings.model_name
     if ours and asked and asked != ours:
         raise Refusal(404, f"the model {quoted(asked)} does not exist: this server has {ours!r}", "model")
-    return asked[:256] if asked else exchange.settings.shown_name
+    return exchange.settings.shown_name
 
 
 def _describe(refusal: Refusal) -> tuple[int, Any]:

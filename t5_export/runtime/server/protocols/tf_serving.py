@@ -55,7 +55,7 @@ async def predict(exchange: Exchange, request: Request) -> web.StreamResponse:
     rows = max((value.size for value in request.inputs.values()), default=0)
     call = {"options": request.reading, "may_have_rules": "options" in request.inputs}
     reply = await exchange.run(request.signature, request.inputs, rows, **call)
-    return await exchange.written_reply(lambda: tf_serving_json.format_reply(reply.outputs, request.by_row))
+    return await exchange.json_reply(lambda: tf_serving_json.format_reply(reply.outputs, request.by_row))
 
 
 class TfServing:
@@ -81,14 +81,14 @@ class TfServing:
             "status": {"error_code": "OK", "error_message": ""},
         }
         # OpenAI's `models.retrieve` has the same path.
-        model = openai.model_object(exchange, exchange.request.match_info["name"])
+        model = openai.model_object(exchange)
         return web.json_response({"model_version_status": [status], **model})
 
 
 async def _metadata(exchange: Exchange) -> web.Response:
     _require_model(exchange)
     spec = {
-        "name": exchange.request.match_info["name"],
+        "name": exchange.settings.shown_name,
         "signature_name": "",
         "version": str(exchange.model.version),
     }

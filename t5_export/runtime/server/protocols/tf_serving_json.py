@@ -2,12 +2,12 @@
 
 import base64
 import dataclasses
-import json
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from ...cancellation import cancellable
 from ...decoding.options import MAX_ROWS
 from ...interface import Arrays, Signature, TensorSpec
 from .. import json_body
@@ -58,8 +58,9 @@ def tensors_in(fields: Fields, specs: Mapping[str, TensorSpec]) -> tuple[Arrays,
     return {name: _tensor(name, columns[name], spec) for name, spec in specs.items()}, by_row
 
 
-def format_reply(outputs: Arrays, by_row: bool) -> bytes:
-    columns = {name: _plain(value.tolist(), name.endswith("_bytes")) for name, value in outputs.items()}
+def format_reply(outputs: Arrays, by_row: bool) -> dict[str, Any]:
+    """For `json_body.dump`."""
+    columns = {name: _plain(value, name.endswith("_bytes")) for name, value in outputs.items()}
     reply: Any = columns
     if len(columns) == 1:
         [reply] = columns.values()
@@ -67,8 +68,8 @@ def format_reply(outputs: Arrays, by_row: bool) -> bytes:
         leading = {value.shape[:1] for value in outputs.values()}
         if len(leading) != 1 or () in leading:
             raise BadRequest('the outputs do not share a first dimension: send "inputs", not "instances"')
-        reply = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    return json.dumps({"predictions" if by_row else "outputs": reply}, ensure_ascii=False).encode()
+        reply = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    return {"predictions" if by_row else "outputs": reply}
 
 
 def signature_metadata(signatures: Mapping[str, Signature]) -> dict[str, Any]:
@@ -136,7 +137,7 @@ def _tensor(name: str, value: Any, spec: TensorSpec) -> np.ndarray:
         ):
             raise BadRequest(f"input {name} must have the shape {list(spec.shape)}, not {shape}")
     if spec.dtype == "string":
-        return np.array([_text(name, leaf) for leaf in leaves], dtype=object).reshape(shape)
+        return np.array([_text(name, leaf) for leaf in cancellable(leaves)], dtype=object).reshape(shape)
     return _numbers(name, leaves, spec.dtype).reshape(shape)
 
 
@@ -155,7 +156,7 @@ def _numbers(name: str, leaves: list[Any], dtype_name: str) -> np.ndarray:
     if dtype.kind not in _ACCEPTED:
         raise BadRequest(f"input {name} has the type {dtype_name}, which JSON cannot carry")
     types, wanted = _ACCEPTED[dtype.kind]
-    for leaf in leaves:
+    for leaf in cancellable(leaves):
         if type(leaf) not in types:
             found = leaf if type(leaf) is float else type_name(leaf)
             raise BadRequest(f"input {name} takes {wanted}, not {found}")
@@ -181,8 +182,8 @@ def _is_base64(value: Any) -> bool:
 
 
 def _plain(value: Any, is_binary: bool) -> Any:
-    if isinstance(value, list):
-        return [_plain(item, is_binary) for item in value]
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return (_plain(item, is_binary) for item in value) if value.ndim else _plain(value.item(), is_binary)
     if isinstance(value, bytes):
         return {"b64": base64.b64encode(value).decode()} if is_binary else value.decode(errors="replace")
     return value

@@ -1,6 +1,5 @@
 """The API of Hugging Face's Text Generation Inference. Its `POST /` is in `huggingface.py`."""
 
-import asyncio
 import dataclasses
 import math
 from collections.abc import Collection
@@ -8,6 +7,7 @@ from typing import Any
 
 from aiohttp import web
 
+from ...cancellation import cancellable
 from ...decoding.options import MAX_ROWS, Policy
 from ...service import Service, Token
 from .. import generation, output_rules, parameters, tokenizing
@@ -103,7 +103,7 @@ def routes() -> list[Route]:
 
 async def _generate(exchange: Exchange, request: Request) -> web.StreamResponse:
     [(reply, _)] = await whole(exchange, request)
-    return await exchange.json_reply(reply)
+    return await exchange.json_reply(lambda: reply)
 
 
 async def whole(exchange: Exchange, request: Request) -> list[tuple[dict[str, Any], Completion]]:
@@ -111,7 +111,8 @@ async def whole(exchange: Exchange, request: Request) -> list[tuple[dict[str, An
     job = await _job(exchange, request)
     completions = await generation.complete(exchange, job)
     groups = (completions[start : start + job.copies] for start in range(0, len(completions), job.copies))
-    return [_reply(text, chosen, own) for (text, chosen), own in zip(request.inputs, groups, strict=True)]
+    inputs = cancellable(zip(request.inputs, groups, strict=True))
+    return await exchange.compute(lambda: [_reply(text, chosen, own) for (text, chosen), own in inputs])
 
 
 def _reply(text: str, chosen: Parameters, copies: list[Completion]) -> tuple[dict[str, Any], Completion]:
@@ -121,7 +122,7 @@ def _reply(text: str, chosen: Parameters, copies: list[Completion]) -> tuple[dic
 
     def details(completion: Completion) -> dict[str, Any]:
         copy = next(number for number, other in enumerate(copies) if other is completion)
-        tokens = [_token(token, token.text) for token in completion.tokens]
+        tokens = (_token(token, token.text) for token in completion.tokens)
         return _details(chosen, completion, copy) | {"prefill": [], "tokens": tokens}
 
     if chosen.wants_details:
@@ -147,7 +148,7 @@ async def stream(exchange: Exchange, request: Request) -> web.StreamResponse:
     last["generated_text"] = (text if chosen.echoes else "") + _checked(chosen, completion).text
     if chosen.wants_details:
         last["details"] = _details(chosen, completion, copy=0)
-    return exchange.end_stream(last)
+    return exchange.end_stream([last])
 
 
 def _checked(chosen: Parameters, completion: Completion) -> Completion:
@@ -205,9 +206,7 @@ def _token(token: Token, text: str) -> dict[str, Any]:
 async def _tokenize(exchange: Exchange, request: Request) -> web.StreamResponse:
     [text] = await _kept_texts(exchange, request)
     exchange.replies = []  # The model has answered nothing.
-    return await exchange.json_reply(
-        await asyncio.to_thread(tokenizing.tokens_in, exchange.model.service, text)
-    )
+    return await exchange.json_reply(lambda: iter(tokenizing.tokens_in(exchange.model.service, text)))
 
 
 async def _info(exchange: Exchange) -> web.StreamResponse:
@@ -219,6 +218,8 @@ async def _info(exchange: Exchange) -> web.StreamResponse:
         "model_pipeline_tag": "text2text-generation" if generation.writes_text(model.service) else None,
         "model_device_type": exchange.settings.device.partition(":")[0],
         "backend": getattr(model.service, "backend", None),
+        "instruction_set": getattr(model.service, "instruction_set", None),
+        "instruction_set_note": getattr(model.service, "instruction_set_note", None) or None,
         "router": "t5_export",
         "max_concurrent_requests": exchange.settings.max_queue,
         "max_client_batch_size": MAX_ROWS,

@@ -4,6 +4,7 @@ from typing import Any
 
 from aiohttp import web
 
+from ...cancellation import cancellable
 from ...decoding.options import MAX_ROWS, TOO_MANY_ROWS, Policy
 from ..errors import BadRequest, TooLarge
 from ..exchange import Exchange
@@ -33,7 +34,7 @@ def parse_instances(fields: Fields, policy: Policy | None) -> tgi.Request:
     if fields.object("parameters"):
         raise BadRequest('give "parameters" either for the request or for its instances, not for both')
     fields.refuse_the_rest()
-    return tgi.Request([_instance(number, row, policy) for number, row in enumerate(instances)])
+    return tgi.Request([_instance(number, row, policy) for number, row in enumerate(cancellable(instances))])
 
 
 def _instance(number: int, row: Any, policy: Policy | None) -> tuple[str, tgi.Parameters]:
@@ -51,4 +52,6 @@ async def predict(exchange: Exchange, request: tf_serving.Request | tgi.Request)
     if isinstance(request, tf_serving.Request):
         return await tf_serving.predict(exchange, request)
     replies = await tgi.whole(exchange, request)
-    return await exchange.json_reply({"predictions": [reply["generated_text"] for reply, _ in replies]})
+    return await exchange.json_reply(
+        lambda: {"predictions": [reply["generated_text"] for reply, _ in replies]}
+    )

@@ -2,11 +2,14 @@
 
 import collections
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from t5_export.runtime.decoding.languages import Language
+from t5_export.errors import InputError
+from t5_export.runtime.decoding.languages import ANY, Language, Languages, Pair
 
+BCP_47 = re.compile(r"([a-z]{2,3})(?:[-_]([a-z]{4}))?(?:[-_]([a-z]{2}|[0-9]{3}))?")
 _NO_ONE_LANGUAGE = ("mul", "und", "zxx")
 
 
@@ -16,7 +19,7 @@ def named(tokens: Mapping[str, int | None]) -> tuple[Language, ...]:
     found = []
     for code, token in tokens.items():
         base, _, variant = code.partition("_")
-        usual = _usual(base)
+        usual = usual_code(base)
         # Akan and Twi have one entry, and a model that has both keeps them apart.
         others = [old for old in _aliases_of().get(usual, ()) if old == base or old not in bases]
         plain = sorted(dict.fromkeys([usual, *others, base]), key=len)
@@ -29,12 +32,40 @@ def named(tokens: Mapping[str, int | None]) -> tuple[Language, ...]:
     return tuple(found)
 
 
+def of_pairs(pairs: Sequence[Pair], is_tagged: bool = False) -> Languages:
+    codes = [code for pair in pairs for code in (pair.source, pair.target) if code != ANY]
+    return Languages(named(dict.fromkeys(codes)), tuple(pairs), is_tagged)
+
+
+def labelled(source: object, target: object) -> Languages:
+    """The one pair that a user says a model translates. Without a source it reads any language."""
+    if not target:
+        raise InputError(
+            "the checkpoint names no languages, so source_language can only say what it translates from.\n"
+            "Give target_language too, or neither."
+        )
+    return of_pairs([Pair(_code(source, "source") if source else ANY, _code(target, "target"), "")])
+
+
+def _code(spelling: object, side: str) -> str:
+    """As models spell it: pt_BR for pt-br, and de for German. CLDR need not know the language."""
+    text = str(spelling).strip().lower()
+    by_name = {name.lower(): code for code, name in _english().languages.items() if "_" not in code}
+    if not (found := BCP_47.fullmatch(by_name.get(text, text))):
+        raise InputError(
+            f"{side}_language {spelling!r:.40} is no language.\n"
+            "Give a code such as de, pt-BR or zh-Hant, or an English name."
+        )
+    language, script, region = found.groups("")
+    return "_".join(filter(None, (language, script.title() or region.upper())))
+
+
 def is_one_language(code: str) -> bool:
     """As against a family, such as gem or ROMANCE, or a code that CLDR lacks."""
-    return code not in _NO_ONE_LANGUAGE and _usual(code) in _english().languages
+    return code not in _NO_ONE_LANGUAGE and usual_code(code) in _english().languages
 
 
-def _usual(code: str) -> str:
+def usual_code(code: str) -> str:
     """de for deu, and ar for Standard Arabic, arb, but for no other Arabic."""
     usual = _aliases().get(code, code)
     return code if "_" in usual else usual
