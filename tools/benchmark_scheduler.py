@@ -13,10 +13,10 @@ import numpy as np
 
 from t5_export.runtime.api.options import Options, Policy
 from t5_export.runtime.backends.seam import Backend, Choices, Forced, Rows
-from t5_export.runtime.decoding.search import SearchContext, SearchBatch
-from t5_export.runtime.decoding.tasks import SearchParams, Search
-from t5_export.runtime.scheduling.submissions import Submission
+from t5_export.runtime.decoding.search import SearchBatch, SearchContext
+from t5_export.runtime.decoding.tasks import Search, SearchParams
 from t5_export.runtime.scheduling.scheduler import Limits, Scheduler
+from t5_export.runtime.scheduling.submissions import Submission
 from t5_export.runtime.text.special_tokens import SpecialTokens
 
 _VOCABULARY, _END = 32128, 1

@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Iterable, Sequence
+from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -48,7 +49,12 @@ class Processor:
         text, limit = direction.prefix.encode() + text, self.policy.max_input_length
         if row.options.truncate:
             return self.tokenizer.encode(text, limit, frame=direction.source)
-        return self.tokenizer.encode_whole(text, limit, frame=direction.source), False
+        try:
+            return self.tokenizer.encode_whole(text, limit, frame=direction.source), False
+        except OptionError as error:
+            raise OptionError(
+                f"{error}{limits.USE_TRANSLATE * self.policy.translates(row.options, text)}"
+            ) from None
 
     def target_ids(self, text: Text, direction: Direction) -> list[int]:
         return self.tokenizer.encode_whole(text, self.policy.decode_length_limit, True, direction.target)
@@ -104,6 +110,8 @@ class CallState:
         """Tokenizes those rows."""
         tasks = []
         for number in sorted(numbers):
+            if self.is_over.is_set():
+                raise CancelledError
             try:
                 task = self._task(number)
             except OptionError as error:

@@ -96,9 +96,9 @@ class Options:
     truncate: bool = _option(
         False, READING, 0, 1, "Cut an input that is too long, and do not refuse it.", engines=_ALL)
     source_language: str = _option(
-        "", READING, 0, 64, "The input's language, such as en.")
+        "", READING, 0, 64, "The input's language, such as en.", engines=_ALL)
     target_language: str = _option(
-        "", READING, 0, 64, "The language to translate into, such as de.")
+        "", READING, 0, 64, "The language to translate into, such as de.", engines=_ALL)
     target_prefix: str = _option(
         "", EDIT, 0, 4096, "Text that the output starts with.")
     ban_unknown: bool = _option(
@@ -262,6 +262,18 @@ class Policy:
         if options.regex and options.json_schema:
             raise OptionError("regex and json_schema are two rules for one output: give only one of them")
         return options
+
+    def translates(self, options: Options, prompt: bytes) -> bool:
+        """Of a row, whose `prompt` is its text after the prefix. Every T5 names pairs, whatever its task."""
+        languages, source, target = self.languages, options.source_language, options.target_language
+        if self.choices or not languages:
+            return False
+        if languages.has_tokens:  # A summarizer made of mBART has one language on both sides.
+            return not (source and target) or languages.find(source, "source") != languages.find(
+                target, "target"
+            )
+        is_asked = any(prompt.startswith(pair.prefix.encode()) for pair in languages.pairs)
+        return languages.is_tagged or bool(target) or is_asked
 
     def range_of(self, name: str) -> tuple[float, float]:
         """The lowest and highest value of a number, or length of a text."""

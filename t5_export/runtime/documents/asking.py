@@ -1,59 +1,28 @@
-"""What the translator asks of an export, whichever runtime is underneath and wherever that runs."""
+"""What the translator asks of a model: which characters it lacks, and each sentence's translation."""
 
 import dataclasses
 import functools
+import itertools
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from ..api.calls import Call, Kind, Result, Row
+from ..api.cancellation import cancellable
 from ..api.errors import OptionError
 from ..api.limits import MAX_ROWS
-from ..api.options import Policy
-from ..api.signatures import Signature
-from ..instance_key import with_key
-from ..interface import to_rows
-from ..service import MARKED_OUTPUT, UNKNOWN_MARK, Reply
+from ..api.model import Model
+from ..api.options import READING_OPTIONS, Options
 from . import mending
+from .mending import UNKNOWN_MARK
 from .passage import MARKS
 
-# From a signature's name, its prompts and the options to one row for each prompt.
-# For `rank`, a prompt ends in one more line, which has its choices.
-Answer = Callable[[str, list[str], dict[str, Any]], list[dict[str, Any]]]
-
-_READ = {
-    "generate": ("outputs", "input_tokens", "output_tokens", "truncated", "finished", MARKED_OUTPUT),
-    "rank": ("probabilities",),
-    "serving_default": ("inputs",),
-}
 _LONGEST_OUTPUT = 256  # No sentence that is sent needs more, so a model that repeats itself stops here.
 # A model that learned from sentences ends its output near their greatest length, as if it were done.
 # T5-Small never writes more than 114 tokens.
 _TRUSTED_OUTPUT = 100
 _CHARACTERS_IN_A_ROW = 16
-_LANGUAGES = ("source_language", "target_language")
-
-
-def ask(
-    call: Callable[..., Reply],
-    signatures: Mapping[str, Signature],
-    signature: str,
-    prompts: Sequence[str],
-    options: Mapping[str, Any],
-) -> list[dict[str, Any]]:
-    """An `Answer`, given a loaded export's `answer` and `signatures`."""
-    only = _READ[signature] if "generate" in signatures else ("inputs", "outputs")
-    rows = []
-    for start in range(0, len(prompts), MAX_ROWS):
-        columns = {"inputs": (part := prompts[start : start + MAX_ROWS])}
-        if signature == "generate":
-            columns["options"] = [""] * len(part)
-        elif signature == "rank":
-            columns["inputs"], _, columns["choices"] = map(
-                list, zip(*(x.rpartition("\n") for x in part), strict=True)
-            )
-        reply = call(signature, with_key(columns, signatures[signature].inputs), options=options, only=only)
-        rows += to_rows({name: column for name, column in reply.outputs.items() if name in only})
-    return rows
+LANGUAGES = ("source_language", "target_language")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,31 +32,21 @@ class Output:
     is_doubtful: bool  # By its length, a part of it may be missing.
 
 
-class Model:
-    """An export with one job's prefix and options. It is asked for each distinct text once."""
+class Asker:
+    """A model with one job's prefix and options. It is asked for each distinct text once."""
 
-    def __init__(
-        self,
-        answer: Answer,
-        signatures: Collection[str],
-        policy: Policy | None,
-        prefix: str,
-        options: Mapping[str, Any],
-    ) -> None:
-        self._answer, self._policy, self._prefix = answer, policy or Policy(), prefix
-        self._takes_options = "generate" in signatures
-        self._options = dict(options)
-        self._reading = {name: options[name] for name in _LANGUAGES if options.get(name)}
+    def __init__(self, model: Model, prefix: str, chosen: Mapping[str, Any]) -> None:
+        self._model, self._prefix, policy = model, prefix, model.policy
+        self._takes_options = "generate" in model.signatures
         if self._takes_options:
-            # An input that was cut is noticed by its row, and sent again in halves.
-            self._reading["truncate"] = True
-            self._options = {**options, "truncate": True}
-            if not (options.get("max_decode_length") or options.get("max_new_tokens")):
-                self._options["max_decode_length"] = min(_LONGEST_OUTPUT, self._policy.decode_length_limit)
-        chosen = self._policy.options(self._options)
-        self._limit = chosen.max_decode_length
-        target = chosen.target_language and self._policy.languages.find(chosen.target_language, "target").name
-        self._target = mending.language_named_in(f"{self._policy.prefix} {prefix} {target}")
+            chosen = {**chosen, "truncate": True}  # An input that was cut is sent again in halves.
+            if not (chosen.get("max_decode_length") or chosen.get("max_new_tokens")):
+                chosen["max_decode_length"] = min(_LONGEST_OUTPUT, policy.decode_length_limit)
+        self._options = model.options(chosen)
+        self._reading = model.options({name: chosen.get(name) for name in READING_OPTIONS})
+        code = self._options.target_language
+        target = code and policy.languages.find(code, "target").name
+        self._target = mending.language_named_in(f"{policy.prefix} {prefix} {target}")
         self._outputs: dict[str, Output] = {}
 
     def lacking(self, characters: Iterable[str]) -> set[str]:
@@ -100,67 +59,82 @@ class Model:
         # Alone, a character is neither cut off nor mistaken for its neighbour's plainer spelling.
         return {x for x, echo in zip(suspects, self._echoes(suspects), strict=True) if _is_lost(x, echo)}
 
-    def _echoes(self, texts: list[str]) -> list[str]:
-        rows = self._answer("serving_default", texts, self._reading) if texts else []
-        return [row.get("inputs", text) for row, text in zip(rows, texts, strict=True)]
-
     def outputs(self, texts: Sequence[str], lacking: Collection[str]) -> list[Output]:
         if new := [text for text in dict.fromkeys(texts) if text not in self._outputs]:
             prompts = [self._prefix + text for text in new]
             if self._takes_options:
-                outputs = map(self._generated, prompts, self._generate(prompts, lacking))
+                outputs = map(_counted, prompts, self._generate(prompts, lacking))
             else:
-                outputs = map(self._echoed, new, self._answer("serving_default", prompts, self._options))
+                outputs = map(
+                    self._echoed, new, self._ask(Kind.GENERATE, prompts, self._options, echoes=True)
+                )
             self._outputs.update(zip(new, outputs, strict=True))
         return [self._outputs[text] for text in texts]
 
+    def _ask(self, kind: Kind, texts: Sequence[str], options: Options, **fields: Any) -> list[Result]:
+        return self._answer(kind, [Row(text, options) for text in texts], **fields)
+
+    def _answer(self, kind: Kind, rows: Sequence[Row], **fields: Any) -> list[Result]:
+        parts = (rows[start : start + MAX_ROWS] for start in range(0, len(rows), MAX_ROWS))
+        return [result for part in parts for result in self._model.answer(Call(kind, part, **fields))]
+
+    def _echoes(self, texts: list[str]) -> list[str]:
+        results = self._ask(Kind.TOKENIZE, texts, self._reading, echoes=True)
+        return [
+            text if result.echo is None else result.echo for result, text in zip(results, texts, strict=True)
+        ]
+
     @functools.cached_property
-    def _first_options(self) -> dict[str, Any]:
-        """An export that can show its unknown tokens may write them, to be mended. Another must not."""
-        one_step = {**self._reading, "ban_unknown": True, "beam_size": 1, "max_decode_length": 1}
+    def _without_unknown(self) -> Options:
+        one_step = dataclasses.replace(
+            self._reading, ban_unknown=True, min_decode_length=0, max_decode_length=1
+        )
         try:
-            [row] = self._answer("generate", ["."], one_step)
+            self._ask(Kind.GENERATE, ["."], dataclasses.replace(one_step, target_prefix=""))
         except OptionError as error:
             if "unknown option" not in str(error):
                 raise
             return self._options  # A published SavedModel knows only the options that it was made with.
-        return self._options if MARKED_OUTPUT in row else self._options | {"ban_unknown": True}
+        return dataclasses.replace(self._options, ban_unknown=True)
 
-    def _generate(self, prompts: list[str], lacking: Collection[str]) -> list[dict[str, Any]]:
-        rows = self._answer("generate", prompts, self._first_options)
-        texts = {i: row.get(MARKED_OUTPUT, "") for i, row in enumerate(rows)}
-        marked = {i: text for i, text in texts.items() if UNKNOWN_MARK in text}
-        guesses = {i: mending.guesses(text, self._target, lacking) for i, text in marked.items()}
-        questions = [prompts[i] + "\n" + "\t".join(x) for i in marked for x in guesses[i] if len(x) > 1]
-        ranked = iter(self._answer("rank", questions, self._reading) if questions else ())
+    def _generate(self, prompts: list[str], lacking: Collection[str]) -> list[Result]:
+        """A model that shows its unknown tokens may write them, to be mended. Another must not."""
+        options = self._options if self._model.gives_tokens else self._without_unknown
+        results = self._ask(Kind.GENERATE, prompts, options)
+        marked = {i: _marked(x) for i, x in enumerate(results) if x.outputs and x.outputs[0].gaps}
+        guesses = {i: mending.guesses(text, self._target, lacking) for i, text in cancellable(marked.items())}
+        questions = [Row(prompts[i], self._reading, x) for i in marked for x in guesses[i] if len(x) > 1]
+        ranked = iter(self._answer(Kind.RANK, questions))
         for i in filter(guesses.get, marked):
-            probabilities = [next(ranked)["probabilities"] if len(x) > 1 else [1.0] for x in guesses[i]]
-            rows[i] = rows[i] | {"outputs": [mending.mended(marked[i], guesses[i], probabilities)]}
+            probabilities = [next(ranked).probabilities if len(x) > 1 else [1.0] for x in guesses[i]]
+            mended = mending.mended(marked[i], guesses[i], probabilities)
+            results[i].outputs = [results[i].outputs[0]._replace(text=mended)]
         if unmended := [i for i in marked if not guesses[i]]:
-            again = self._answer(
-                "generate", [prompts[i] for i in unmended], self._options | {"ban_unknown": True}
-            )
-            for i, row in zip(unmended, again, strict=True):
-                rows[i] = row
-        return rows
+            again = self._ask(Kind.GENERATE, [prompts[i] for i in unmended], self._without_unknown)
+            for i, result in zip(unmended, again, strict=True):
+                results[i] = result
+        return results
 
-    def _generated(self, prompt: str, row: Mapping[str, Any]) -> Output:
-        text, read, written = row["outputs"][0], row["input_tokens"], row["output_tokens"]
-        is_whole = (
-            not row["truncated"] and row.get("finished", written < self._limit) and UNKNOWN_MARK not in text
-        )
-        counts_bytes = read > len(prompt.encode())
-        is_doubtful = (written >= _TRUSTED_OUTPUT and not counts_bytes) or (read > 24 and written < read / 2)
-        return Output(text, is_whole, is_doubtful)
-
-    def _echoed(self, source: str, row: Mapping[str, Any]) -> Output:
+    def _echoed(self, source: str, result: Result) -> Output:
         """Mesh-TF's own graph gives no counts, so lengths in characters must tell."""
-        text, end = row["outputs"], unicodedata.normalize("NFKC", source[-8:]).split()[-1].lower()
-        is_whole = row.get("inputs", end).lower().rstrip().endswith(end) and UNKNOWN_MARK not in text
-        room = 2 * min(self._limit, _TRUSTED_OUTPUT)
-        return Output(
-            text, is_whole, len(source) > room or (len(source) > 80 and len(text) < len(source) / 2)
-        )
+        text, end = result.text, unicodedata.normalize("NFKC", source[-8:]).split()[-1].lower()
+        is_read = result.echo is None or result.echo.lower().rstrip().endswith(end)
+        most = 2 * min(self._options.max_decode_length, _TRUSTED_OUTPUT)
+        is_doubtful = len(source) > most or (len(source) > 80 and len(text) < len(source) / 2)
+        return Output(text, is_read and UNKNOWN_MARK not in text, is_doubtful)
+
+
+def _counted(prompt: str, result: Result) -> Output:
+    read, written = result.input_tokens or 0, result.output_tokens or 0
+    is_whole = not result.truncated and result.finished and UNKNOWN_MARK not in result.text
+    counts_bytes = read > len(prompt.encode())
+    is_doubtful = (written >= _TRUSTED_OUTPUT and not counts_bytes) or (read > 24 and written < read / 2)
+    return Output(result.text, is_whole, is_doubtful)
+
+
+def _marked(result: Result) -> str:
+    gaps = result.outputs[0].gaps or ()
+    return UNKNOWN_MARK.join(result.text[a:b] for a, b in itertools.pairwise([0, *gaps, None]))
 
 
 def _is_lost(character: str, echo: str) -> bool:

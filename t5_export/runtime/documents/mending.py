@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ..service import UNKNOWN_MARK
+UNKNOWN_MARK = "⁇"  # Stands where the model wrote its unknown token, as in SentencePiece.
 
 
 class _Letters(NamedTuple):

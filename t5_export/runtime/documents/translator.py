@@ -1,14 +1,15 @@
 """The whole job: read, protect, split, ask until every piece is answered, and put together again."""
 
 import collections
-import functools
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
+from ..api.calls import Kind
+from ..api.cancellation import cancellable
 from ..api.errors import OptionError
+from ..api.model import Model
 from ..api.options import Policy, spaced_prefix
-from ..service import Reply
 from . import asking, carrying, mending
 from .formats import FORMATS
 from .glossary import Glossary
@@ -21,18 +22,12 @@ _BRACKETS = "".join(carrying.STYLES[0][1])
 
 
 class Translator:
-    """Safe to use from several threads, if `answer` is."""
+    """Safe to use from several threads."""
 
-    def __init__(self, answer: asking.Answer, signatures: Collection[str], policy: Policy | None) -> None:
-        self._answer, self._signatures, self._policy = answer, signatures, policy
-
-    @classmethod
-    def over(cls, call: Callable[..., Reply], export: Any) -> Self:
-        """For a loaded export or a service, and the function that gets its replies."""
-        default = export.signatures.get("serving_default")
-        if not default or "outputs" not in default.outputs or "inputs" not in default.inputs:
+    def __init__(self, model: Model) -> None:
+        if Kind.GENERATE not in model.kinds:
             raise OptionError("this export does not generate text, so it cannot translate")
-        return cls(functools.partial(asking.ask, call, export.signatures), export.signatures, export.policy)
+        self._model = model
 
     def translate(
         self,
@@ -49,36 +44,40 @@ class Translator:
         if prefix is not None and not isinstance(prefix, str):
             raise OptionError(f"prefix must be text, not {prefix!r:.40}")
         terms = Glossary(glossary)
-        language, options = _settled(self._policy or Policy(), prefix, options)
-        model = asking.Model(
-            self._answer, self._signatures, self._policy, spaced_prefix(prefix or ""), options
-        )
-        documents = [_read(text, format) for text in texts]
+        language, options = _settled(self._model.policy, prefix, options)
+        asker = asking.Asker(self._model, spaced_prefix(prefix or ""), options)
+        documents = [_read(text, format) for text in cancellable(texts)]
         prose = "".join(part.text for document in documents for part in document if isinstance(part, Passage))
         if not prose:
             return list(texts)
-        lacking = model.lacking(prose + unicodedata.normalize("NFC", prose) + _BRACKETS + mending.LETTERS)
-        documents = [[x if isinstance(x, str) else protect(x, terms, lacking) for x in d] for d in documents]
+        lacking = asker.lacking(prose + unicodedata.normalize("NFC", prose) + _BRACKETS + mending.LETTERS)
+        documents = [
+            [x if isinstance(x, str) else protect(x, terms, lacking) for x in cancellable(d)]
+            for d in documents
+        ]
         passages = (part for document in documents for part in document if isinstance(part, Passage))
         translated = _translated(
-            [x for passage in passages for x in pieces_of(passage, language)], model, lacking
+            [x for passage in cancellable(passages) for x in pieces_of(passage, language)], asker, lacking
         )
         return [
-            "".join(x if isinstance(x, str) else "".join(_written(x, translated[x])) for x in document)
+            "".join(
+                x if isinstance(x, str) else "".join(_written(x, translated[x]))
+                for x in cancellable(document)
+            )
             for document in documents
         ]
 
 
 def _translated(
-    pending: list[Piece], model: asking.Model, lacking: set[str]
+    pending: list[Piece], asker: asking.Asker, lacking: set[str]
 ) -> Mapping[Passage, list[Piece]]:
     """Each round is one batch: first the sentences, then whatever must be asked again or in parts."""
     translated = collections.defaultdict(list)
     while pending:
         asked, pending = pending, []
-        prompts = [piece.prompts(lacking) for piece in asked]
-        outputs = iter(model.outputs([prompt for own in prompts for prompt in own], lacking))
-        for piece, own in zip(asked, prompts, strict=True):
+        prompts = [piece.prompts(lacking) for piece in cancellable(asked)]
+        outputs = iter(asker.outputs([prompt for own in prompts for prompt in own], lacking))
+        for piece, own in cancellable(zip(asked, prompts, strict=True)):
             pending += piece.take(*(next(outputs) for _ in own))
             if piece.translation is not None:
                 translated[piece.passage].append(piece)
@@ -100,7 +99,9 @@ def _settled(policy: Policy, prefix: str | None, options: dict[str, Any]) -> tup
     if languages and not languages.reads_any:
         read = [languages.find(source, "source")] if source else languages.of("source")
         source = (*read[0].plain_codes, read[0].code)[0] if len(read) == 1 else ""
-    return str(source or "en").replace("_", "-").lower(), options
+    if len(languages.pairs) == 1 and not languages.pairs[0].prefix:  # They only label the model.
+        options = {name: value for name, value in options.items() if name not in asking.LANGUAGES}
+    return str(source or "en").replace("_", "-").lower().partition("-")[0], options
 
 
 def _read(text: str, format: str) -> Document:

@@ -3,20 +3,26 @@
 import random
 import re
 import string
+from concurrent.futures import Future
 
+from t5_export.runtime.api.calls import Kind, Output, Result
+from t5_export.runtime.api.model import Model
 from t5_export.runtime.api.options import Policy
+from t5_export.runtime.api.signatures import standard_signatures
 from t5_export.runtime.documents import Translator
 
 KNOWN = set(string.printable + "äöüé“”’«»—…。，你好我很") - set("{}<\\^`~")  # About what T5 lacks.
 
 
-class Scripted:
+class Scripted(Model):
     """Reads a word as a token, and like T5 drops the characters that it does not know."""
+
+    signatures, kinds, gives_tokens = standard_signatures(True, 1, 0), frozenset(Kind), True
 
     def __init__(self, write=lambda text: text, longest=10_000, policy=None):
         self._write, self._longest = write, longest
         self.calls = []
-        self.translator = Translator(self._answer, ("serving_default", "generate"), policy or Policy())
+        self.policy, self.translator = policy or Policy(), Translator(self)
 
     @property
     def prompts(self):
@@ -25,23 +31,27 @@ class Scripted:
     def __call__(self, text, *arguments, **options):
         return self.translator.translate([text], *arguments, **options)[0]
 
-    def _answer(self, signature, prompts, options):
+    def submit(self, call):
+        prompts = [row.text for row in call.rows]
         read = [re.sub(r"\s", " ", "".join(x for x in text if x in KNOWN or x.isspace())) for text in prompts]
-        if signature == "serving_default":
-            return [{"inputs": text} for text in read]
-        if options["max_decode_length"] == 1:
-            return [{}]
-        self.calls.append((prompts, options))
-        return [self._row(text, self._write(text).split(" ")) for text in read]
+        future = Future()
+        if call.kind is Kind.TOKENIZE:
+            future.set_result([Result(echo=text) for text in read])
+        else:
+            self.calls.append((prompts, call.rows[0].options))
+            future.set_result([self._result(text, self._write(text).split(" ")) for text in read])
+        return future
 
-    def _row(self, text, written):
-        return {
-            "outputs": [" ".join(written[: self._longest])],
-            "input_tokens": len(text.split()),
-            "output_tokens": len(written[: self._longest]),
-            "truncated": False,
-            "finished": len(written) <= self._longest,
-        }
+    def close(self):
+        pass
+
+    def _result(self, text, written):
+        return Result(
+            [Output(" ".join(written[: self._longest]))],
+            input_tokens=len(text.split()),
+            output_tokens=len(written[: self._longest]),
+            finished=len(written) <= self._longest,
+        )
 
 
 def hostile(text):

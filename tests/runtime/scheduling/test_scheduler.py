@@ -309,4 +309,4 @@ def test_a_large_call_that_is_cancelled_is_not_tokenized_to_its_end(start, monke
     with pytest.raises(concurrent.futures.CancelledError):
         submitted.result().result()
     read[0].join()
-    assert len(read) == 64 and not toy.steps
+    assert len(read) == 1 and not toy.steps
