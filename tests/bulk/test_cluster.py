@@ -36,7 +36,7 @@ def cluster(spawn, tmp_path):
     return scheduler, address, lambda *more: spawn([*DASK, "worker", address, *LOCAL, *alone, *more])
 
 
-def test_every_worker_is_checked_first(cluster, predict):
+def test_every_worker_is_checked_first(cluster, predict, t5, exports, tmp_path):
     distributed = pytest.importorskip("distributed")
     _, address, start_worker = cluster
     start_worker()
@@ -49,6 +49,10 @@ def test_every_worker_is_checked_first(cluster, predict):
 
     with distributed.Client(address, set_as_default=False) as client:
         client.wait_for_workers(1, timeout=120)
+        copy = shutil.copytree(exports["onnx"].path, tmp_path / "1")
+        (copy / "vocabulary.json").write_text((copy / "vocabulary.json").read_text() + "\n")
+        done = t5("predict", copy, f"--scheduler={address}", stdin=b"a")
+        assert done.status == 2 and "vocabulary.json has changed" in done.err
         assert "lacks that version" in refusal(WITHOUT_THE_PACKAGE)
         assert "has t5-export 0.0.1" in refusal(
             f"import sys; del sys.modules['t5_export']; {WITH_ANOTHER_VERSION}"

@@ -49,6 +49,7 @@ def run(checkpoint, exports, tmp_path, capsys, in_process):
         ("predict ONNX --input_file=HERE/in.jsonl --column=text --quoting=none", "Leave out --quoting"),
         ("translate ONNX --options=early_stopping=true", "early_stopping has no effect"),
         ("evaluate ONNX --reference_file=HERE/in.txt --translate --truncate", "Leave out truncate"),
+        ("serve ONNX --port=0 --threads=2 --device=cuda", "--threads has no effect"),
         ("verify ONNX --verify_inputs=HERE/in.txt", "--verify_inputs has no effect"),
         ("verify ONNX --checkpoint_step=3", "--checkpoint_step has no effect"),
         ("inspect ONNX --checkpoint_step=3", "is for a checkpoint"),

@@ -89,6 +89,8 @@ def from_flags(flags: Mapping[str, Any], in_sagemaker: bool = False) -> Settings
     for name in _COUNTS:
         if flags[name] is not None and flags[name] < 1:
             raise CannotServe(f"--{name} must be at least 1, not {flags[name]}.")
+    if flags["threads"] and flags["device"].startswith("cuda"):
+        raise CannotServe(f"--threads has no effect with --device={flags['device']}.\nLeave it out.")
     if not flags["host"]:
         raise CannotServe("--host is empty.\nFor every interface, pass --host=0.0.0.0.")
     if flags["model_name"] is not None and not re.fullmatch(r"[\w.-]+", flags["model_name"]):
