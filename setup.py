@@ -194,6 +194,7 @@ SETTINGS = dict(  # noqa: C408
             "tensorflow-hub",
             "tensorflow-serving-api",
             "text-generation",
+            "trustme",
             "transformers==4.57.6",  # The tests build their models with it. Version 5 has tests of its own.
             "xlsxwriter",
         ],
