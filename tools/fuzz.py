@@ -13,6 +13,7 @@ import itertools
 import json
 import multiprocessing
 import random
+import re
 import string
 import sys
 import time
@@ -20,14 +21,17 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import lxml.html
 import numpy as np
 import psutil
 import sentencepiece
+from markdown_it import MarkdownIt
 
 from t5_export.bulk import tables
 from t5_export.bulk.input_file import InputFile
 from t5_export.errors import InputError
 from t5_export.models import decoding
+from t5_export.runtime import documents
 from t5_export.runtime.decoding.options import OptionError, Policy
 from t5_export.runtime.decoding.rules import RuleBook
 from t5_export.runtime.interface import Signature, TensorSpec
@@ -95,6 +99,26 @@ _JSON_VALUES: list[Any] = [
         {"role": "user"},
     ),
 ]
+_MARKUP = [
+    *"<>&*_`~|\\![]()#-+:=/?\"'{}$%.\n\r\t \xa0\u2003\u0301\uff49\ufffc東。😀",
+    *(
+        "**",
+        "```",
+        "\n\n",
+        "\n> ",
+        "\n- ",
+        "\n    ",
+        "\n---\n",
+        "](x)",
+        "]: x",
+        "[^a]",
+        "&amp;",
+        "&#10;",
+        "<1",
+    ),
+    *("<b>", "</b>", "</", "<!--", "-->", "<div>", "<p ", "<pre>", "<title>", "<br>", "<a href=x>", " B. "),
+]
+_LIVE = "kbd onclick=x"  # Only the model writes it, so it must never be a tag.
 _TEXTS = TensorSpec("string", (None,))
 _SIGNATURES = {
     "serving_default": Signature({"inputs": _TEXTS}, {}),
@@ -241,6 +265,44 @@ def _follow_rule(content: bytes) -> None:
             json.loads(written, strict=False)
 
 
+def _hostile_model(signature: str, prompts: list[str], options: dict[str, Any]) -> list[dict[str, Any]]:
+    if signature == "serving_default":
+        return [{"inputs": re.sub("[{}<\\\\`~\u0300-\U0010ffff]", "", text)} for text in prompts]
+    rows = []
+    for prompt in prompts:
+        chooser = random.Random(prompt)
+        words = re.findall(r"\w+|\S", prompt.upper())
+        for _ in range(chooser.randrange(4)):
+            moved = words.pop(chooser.randrange(len(words)))
+            added = chooser.choice([f"{_LIVE}>", f"<{_LIVE}>", *chooser.sample(_MARKUP, 2)])
+            for word in (moved, added):
+                words.insert(chooser.choice((0, chooser.randrange(len(words) + 1))), word)
+        text = "".join(word + chooser.choice(("", " ")) for word in words)
+        rows.append({"outputs": [text], "input_tokens": 1, "output_tokens": 1, "truncated": False})
+    return rows
+
+
+def _translate(content: bytes) -> None:
+    """Other parsers than the translator's judge the result."""
+    chooser, text = random.Random(zlib.crc32(content)), content.decode(errors="replace")
+    for _ in range(chooser.choice((0, 1, 3, 8))):
+        place = chooser.randrange(len(text) + 1)
+        text = text[:place] + chooser.choice(_MARKUP) + text[place:]
+    translator = documents.Translator(_hostile_model, ("serving_default", "generate"), Policy())
+    kind = chooser.choice(list(documents.FORMATS))
+    try:
+        [result] = translator.translate([text], kind, {"cat": f"{_LIVE}>"})
+    except OptionError as error:
+        assert re.search("cells: complete them|nest it less", str(error))
+        return
+    if kind != "text" and len(result) < 3000:  # Not all of these parsers are linear.
+        page = (
+            MarkdownIt().enable(["table", "strikethrough"]).render(result) if kind == "markdown" else result
+        )
+        page = lxml.html.fromstring(f"<div>{page}".replace("\0", "\ufffd"))
+        assert not page.xpath("//*[@onclick]"), (kind, text, result)
+
+
 PARSERS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
     "config": (_read_config, [_CONFIG]),
     "table": (
@@ -304,6 +366,17 @@ PARSERS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
             b'{"allOf": [{"type": "number", "minimum": 0.5}, {"oneOf": [{"maximum": 9}, {"type": "null"}]}]}',
             b'{"$defs": {"a": {"items": {"$ref": "#/$defs/a"}, "minItems": 0}}, "$ref": "#/$defs/a"}',
             b'{"properties": {"a": {"format": "date"}}, "patternProperties": {"^b": {}}, "required": ["a"]}',
+        ],
+    ),
+    "documents": (
+        _translate,
+        [
+            b"# A *big* cat\n\nSee [a **b**](/a 't'), `code` and ![b](c).\nGo on <b>now</b>.\n\n> - [x] It",
+            b"| a | b |\n|---|:-:|\n| cat | __in__ |\n\nRead [this] now.[^a]\n\n[this]: /a\n[^a]: A note.",
+            b"---\na: b\n---\nTitle\n===\n\n<div>\ncat <1 day\n</div>\n\n1. A <!--c--> b\n\n```\na\n```",
+            b"<!DOCTYPE html><title>cat</title><p id=a>1 < 2 &amp; <a href='/a'>we <i>go</i></a>. <br>Now",
+            b"<ul><li>A <code>a</code> b<li translate=no>Cat</ul><script>a<b</script><textarea>Go</textarea>",
+            b'Hi, {name}! Dr. Lee said: "Take %s to http://a.b/c_(d)."\n  - a) It is\n    wrapped\tby $x^2$.',
         ],
     ),
 }

@@ -10,6 +10,7 @@ from ..decoding.refusals import OptionError
 from .passage import UNSPACED
 
 _TOKEN = re.compile(rf"[^\W{UNSPACED}]+|\S")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _LONGEST_TERM = 200
 _TERMS = ""  # In a node of the trie, the key of the terms that end there. No token is empty.
 
@@ -31,6 +32,8 @@ class Glossary:
                     f"the glossary's entry {term!r:.40} must be two texts of 1 to {_LONGEST_TERM} "
                     "characters. To keep a term as it is, give it as its own translation"
                 )
+            if _SURROGATE.search(term + translation):
+                raise OptionError(f"the glossary's entry {term!r:.40} has half of a surrogate pair")
             for spelling in {unicodedata.normalize(form, term) for form in ("NFC", "NFD")}:
                 node = self._trie
                 for token in _TOKEN.findall(spelling):
@@ -42,21 +45,19 @@ class Glossary:
         tokens = list(cancellable(_TOKEN.finditer(text))) if self._trie else []
         keys = [_folded(token[0]) for token in cancellable(tokens)]
         for first, token in enumerate(cancellable(tokens)):
-            node, longest = self._trie, None
+            node, ends = self._trie, []
             for last in range(first, len(tokens)):
-                if (node := node.get(keys[last], {})) == {}:
+                if not (node := node.get(keys[last], {})):
                     break
-                start, end = token.start(), tokens[last].end()
-                if (
-                    _TERMS not in node
-                    or _is_accent(text[end : end + 1])
-                    or _is_accent(text[start - 1 : start])
+                if _TERMS in node:
+                    ends.append((tokens[last].end(), node[_TERMS]))
+            start = token.start()
+            for end, terms in () if _is_accent(text[start - 1 : start]) else reversed(ends):
+                if not _is_accent(text[end : end + 1]) and (
+                    translation := _translation(text[start:end], terms)
                 ):
-                    continue
-                if translation := _translation(text[start:end], node[_TERMS]):
-                    longest = (start, end, translation)
-            if longest:
-                yield longest
+                    yield start, end, translation
+                    break
 
 
 def _is_accent(character: str) -> bool:

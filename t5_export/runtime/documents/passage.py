@@ -18,8 +18,9 @@ UNSPACED = (
 )
 
 
-# Makes a text safe to write. It also gets the source before and after, or "" at a sentence's edge.
-Escape = Callable[[str, str, str], str]
+# Makes a text safe to write. It also gets the source before and after, or "" at a line's edge, and whether
+# to be strict: then the text's meaning counts for more than its looks.
+Escape = Callable[[str, str, str, bool], str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,9 @@ class Mark:
     stands_apart: bool = False  # As a URL must: whatever is joined to it becomes part of it.
     is_replacement: bool = False  # A glossary's.
     if_translated: str | None = None  # Its source once the passage has changed, where that differs.
+    covers: "tuple[Passage, int, int] | None" = (
+        None  # The part of the unprotected passage that it stands for.
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

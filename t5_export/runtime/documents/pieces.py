@@ -1,6 +1,5 @@
 """A piece is a stretch of a passage that goes to the model as one input. One that fails is cut smaller."""
 
-import bisect
 import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -20,7 +19,8 @@ _BEFORE_A_WORD = re.compile(r"(?<=\S) (?=[^\W\d_])")
 class Piece:
     def __init__(self, passage: Passage, start: int, end: int, is_fragment: bool) -> None:
         self.passage, self.start, self.end = passage, start, end
-        self.translation: str | None = None  # As source. None leaves the piece as it is.
+        # Texts, and between each two the position of a mark or a line break. None leaves the piece as it is.
+        self.translation: list[str | int] | None = None
         self._is_fragment = is_fragment
         self._style = 0
         self._second_best: carrying.Sequenced | None = None  # Its words were written with the tags in sight.
@@ -47,7 +47,7 @@ class Piece:
             return [self]
         if not (restored := restored or self._second_best):
             return list(_around_marks(passage, start, end))
-        self.translation = self._written(*restored)
+        self.translation = self._wrapped(*restored)
         return []
 
     def _restored(self, text: str, helpers: Sequence[Output]) -> carrying.Sequenced | None:
@@ -69,36 +69,32 @@ class Piece:
             text = text.rstrip(_FULL_STOPS + ",;: ")
         return text
 
-    def _written(self, texts: list[str], order: list[int]) -> str:
-        passage = self.passage
-        marks = [passage.marks[i].if_translated or passage.sources[i] for i in order]
-        edges = ["", *marks, ""]
-        texts = [passage.escape(text, *edges[i : i + 2]) for i, text in enumerate(texts)]
-        return "".join(itertools.chain(*zip(self._wrapped(texts), edges[1:], strict=True)))
-
-    def _wrapped(self, texts: list[str]) -> list[str]:
+    def _wrapped(self, texts: list[str], order: list[int]) -> list[str | int]:
         """Breaks the lines about where the source did, but only before a letter, which starts no markup."""
         passage, start, end = self.passage, self.start, self.end
-        if not re.search("[\r\n]", passage.source(start, end)):
-            return texts
         breaks = [
             i
-            for i in range(start, end)
+            for i in (range(start, end) if re.search("[\r\n]", passage.source(start, end)) else ())
             if passage.text[i] in SPACES and re.search("[\r\n]", passage.sources[i])
         ]
         starts = list(itertools.accumulate((len(text) + 1 for text in texts), initial=0))
         places = [
             starts[n] + x.start() for n, text in enumerate(texts) for x in _BEFORE_A_WORD.finditer(text)
         ]
-        characters = [list(text) for text in texts]
+        # All texts in one, with a character in the place of each mark.
+        whole, between = " ".join(texts), {place - 1: x for place, x in zip(starts[1:], order, strict=False)}
         for count, position in enumerate(breaks[: len(places)], 1):
             wanted = (position - start) / (end - start) * starts[-1]
             choices = places[: max(len(places) - (len(breaks) - count), 1)]
             place = min(choices, key=lambda place: abs(place - wanted))
             places = places[places.index(place) + 1 :]
-            n = bisect.bisect(starts, place) - 1
-            characters[n][place - starts[n]] = passage.sources[position]
-        return list(map("".join, characters))
+            between[place] = position
+        parts: list[str | int] = []
+        done = 0
+        for place in sorted(between):
+            parts += [whole[done:place], between[place]]
+            done = place + 1
+        return [*parts, whole[done:]]
 
 
 def pieces_of(passage: Passage, language: str) -> Iterator[Piece]:

@@ -1,5 +1,6 @@
 """Turns into marks what the model would damage: placeholders, URLs, terms and characters that it lacks."""
 
+import dataclasses
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -53,7 +54,7 @@ class _Span(NamedTuple):
 def protect(passage: Passage, glossary: Glossary, lacking: set[str]) -> Passage:
     text = passage.text
     terms = (
-        _Span(start, end, Mark(WORD, is_replacement=True), passage.escape(translation, "", "["))
+        _Span(start, end, Mark(WORD, is_replacement=True), passage.escape(translation, "", "[", False))
         for start, end, translation in glossary.find(text)
     )
     patterns = (
@@ -136,7 +137,8 @@ def _with_marks(passage: Passage, spans: Iterator[_Span]) -> Passage:
             mark = Mark(OPEN)  # It holds one end of a pair, so it must keep its place among the tags.
         elif source.endswith(("<", "&", "\\")):
             mark = Mark(mark.kind, is_positional=mark.is_positional, stands_apart=True)
-        marks[len(sources)] = mark
+        covers = (passage, start, end) if replacement is None else None
+        marks[len(sources)] = dataclasses.replace(mark, covers=covers)
         parts.append(mark.kind)
         sources.append(source)
         done = end

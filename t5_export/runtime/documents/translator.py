@@ -3,14 +3,14 @@
 import collections
 import functools
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self
 
 from ..cancellation import cancellable
 from ..decoding.options import Policy, spaced_prefix
 from ..decoding.refusals import OptionError
 from ..service import Reply
-from . import asking, carrying, mending
+from . import asking, carrying, mending, writing
 from .formats import FORMATS
 from .glossary import Glossary
 from .passage import Document, Passage
@@ -58,22 +58,25 @@ class Translator:
         prose = "".join(part.text for document in documents for part in document if isinstance(part, Passage))
         if not prose:
             return list(texts)
-        lacking = model.lacking(prose + unicodedata.normalize("NFC", prose) + _BRACKETS + mending.LETTERS)
-        documents = [
+        lacking = model.lacking(prose + _composed(prose) + _BRACKETS + mending.LETTERS)
+        protected = [
             [x if isinstance(x, str) else protect(x, terms, lacking) for x in cancellable(d)]
             for d in documents
         ]
-        passages = (part for document in documents for part in document if isinstance(part, Passage))
+        passages = (part for document in protected for part in document if isinstance(part, Passage))
         translated = _translated(
             [x for passage in cancellable(passages) for x in pieces_of(passage, language)], model, lacking
         )
         return [
-            "".join(
-                x if isinstance(x, str) else "".join(_written(x, translated[x]))
-                for x in cancellable(document)
-            )
-            for document in documents
+            writing.written(*pair, translated, FORMATS[format].markup)
+            for pair in zip(documents, protected, strict=True)
         ]
+
+
+def _composed(text: str) -> str:
+    """Its letters with their accents, in parts that overlap: a long run of accents takes quadratic time."""
+    starts = cancellable(range(0, len(text), 200))
+    return "".join(unicodedata.normalize("NFC", text[start : start + 210]) for start in starts)
 
 
 def _translated(
@@ -120,20 +123,4 @@ def _read(text: str, format: str) -> Document:
     except UnicodeEncodeError as error:
         raise OptionError(f"a text has half of a surrogate pair at character {error.start}") from None
     rest = text.removeprefix(_BYTE_ORDER_MARK)
-    return [text[: len(text) - len(rest)], *FORMATS[format](rest)]
-
-
-def _written(passage: Passage, translated: list[Piece]) -> Iterator[str]:
-    sources = passage.sources
-    if translated or any(mark.is_replacement for mark in passage.marks.values()):
-        for position, mark in passage.marks.items():
-            sources[position] = mark.if_translated or sources[position]
-    done = 0
-    for piece in sorted(translated, key=lambda piece: piece.start):
-        yield passage.source(done, piece.start)
-        yield piece.translation or ""
-        done = piece.end
-        # Chinese has no space between two sentences, and its translation needs one.
-        if passage.text[done : done + 1].isalnum() and (piece.translation or "")[-1:].isascii():
-            yield " "
-    yield passage.source(done, len(sources))
+    return [text[: len(text) - len(rest)], *FORMATS[format].read(rest)]

@@ -3,6 +3,8 @@
 import concurrent.futures
 import functools
 import json
+import multiprocessing
+import os
 import re
 import threading
 import time
@@ -159,7 +161,7 @@ def chained(length):
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": r"(a)\1"}, "backreferences"),
         ({"regex": "(" * 300 + ")" * 300}, "nested"),
-        ({"regex": "((a{1000}){1000}){1000}"}, "regex cannot be used"),
+        ({"regex": "((a{1000}){1000}){1000}"}, "regex (cannot be used|takes more)"),
         ({"json_schema": nested(300)}, "recursion limit"),
         (
             {"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}},
@@ -195,10 +197,14 @@ def after(rules, text):
     return rules
 
 
+def worker_of(book):
+    return book._grammars[os.getpid()]._processes._worker
+
+
 def rule_processes(book, count):
     """Waits until there are that many."""
     for _ in range(2000):
-        if len(found := psutil.Process(book._grammars._processes._worker.pid).children()) == count:
+        if len(found := psutil.Process(worker_of(book).pid).children()) == count:
             return found
         time.sleep(0.01)
     raise AssertionError(f"{len(found)} processes, not {count}")
@@ -225,11 +231,11 @@ def test_a_compilation_ends_when_it_is_stopped(book):
 
 
 def test_a_compilation_is_held_to_its_time(book, monkeypatch):
-    rule = Options(regex="|".join(f"{n * n}x{n}" for n in range(3000)))
+    rule = Options(regex="(?i)a" + r"[\x00-\x{10ffff}]" * 40)  # Folding so many letters is slow.
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="to compile"):
         patch.setattr(worker, "COMPILE_SECONDS", 0.001)
         book.rules(rule)
-    assert next_characters(book.rules(rule)) == "0123456789"
+    assert next_characters(book.rules(rule)) == "Aa"
 
 
 def test_a_rule_that_turns_costly_late_costs_only_its_own_outputs(book):
@@ -244,9 +250,22 @@ def test_a_crash_costs_only_the_outputs_that_were_under_way(book):
     rule_processes(book, 1)[0].kill()
     with pytest.raises(ValueError, match="to follow"):
         next_characters(after(rules, "a"))
-    book._grammars._processes._worker.kill()
-    book._grammars._processes._worker.wait()
+    worker_of(book).kill()
+    worker_of(book).wait()
     assert next_characters(after(book.rules(Options(regex="abc")), "a")) == "b"
+
+
+def test_a_fork_has_processes_of_its_own(book):
+    def use_and_end_it():
+        rules = book.rules(Options(regex="abc"))
+        assert next_characters(after(rules, "a")) == "b"
+        rules._matcher._grammar.process.evict()
+
+    rules = book.rules(Options(regex="abc"))
+    fork = multiprocessing.get_context("fork").Process(target=use_and_end_it)
+    fork.start()
+    fork.join()
+    assert fork.exitcode == 0 and next_characters(after(rules, "ab")) == "c"
 
 
 def test_more_rules_than_processes_take_turns(book, monkeypatch):

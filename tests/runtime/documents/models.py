@@ -68,6 +68,7 @@ def hostile(text):
         "\n\n",
         "~~",
         ":",
+        *("img src=x onerror=alert(1)>", "/p>", "!--", "?", "script>", "amp;", "#60;", "<", "--", "=", '"'),
     ]
     for _ in range(chooser.randrange(4)):
         here, there = chooser.randrange(len(words)), chooser.randrange(len(words))

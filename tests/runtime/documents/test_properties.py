@@ -59,6 +59,8 @@ class Author:
                 parts.append(
                     choose(["&amp;", "caf&eacute;", "\\*" if self._format == "markdown" else "*", "%s"])
                 )
+            elif kind == 6 and self._format != "text":  # It is text, until something is joined to it.
+                parts.append(choose(["<1", "<é", "< a", "&", "<\uff49mg", "a\\ b", "!", "<{x}", "1 <"]))
             elif kind == 5:
                 parts.append(f"{choose(WORDS)}{choose(['. The', ', and', wrap + 'we'])}")
             parts.append(choose(WORDS))

@@ -1,11 +1,15 @@
 import re
 
+import markdown
 import pytest
+import sentencex
+from markdown_it import MarkdownIt
 
 import t5_export
 from t5_export.runtime import documents
 from t5_export.runtime.decoding.languages import Language, Languages, Pair
 from t5_export.runtime.decoding.options import Policy
+from t5_export.runtime.documents.formats import html
 from tests.artifacts.test_stored_exports import unpacked
 from tests.runtime.documents.models import Scripted
 
@@ -150,7 +154,7 @@ def test_wrapped_lines_stay_wrapped():
 def test_translated_text_stays_text():
     model = Scripted(lambda text: "1. <script> & *b* [c](d)")
     assert model("<p>Hi</p>", "html") == "<p>1. &lt;script&gt; &amp; *b* [c](d)</p>"
-    assert model("Hi", "markdown") == r"1\. \<script> & \*b\* \[c\](d)"
+    assert model("Hi", "markdown") == r"1\. &lt;script> & \*b\* \[c\](d)"
 
 
 def test_a_page_in_a_legacy_encoding_gets_character_references():
@@ -176,7 +180,7 @@ def test_a_link_that_is_its_own_label_keeps_its_address():
         ("text", "Ask Ørsted about cloud  storage", "ASK Orsted ABOUT Objektspeicher"),
         ("text", "A cafe\u0301 or café, no cloud\u0301", "A Bar OR Bar, NO cloud\u0301"),
         ("html", "<p title=cloud>R&amp;D</p>", "<p title=cloud>&lt;F&amp;E&gt;</p>"),
-        ("markdown", "We do R&D.", r"WE DO \<F&E>."),
+        ("markdown", "We do R&D.", "WE DO &lt;F&E>."),
     ],
 )
 def test_a_glossary_replaces_whole_terms(format, document, expected):
@@ -231,6 +235,7 @@ def test_a_model_with_several_targets_must_be_told_one():
         (["a"], {"format": "pdf"}, "text, markdown, html"),
         (["a"], {"glossary": ["a"]}, "must map terms"),
         (["a"], {"glossary": {"a": ""}}, "its own translation"),
+        (["a"], {"glossary": {"a": "\ud800"}}, "surrogate"),
         (["a"], {"beams": 2}, "unknown option"),
     ],
 )
@@ -251,6 +256,7 @@ def test_odd_documents_come_back(format):
         "a" * 5000,
         "<a " * 500,
         "&#0; &x",
+        f"<a b='&#{'9' * 5000};'>&#{'9' * 5000};",
     ]
     assert Scripted().translator.translate(odd, format) == odd
 
@@ -283,3 +289,86 @@ def test_a_stored_graph_without_the_newer_options_translates(tmp_path_factory, a
         1,
         1,
     ]
+
+
+@pytest.mark.parametrize(
+    ("format", "document", "written", "expected"),
+    [
+        ("html", "<p><1 day is enough.</p>", "img src=x>", "<p>&lt;img src=x&gt;</p>"),
+        ("html", "<p>< Hi</p><p><1 day</p><p>Go</p>", "!-- a", "<p>< !-- a</p><p>&lt;!-- a</p><p>!-- a</p>"),
+        ("html", "\ufeff<p>schön</p><p><1 day</p>", "/p é", "\ufeff<p>/p é</p><p>&lt;/p é</p>"),
+        ("markdown", "<1 day\n\nGo", "b onclick=x>", "<&#98; onclick=x>\n\nb onclick=x>"),
+        ("markdown", "> <div>\n> <1 day\n> </div>", "script", "> <div>\n> &lt;script\n> </div>"),
+        ("markdown", "Go <!-- c --> now", "X1 <img>", "&#32;<!-- c --> &lt;img>"),
+        ("markdown", "# Hi\r\r```\rcode\r```\r", "a", "# a\r\r```\rcode\r```\r"),
+    ],
+)
+def test_the_models_words_form_no_markup_with_the_source(format, document, written, expected):
+    assert Scripted(lambda text: written)(document, format) == expected
+
+
+@pytest.mark.parametrize("written", ["<img src=x>", "img/src=x>"])
+def test_text_stays_text_in_another_dialect_of_markdown(written):
+    assert "<img" not in markdown.markdown(Scripted(lambda text: written)("<1 day\n\nGo", "markdown"))
+
+
+def test_a_glossarys_words_form_no_markup_with_the_source():
+    assert Scripted()("<p><1</p>", "html", {"1": "img src=x"}) == "<p>&lt;img src=x</p>"
+    assert Scripted()("<1>", "markdown", {"1": "img src=x"}) == "&lt;img src=x>"
+
+
+def test_an_emphasis_stays_one_between_any_words():
+    model = Scripted(lambda text: "我[“很好”]你" if "[" in text else "我“很好”你")
+    result = MarkdownIt().render(model("I am **fine** now", "markdown"))
+    assert "<strong>“很好”</strong>" in result and "*" not in result
+
+
+def test_a_passage_that_no_escape_can_save_keeps_its_source_alone(monkeypatch):
+    monkeypatch.setattr(html, "escape", lambda text, *_: text)
+    model = Scripted(lambda text: "<!-- a" if text == "two" else text.upper())
+    assert model("<p>one<p>two<p>three<p>four", "html") == "<p>ONE<p>two<p>THREE<p>FOUR"
+
+
+@pytest.mark.parametrize("space", "\xa0\u2003")
+def test_a_wide_space_before_a_full_stop_is_a_space(space, capfd):
+    model = Scripted(str.upper)
+    assert model(f"Plan B{space}. Go on. Stop.") == f"PLAN B{space}. GO ON. STOP.".replace(space, " ")
+    assert model.prompts[-1] == "Stop." and "panicked" not in capfd.readouterr().err
+
+
+def panic(*arguments, **options):
+    raise type("PanicException", (BaseException,), {})("not a char boundary")
+
+
+def test_a_panic_in_a_library_costs_at_most_its_text(monkeypatch):
+    monkeypatch.setattr("sentencex.get_sentence_boundaries", panic)
+    assert Scripted(str.upper)("One. Two. " * 500) == "ONE. TWO. " * 500
+    monkeypatch.setattr("pyromark.events_with_range", panic)
+    with pytest.raises(ValueError, match="Markdown parser fails on this text"):
+        Scripted()("One", "markdown")
+
+
+def test_a_long_paragraph_is_split_a_window_at_a_time(monkeypatch):
+    split, lengths = sentencex.get_sentence_boundaries, []
+    monkeypatch.setattr(
+        "sentencex.get_sentence_boundaries", lambda *x: lengths.append(len(x[1])) or split(*x)
+    )
+    model, sentences = Scripted(), [f"Dr. Lee has {n} cats, e.g. Tom." for n in range(1000)]
+    model(" ".join(sentences))
+    assert model.prompts == sentences and max(lengths) <= 2000
+
+
+def test_a_table_may_be_ragged_until_it_would_cost_more_than_its_text():
+    def table(columns):
+        return "|a" * columns + "|\n" + "|-" * columns + "|\n" + "|b\n" * 200
+
+    assert Scripted(str.upper)(table(12), "markdown") == table(12).upper()
+    with pytest.raises(ValueError, match="lack 99,800 cells"):
+        Scripted()(table(500), "markdown")
+
+
+@pytest.mark.parametrize("mark", ["> ", "- ", "1. ", ">- "])
+def test_markdown_that_is_nested_without_end_is_refused(mark):
+    assert Scripted(str.upper)(f"{mark * 100}go\n\n{' ' * 900}a", "markdown").startswith(f"{mark * 100}GO")
+    with pytest.raises(ValueError, match="nest it less"):
+        Scripted()(mark * 300 + "go", "markdown")

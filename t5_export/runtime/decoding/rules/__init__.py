@@ -1,6 +1,6 @@
 """Rules for the text of an output: `banned_words`, `regex` and `json_schema`."""
 
-import functools
+import os
 import threading
 from collections.abc import Sequence
 
@@ -72,10 +72,7 @@ class RuleBook:
         self._spelling = Spelling(vocabulary, size)
         self._lock = threading.Lock()
         self._words: dict[tuple[str, ...], BannedWords] = {}  # The oldest first.
-
-    @functools.cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self._spelling)
+        self._grammars: dict[int, Grammars] = {}  # By process: a fork must not use its parent's sockets.
 
     def rules(self, options: Options, stop: threading.Event | None = None) -> Rules:
         """At the start of an output. Only its copies may move on.
@@ -84,7 +81,12 @@ class RuleBook:
         """
         matcher = words = None
         if options.regex or options.json_schema:
-            matcher = self._grammars.matcher((options.regex, options.json_schema, options.banned_words), stop)
+            with self._lock:
+                if (pid := os.getpid()) not in self._grammars:
+                    self._grammars = {pid: Grammars(self._spelling)}
+            matcher = self._grammars[pid].matcher(
+                (options.regex, options.json_schema, options.banned_words), stop
+            )
         if banned := options.banned_words:
             words = self._words.get(banned) or BannedWords(self._spelling, banned, stop)
             with self._lock:

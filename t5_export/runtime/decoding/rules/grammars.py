@@ -22,6 +22,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ...cancellation import checkpoint
 from ..controls import mask_for
 from ..options import OptionError
 from . import worker
@@ -41,6 +42,7 @@ Rule = tuple[str, str, tuple[str, ...]]  # A regex or a schema, and banned words
 
 
 def check(stop: threading.Event | None) -> None:
+    checkpoint()
     if stop is not None and stop.is_set():
         raise concurrent.futures.CancelledError
 
@@ -105,10 +107,11 @@ class Grammars:
         with self._lock:
             grammar = self._latest.get(rule)
         if not (grammar and grammar.process.is_running):
+            check(stop)
             while not self._compiling.acquire(timeout=_STOP_SECONDS):
                 check(stop)
             try:
-                grammar = _Grammar(self._processes, rule, stop)
+                grammar = _Grammar(self._processes, rule, stop or threading.Event())
             finally:
                 self._compiling.release()
         with self._lock:  # A rule's process ends once neither this nor an output refers to it.
@@ -197,7 +200,7 @@ class _Process:
         self.last_used = time.monotonic()
         try:
             self._connection.sendall(pickle.dumps(request))
-            if stop is not None:
+            if stop is not None:  # Only a first compilation can be stopped.
                 _wait(self._connection, stop)
             kind, self.size, length = worker.ANSWER.unpack(self._read(worker.ANSWER.size))
             return kind, self._read(length)
@@ -234,7 +237,6 @@ class _Processes:
         self._worker: subprocess.Popen[bytes] | None = None
 
     def start(self, stop: threading.Event | None) -> _Process:
-        check(stop)
         ours, theirs = socket.socketpair()
         try:
             with theirs, self._starting:

@@ -3,13 +3,15 @@
 import html.parser
 import itertools
 import re
+from collections.abc import Iterator
 
-from ...cancellation import checkpoint
+from ...cancellation import cancellable, checkpoint
 from ..passage import SIGN, Document, Mark
 from .builder import Builder
 
 _ENTITY = re.compile(r"(&(?:#[0-9]{1,10}|#[xX][0-9a-fA-F]{1,8}|[a-zA-Z][a-zA-Z0-9]{1,31});?)")
 
+_OPENS_A_TAG = re.compile("<[a-zA-Z]")
 _CHARSET = re.compile(r"""<meta\s[^>]*charset\s*=\s*["']?([\w-]+)""", re.IGNORECASE)
 
 
@@ -22,7 +24,8 @@ class _Events(html.parser.HTMLParser):
         self.found: list[tuple[int, str, str]] = []
         # The newline releases text that might end in half an entity. What stays unparsed is an unfinished
         # tag, which browsers drop, and which `close` would take quadratic time over.
-        self.feed(text + "\n")
+        # It need not read entities, and fails at one with thousands of digits.
+        self.feed(text.replace("&", "_") + "\n")
         self._note("other")
 
     def _note(self, kind: str, name: str = "") -> None:
@@ -41,7 +44,8 @@ class _Events(html.parser.HTMLParser):
         self._note("end", tag)
 
     def handle_data(self, data: str) -> None:
-        self._note("text")
+        # The parser gives up on a tag with stray characters, and a browser does not.
+        self._note("comment" if _OPENS_A_TAG.match(data) and not self.cdata_elem else "text")
 
     def handle_comment(self, data: str) -> None:
         self._note("comment")
@@ -52,11 +56,25 @@ class _Events(html.parser.HTMLParser):
         return self.parse_bogus_comment(i)  # As browsers do. The base class raises an error for most.
 
 
+def _parts(text: str) -> Iterator[tuple[str, str, int, int]]:
+    """The kind of each, its element's name, and its range."""
+    events = [(0, "other", ""), *_Events(text).found, (len(text), "other", "")]
+    for (start, kind, name), (end, _, _) in cancellable(itertools.pairwise(events)):
+        yield kind, name, start, end
+
+
+def markup(source: str) -> Iterator[tuple[int, str]]:
+    byte = 0
+    for kind, _, start, end in _parts(source):
+        if (part := source[start:end]) and kind != "text":
+            yield byte, part
+        byte += len(part.encode())
+
+
 def add(builder: Builder, source: str, text: str | None = None) -> None:
     """`text` is the source with whatever is not HTML blanked out."""
     text = source if text is None else text
-    events = [(0, "other", ""), *_Events(text).found, (len(text), "other", "")]
-    for (start, kind, name), (end, _, _) in itertools.pairwise(events):
+    for kind, name, start, end in _parts(text):
         part = source[start:end]
         if kind == "start":
             builder.start_tag(name, part)
@@ -87,10 +105,10 @@ def read(source: str) -> Document:
     return builder.finish()
 
 
-def escape(text: str, before: str, after: str) -> str:
+def escape(text: str, before: str, after: str, is_strict: bool) -> str:
     return html.escape(text, quote=False)
 
 
-def _escape_to_ascii(text: str, before: str, after: str) -> str:
+def _escape_to_ascii(text: str, before: str, after: str, is_strict: bool) -> str:
     """For a page that declares an encoding which may lack the translation's letters."""
-    return escape(text, before, after).encode("ascii", "xmlcharrefreplace").decode()
+    return escape(text, before, after, is_strict).encode("ascii", "xmlcharrefreplace").decode()

@@ -1,15 +1,18 @@
 """CommonMark with GitHub's extensions. Only text changes: the parser's ranges cut the source."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
-from ..extra import require
+from ...cancellation import cancellable
+from ...decoding.refusals import OptionError
+from ..extra import LibraryFailure, call, require
 from ..passage import SIGN, WORD, Document, Mark
 from . import elements, html
 from .builder import Builder
 
 _PAIRS = ("Emphasis", "Strong", "Strikethrough", "Link")
+_EMPHASES = ("*", "_", "~")
 _KEPT_BLOCKS = ("CodeBlock", "MetadataBlock")
 _SIGNS = ("Image", "FootnoteReference")
 _INLINE = (*_PAIRS, *_SIGNS, "Code", "InlineHtml", "SoftBreak")
@@ -18,9 +21,18 @@ _EXTENSIONS = (
     *("YAML_STYLE_METADATA_BLOCKS", "PLUSES_DELIMITED_METADATA_BLOCKS"),
 )
 _ALWAYS_ACTIVE = re.compile(
-    r"[\\`*\[\]<|~]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w*(?:;|$))|(?<![^ ])#(?=#*(?: |$))"
+    r"[\\`*\[\]|~]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w*(?:;|$))|(?<![^ ])#(?=#*(?: |$))"
 )
 _STARTS_A_BLOCK = re.compile(r"^(?:[0-9]{1,9}(?=[.)](?: |$))|(?=[-+>=:]))")
+_NAMES_A_TAG = re.compile("[a-zA-Z/!?]")
+_LONE_RETURN = re.compile(r"\r(?!\n)")  # The parser takes it for a line's end only in some places.
+_UNDER_A_HEADER = re.compile(r"[\s|:]*+-[\s|:-]*+")
+# Each line costs the parser as much as the lists and quotations around it, even if it does not repeat them.
+_DEEPEST = 500
+_NESTED_DEEPLY = re.compile(rf"^(?:[ \t>]|(?:[-+*]|[0-9]{{1,9}}[.)])(?=\s)){{{_DEEPEST},}}+", re.MULTILINE)
+_BETWEEN_CELLS = re.compile(r"(?<!\\)\|")
+# The parser fills short rows up, so its work can grow as a text's square. At 2**18 cells it ends the table.
+_MOST_LACKING_CELLS, _LACKING_A_CHARACTER = 250_000, 4
 
 Event = tuple[str, str, Any, int, int]  # "Start", "End" or "", the kind, its details, and its bytes.
 
@@ -30,11 +42,35 @@ def _events(source: str) -> Iterator[Event]:
     options = pyromark.Options(0)
     for name in _EXTENSIONS:
         options |= pyromark.Options[f"ENABLE_{name}"]
-    for event, span in pyromark.events_with_range(source, options=options):
+    source = _LONE_RETURN.sub("\n", source)
+    if any(len(found[0].rstrip()) > _DEEPEST for found in _NESTED_DEEPLY.finditer(source)):
+        raise OptionError(f"a list or a quotation is indented by over {_DEEPEST} characters: nest it less")
+    if (lacking := _lacking_cells(source)) > min(_MOST_LACKING_CELLS, _LACKING_A_CHARACTER * len(source)):
+        raise OptionError(f"the rows of this text's tables lack {lacking:,} cells: complete them")
+    try:
+        events = call(pyromark.events_with_range, source, options=options)
+    except LibraryFailure as error:
+        raise OptionError(f"the Markdown parser fails on this text ({error}): translate it as text") from None
+    # An empty cell, which is filled in for each that a row lacks, tells nothing.
+    for event, span in cancellable(x for x in events if x[1]["start"] < x[1]["end"]):
         edge, (kind, details) = "", _opened_up(event)
         if kind in ("Start", "End"):
             edge, (kind, details) = kind, _opened_up(details)
         yield edge, kind, details, span["start"], span["end"]
+
+
+def _lacking_cells(source: str) -> int:
+    """Those that a table's header has and a row does not. It errs towards too many."""
+    lacking = columns = 0
+    for line in cancellable(source.split("\n") if "|" in source else ()):
+        row = line.strip(" \t\r>")
+        cells = len(_BETWEEN_CELLS.findall(row, 1, len(row) - 1)) + 1
+        if not line.strip(" \t\r"):
+            columns = 0
+        elif _UNDER_A_HEADER.fullmatch(row):
+            columns = max(columns, cells)
+        lacking += max(columns - cells, 0)
+    return lacking
 
 
 def _opened_up(event: Any) -> tuple[str, Any]:
@@ -143,10 +179,46 @@ def read(source: str) -> Document:
     return _Reader(source).read()
 
 
-def escape(text: str, before: str, after: str) -> str:
-    text = _ALWAYS_ACTIVE.sub(r"\\\g<0>", text)
+def markup(source: str) -> Iterator[tuple[int, Hashable]]:
+    raw, first, block = source.encode(), 0, bytearray()
+    for edge, kind, details, start, end in _events(source):
+        if kind == "Html":  # A line of a block. The marks of a quotation or a list become spaces.
+            block += raw[start:end].rjust(end - first - len(block))
+        elif kind == "HtmlBlock" and edge == "Start":
+            first, block = start, bytearray()
+            yield start, kind
+        elif kind == "HtmlBlock":
+            yield from ((first + byte, item) for byte, item in html.markup(block.decode()))
+        elif kind in ("Link", "Image") and edge == "Start":  # A shortcut link may become a reference.
+            yield start, (kind, details["dest_url"], details["title"])
+        elif kind not in ("Text", "SoftBreak") and (edge != "End" or kind in _PAIRS):
+            yield end - 1 if edge == "End" else start, (edge, kind, str(details))
+
+
+def escape(text: str, before: str, after: str, is_strict: bool) -> str:
+    if is_strict:
+        return _strictly(escape(text, before, after, False), before, after)
+    # Other dialects, such as Python-Markdown, know no \< and find tags where CommonMark does not.
+    text = _ALWAYS_ACTIVE.sub(r"\\\g<0>", text).replace("<", "&lt;")
+    if before.endswith("<") and _NAMES_A_TAG.match(text):
+        text = _entity(text[0]) + text[1:]
     if not before:
         text = _STARTS_A_BLOCK.sub(r"\g<0>\\", text)
     if before.endswith("]") and text.startswith(("(", ":")):
         text = f"\\{text}"
     return f"{text[:-1]}\\!" if text.endswith("!") and after.startswith("[") else text
+
+
+def _strictly(text: str, before: str, after: str) -> str:
+    """Whether a mark opens a block or an emphasis depends on its neighbours. An entity there settles it."""
+    if not text:
+        return "&#32;" if not before and after.startswith(("<", "[", "`", "~~~")) else ""
+    if before.endswith(_EMPHASES) and (text[0].isalnum() or text[0].isspace()):
+        text = _entity(text[0]) + text[1:]
+    if after.startswith(_EMPHASES) and (text[-1].isalnum() or text[-1].isspace()):
+        text = text[:-1] + _entity(text[-1])
+    return text
+
+
+def _entity(character: str) -> str:
+    return f"&#{ord(character)};"

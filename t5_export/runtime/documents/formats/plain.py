@@ -28,7 +28,7 @@ Line = re.Match[str]
 
 
 def read(source: str) -> Document:
-    builder = Builder(lambda text, before, after: text, elements.ended_in(source))
+    builder = Builder(lambda text, *_: text, elements.ended_in(source))
     lines = list(cancellable(_LINE.finditer(source)))
     code = _fenced(lines)
     for is_prose, block in itertools.groupby(lines, lambda x: bool(x["body"].strip()) and x not in code):
