@@ -49,17 +49,18 @@ def test_every_worker_is_checked_first(cluster, predict, t5, exports, tmp_path):
 
     with distributed.Client(address, set_as_default=False) as client:
         client.wait_for_workers(1, timeout=120)
-        copy = shutil.copytree(exports["onnx"].path, tmp_path / "1")
-        (copy / "vocabulary.json").write_text((copy / "vocabulary.json").read_text() + "\n")
-        done = t5("predict", copy, f"--scheduler={address}", stdin=b"a")
-        assert done.status == 2 and "vocabulary.json has changed" in done.err
         assert "lacks that version" in refusal(WITHOUT_THE_PACKAGE)
         assert "has t5-export 0.0.1" in refusal(
             f"import sys; del sys.modules['t5_export']; {WITH_ANOTHER_VERSION}"
         )
         mend = "from t5_export.bulk import worker; worker.VERSION = worker.packages.own_version()"
+        client.run(exec, mend, {})
+        copy = shutil.copytree(exports["onnx"].path, tmp_path / "1")
+        (copy / "vocabulary.json").write_text((copy / "vocabulary.json").read_text() + "\n")
+        done = t5("predict", copy, f"--scheduler={address}", stdin=b"a")
+        assert done.status == 2 and "vocabulary.json has changed" in done.err
         hide = "from t5_export.artifacts import layout; layout.is_complete = lambda _: False"
-        assert "found no export" in refusal(f"{mend}; {hide}")
+        assert "found no export" in refusal(hide)
 
 
 def test_a_worker_whose_memory_limit_cannot_hold_the_export_is_refused(exports):
