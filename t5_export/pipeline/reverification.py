@@ -35,7 +35,8 @@ def verify(path: str, job: Job, device: str = "cpu", dtype: str = "float32") -> 
         )
     damaged = manifest.damaged_files(version, record)
     detail = "; ".join(damaged) or f"all {len(record['files'])} have their recorded hashes"
-    reports = [Report("its manifest", (Check("files", not damaged, detail),))]
+    is_whole = bool(record["files"]) and not damaged
+    reports = [Report("its manifest", (Check("files", is_whole, detail),), is_independent=False)]
     if damaged and not _loads(version):
         return reports
     if job.settings.model_dir:
@@ -74,7 +75,7 @@ def _settings(
         gate = gate or job.settings.quality_gate
     has_rank = record["format_version"] >= _FIRST_FORMAT_WITH_RANK
     return VerificationSettings(
-        text_lines.as_lines(job.settings.verify_inputs), gate, has_rank, device, dtype
+        text_lines.as_lines(job.settings.verify_inputs), gate, has_rank, device, dtype, job.settings.oracle
     )
 
 

@@ -1,11 +1,14 @@
-"""The transformer in plain NumPy, as the papers have it: no cache, no fusion, no shared code."""
+"""The transformer in plain NumPy, as the papers have it: no fusion, and no shared code."""
 
+import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
 from t5_export.runtime.description.architecture import Architecture, Stack
+
+Past = dict[str, np.ndarray]  # One sequence's keys and values so far, by the name of their matrix.
 
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "relu": lambda x: np.maximum(x, 0),
@@ -20,12 +23,18 @@ def log_softmax(x: np.ndarray) -> np.ndarray:
     return x - np.log(np.exp(x).sum(axis=-1, keepdims=True))
 
 
+def _appended(past: Past, name: str, new: np.ndarray) -> np.ndarray:
+    past[name] = np.concatenate([past[name], new]) if name in past else new
+    return past[name]
+
+
 class NumpyTransformer:
     """Takes several sequences at once, laid end to end, so that each weight is read once for all of them."""
 
     def __init__(self, architecture: Architecture, weight: Callable[[str], np.ndarray]) -> None:
         self.architecture = architecture
         self.weight = weight
+        self._bucket = functools.cache(self._bucket_of)
 
     def encode(self, inputs: list[list[int]]) -> list[np.ndarray]:
         return self._run_stack("encoder", inputs, {})
@@ -40,6 +49,12 @@ class NumpyTransformer:
     def decode(self, fed: list[list[int]], memory: dict[str, list[np.ndarray]]) -> list[np.ndarray]:
         """The final states after each of the fed ids."""
         return self._run_stack("decoder", fed, memory)
+
+    def decode_last(
+        self, fed: list[list[int]], memory: dict[str, list[np.ndarray]], pasts: list[Past]
+    ) -> np.ndarray:
+        """The state after each sequence's last id. `pasts` hold the ids before it, and gain that one."""
+        return np.concatenate(self._run_stack("decoder", fed, memory, pasts))
 
     def logits(self, states: np.ndarray) -> np.ndarray:
         table = self.weight(self.architecture.head_name)
@@ -80,17 +95,23 @@ class NumpyTransformer:
         return self.weight(f"{stack}.positions")[places] * has_position[:, None]
 
     def _run_stack(
-        self, stack: Stack, sequences: list[list[int]], memory: dict[str, list[np.ndarray]]
+        self,
+        stack: Stack,
+        sequences: list[list[int]],
+        memory: dict[str, list[np.ndarray]],
+        pasts: list[Past] | None = None,
     ) -> list[np.ndarray]:
-        architecture = self.architecture
-        ends = np.cumsum([len(ids) for ids in sequences])[:-1]
-        x = self.look_up(np.concatenate(sequences), stack) * np.float32(architecture.embedding_scale)
+        architecture, new = self.architecture, slice(-1 if pasts else None, None)
+        ends = np.cumsum([len(ids[new]) for ids in sequences])[:-1]
+        x = self.look_up(np.concatenate([ids[new] for ids in sequences]), stack)
+        x = x * np.float32(architecture.embedding_scale)
         if architecture.max_positions:
-            x = x + np.concatenate([self._positions(ids, stack) for ids in sequences])
+            x = x + np.concatenate([self._positions(ids, stack)[new] for ids in sequences])
         if architecture.embedding_norm:
             x = self._norm(x, f"{stack}.embedding_norm")
         for layer in range(architecture.depth(stack)):
-            x = self._residual(x, f"{stack}.{layer}.self_attention", self._self_attention, ends, stack, layer)
+            block = f"{stack}.{layer}.self_attention"
+            x = self._residual(x, block, self._self_attention, ends, stack, layer, pasts)
             if stack == "decoder":
                 x = self._residual(x, f"{stack}.{layer}.cross_attention", self._cross_attention, ends, memory)
             x = self._residual(x, f"{stack}.{layer}.feed_forward", self._feed_forward)
@@ -117,10 +138,14 @@ class NumpyTransformer:
         return self.project(hidden, f"{block}.wo")
 
     def _self_attention(
-        self, x: np.ndarray, block: str, ends: np.ndarray, stack: Stack, layer: int
+        self, x: np.ndarray, block: str, ends: np.ndarray, stack: Stack, layer: int, pasts: list[Past] | None
     ) -> np.ndarray:
         rows = zip(*(np.split(self.project(x, f"{block}.{part}"), ends) for part in "qkv"), strict=True)
-        contexts = [self._attend(q, k, v, self._position_bias(len(q), stack, layer)) for q, k, v in rows]
+        contexts = []
+        for row, (q, k, v) in enumerate(rows):
+            if pasts:
+                k, v = _appended(pasts[row], f"{block}.k", k), _appended(pasts[row], f"{block}.v", v)
+            contexts.append(self._attend(q, k, v, self._position_bias(len(q), len(k), stack, layer)))
         return self.project(np.concatenate(contexts), f"{block}.o")
 
     def _cross_attention(
@@ -135,16 +160,17 @@ class NumpyTransformer:
         context = np.exp(log_softmax(q @ k.transpose(0, 2, 1) + bias)) @ v
         return context.transpose(1, 0, 2).reshape(-1, self.architecture.inner_size)
 
-    def _position_bias(self, length: int, stack: Stack, layer: int) -> np.ndarray:
-        offsets = np.arange(length) - np.arange(length)[:, None]
-        bias = np.zeros((1, length, length), np.float32)
+    def _position_bias(self, queries: int, length: int, stack: Stack, layer: int) -> np.ndarray:
+        """The queries are the last of the sequence."""
+        offsets = np.arange(length) - np.arange(length - queries, length)[:, None]
+        bias = np.zeros((1, queries, length), np.float32)
         if not self.architecture.max_positions:
             table = self.weight(self.architecture.position_bias_name(stack, layer))
-            buckets = np.array([self._bucket(offset, stack) for offset in range(-length, length)])
+            buckets = np.array([self._bucket(offset, stack) for offset in range(-length, queries)])
             bias = table[buckets[offsets + length]].transpose(2, 0, 1)
         return bias if stack == "encoder" else np.where(offsets > 0, np.float32(-np.inf), bias)
 
-    def _bucket(self, offset: int, stack: str) -> int:
+    def _bucket_of(self, offset: int, stack: str) -> int:
         """Half of a direction's buckets count single steps, and the rest grow logarithmically."""
         count = self.architecture.position_buckets // (2 if stack == "encoder" else 1)
         first = count if stack == "encoder" and offset > 0 else 0

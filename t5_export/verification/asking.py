@@ -12,6 +12,8 @@ from t5_export.verification.oracles.question import Prompt
 from t5_export.verification.settings import VerificationSettings
 
 _CHOICES_FOR_THE_ORACLE = 8
+_LONGEST_CUT = 1024  # Tokens. An oracle's memory grows with the square of this.
+_PAST_ANY_SENTENCE_LIMIT = 512
 
 
 class Asking:
@@ -24,7 +26,9 @@ class Asking:
         except OptionError:  # Then every request must name its languages.
             self._usual = self._examples[0]
 
-    def prompts(self, settings: VerificationSettings, in_other_languages: bool) -> tuple[Prompt, ...]:
+    def prompts(
+        self, settings: VerificationSettings, in_other_languages: bool, is_cut_asked: bool = False
+    ) -> tuple[Prompt, ...]:
         pairs = [*prompts.PAIRS, *(prompts.MORE_PAIRS if settings.gate else ())]
         if not any(self._vocabulary.frame):  # No library can run a model on no tokens at all.
             pairs = [pair for pair in pairs if pair[0]]
@@ -34,6 +38,7 @@ class Asking:
         left_out = {self._vocabulary.special.pad, *(x.token for x in self._policy.languages.known)}
         if added := [text for text, token in tokens if token not in left_out and text[:2] != ">>"][-4:]:
             pairs.append((" and ".join(added) + " too", "".join(added)))
+        pairs += self._past_the_cut() if is_cut_asked else []
         found = [self._fitted(text, target, self._usual) for text, target in pairs]
         own = [self._own(number, text) for number, text in enumerate(settings.inputs, 1)]
         example = (own or found)[0]
@@ -63,6 +68,13 @@ class Asking:
         text = "The house is wonderful. " * (self._policy.max_input_length // 4 + 1)
         is_refused = not self._policy.defaults.truncate and self._refusal(text, prompt, is_target=False)
         return text if is_refused else None
+
+    def _past_the_cut(self) -> list[tuple[str, str]]:
+        """A text that the export cuts, or else one that a sentence encoder would have cut."""
+        length = self._policy.max_input_length if self._policy.defaults.truncate else _PAST_ANY_SENTENCE_LIMIT
+        text, target = prompts.PAIRS[-1]
+        repeats = (length + 8) // max(len(self._tokenizer.pieces(text)), 1)
+        return [(" ".join([text] * (repeats + 1)), target)] if repeats and length <= _LONGEST_CUT else []
 
     def _own(self, number: int, text: str) -> Prompt:
         prompt = self._prompt(text, " ".join(text.split()[-12:]), self._usual)

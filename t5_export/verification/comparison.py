@@ -1,15 +1,18 @@
 """Holds a float export's replies against an oracle's answers."""
 
+import contextlib
+import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from t5_export.models.text import TextModel
-from t5_export.runtime.decoding.options import Options
+from t5_export.runtime.decoding.options import ONNX_ONLY, Options
 from t5_export.runtime.text.tokenizer import Tokenizer
 from t5_export.verification.artifact import Outputs, best_texts
-from t5_export.verification.oracles.question import Answer
+from t5_export.verification.oracles.question import Answer, visible
 from t5_export.verification.report import Check
 
 TOLERANCE = 1e-3
@@ -72,16 +75,44 @@ def of_greedy_default(answers: list[Answer], served: list[str], model: TextModel
 
 
 def of_searched_default(answers: list[Answer], served: list[str], searched: list[Outputs]) -> Check:
-    """`searched` has each row's best few. An oracle with no search leaves them as the only measure."""
-    wanted = [
-        row["outputs"][0] if answer.searched_text is None else answer.searched_text
-        for answer, row in zip(answers, searched, strict=True)
-    ]
+    """`searched` has the export's best few for each row. Only the rows that the oracle searched count."""
+    rows = [row for row in zip(answers, served, searched, strict=True) if row[0].searched_text is not None]
     follows = [
-        text == expected or {text, expected} <= tied_for_best(row, TOLERANCE)
-        for text, expected, row in zip(served, wanted, searched, strict=True)
+        text == answer.searched_text or {text, answer.searched_text} <= tied_for_best(best, TOLERANCE)
+        for answer, text, best in rows
     ]
-    return tally("serving_default text", served, wanted, follows)
+    return tally(
+        "serving_default text", [x for _, x, _ in rows], [x.searched_text for x, _, _ in rows], follows
+    )
+
+
+def of_rules(texts: Sequence[str], options: Options, tokenizer: Tokenizer) -> list[Check]:
+    """Judged by Python's own `re` and `json`, and not by what compiles the rules."""
+    if not any(getattr(options, name) for name in ("target_prefix", *ONNX_ONLY)):
+        return []
+    start, pattern = tokenizer.pieces(options.target_prefix, is_target=True), None
+    with contextlib.suppress(re.error):  # llguidance reads a few patterns that Python does not.
+        pattern = re.compile(options.regex) if options.regex else None
+
+    def keeps(text: str) -> bool:
+        return (
+            begins_with(text, start, tokenizer)
+            and not any(word in text for word in options.banned_words)
+            and (pattern is None or bool(pattern.fullmatch(text)))
+            and (not options.json_schema or _is_json(text))
+        )
+
+    broken = [text for text in texts if not keeps(text)]
+    detail = f"{len(texts) - len(broken)} of {len(texts)} texts keep them"
+    return [Check("rules", bool(texts) and not broken, detail, f"not {broken[0]!r:.120}" if broken else "")]
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, strict=False)
+    except ValueError:
+        return False
+    return True
 
 
 def settings(expected: Mapping[str, float], defaults: Options) -> list[Check]:
@@ -101,16 +132,11 @@ def tied_for_best(generated: Outputs, margin: float) -> set[str]:
 
 
 def begins_with(text: str, ids: Sequence[int], tokenizer: Tokenizer) -> bool:
-    return _visible(text).startswith(_visible(tokenizer.decode_so_far(ids)))
+    return visible(text).startswith(visible(tokenizer.decode_so_far(ids)))
 
 
 def says_only(text: str, ids: Sequence[int], tokenizer: Tokenizer) -> bool:
-    return _visible(text) == _visible(tokenizer.decode(ids))
-
-
-def _visible(text: str) -> str:
-    """Later tokens can change the spaces before them, and complete a character that is still broken."""
-    return "".join(text.split()).replace("\ufffd", "")
+    return visible(text) == visible(tokenizer.decode(ids))
 
 
 def _parts_at_a_tie(text: str, answer: Answer, tokenizer: Tokenizer) -> bool:

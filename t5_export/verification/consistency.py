@@ -5,8 +5,7 @@ with the oracle's, because it is quantized or sampled, this ties them to `score`
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 from t5_export.runtime.decoding.options import ONNX_ONLY, Options, Policy
 from t5_export.runtime.text.special_tokens import SpecialTokens
@@ -14,7 +13,7 @@ from t5_export.runtime.text.tokenizer import Tokenizer, Vocabulary
 from t5_export.verification import comparison
 from t5_export.verification.artifact import Artifact, Outputs, best_texts
 from t5_export.verification.asking import direction_of, shortened
-from t5_export.verification.oracles.question import Prompt
+from t5_export.verification.oracles.question import Answer, Prompt, visible
 from t5_export.verification.report import Check
 
 # Writing and forcing round their activations differently, so they may order close tokens differently.
@@ -25,6 +24,8 @@ _ROWS_REQUIRED = 0.8
 _SEARCHED_ROWS_REQUIRED = 0.5
 _SEARCH_SLACK = 1.5
 _MOST_SPECIAL_TOKENS = 2
+# A sample is implausible if it is this much less likely, a token, than the least likely of a few others.
+_RIVAL_SAMPLES, _SAMPLE_SLACK, _SAMPLED_ROWS = 4, 1.0, 8
 
 
 class OwnChoices:
@@ -34,8 +35,10 @@ class OwnChoices:
         self._artifact, self._inputs, self._policy = artifact, [prompt.text for prompt in prompts], policy
         self._specials = [direction_of(prompt, policy).special(vocabulary.special) for prompt in prompts]
         self._tokenizer = Tokenizer(vocabulary)
-        # Its rows differ in which token is forced first, and not in whether one is.
-        self._forced_steps = 0 if self._specials[0].forced_first is None else 1
+        # Its rows differ in which tokens are forced first, and not in how many are.
+        self._forced_steps = len(
+            self._tokenizer.output_start(policy.defaults.target_prefix, self._specials[0])
+        )
 
     def of_greedy(self, name: str, texts: Sequence[str], options: Options) -> Check:
         """`texts` answer the inputs, or the first few of them."""
@@ -61,24 +64,40 @@ class OwnChoices:
             )
         return _most(name, texts, follows, _ROWS_REQUIRED, "follow the export's own likeliest tokens")
 
-    def of_default(self) -> list[Check]:
+    def of_default(self, answers: Callable[[], Sequence[Answer]]) -> list[Check]:
         """serving_default, under whichever kind of decoding the export has by default."""
         defaults, name = self._policy.defaults, "serving_default text"
         # A row that comes alone may take another path through the graph.
         alone = [self._artifact.serve([text])[0]["outputs"] for text in self._inputs[:2]]
         served = [row["outputs"] for row in self._artifact.serve(self._inputs)]
-        if defaults.beam_size == 1 and not defaults.temperature:
-            in_a_batch = self.of_greedy(name, served, defaults)
-            return [_with_lone_rows(in_a_batch, self._differ_without_cause(alone, served))]
-        greedy = dataclasses.replace(defaults, beam_size=1, n_best=1, temperature=0)
+        options = as_greedy(defaults)
         if defaults.temperature:
-            narrowed = best_texts(self._artifact.generate(self._inputs, top_k=1, n_best=1))
-            return [
-                self.of_greedy("sampling from the top token", narrowed, greedy),
-                self._of_samples(name, served + alone, narrowed),
-            ]
-        unsearched = self._artifact.generate(self._inputs, beam_size=1, n_best=1)
-        count = min(defaults.beam_size, self._policy.n_best_limit)
+            greedy = best_texts(self._artifact.generate(self._inputs, top_k=1, n_best=1))
+            checks = [self._of_samples(name, served + alone, greedy)]
+            if _can_follow(options):
+                checks.insert(0, self.of_greedy("sampling from the top token", greedy, options))
+        elif defaults.beam_size > 1:
+            unsearched = self._artifact.generate(self._inputs, beam_size=1, n_best=1)
+            greedy, checks = best_texts(unsearched), self._of_beams(name, served, alone, unsearched)
+        else:
+            greedy, checks = served, []
+            if _can_follow(options):
+                in_a_batch = self.of_greedy(name, served, defaults)
+                checks = [_with_lone_rows(in_a_batch, self._differ_without_cause(alone, served))]
+        if overrules_freely(self._policy):
+            expected = answers()
+            opening = of_openings(greedy, expected)
+            are_lone_wrong = greedy is served and not any(
+                text == other or _opens_as(text, answer)
+                for text, other, answer in zip(alone, served, expected, strict=False)
+            )
+            checks.append(_with_lone_rows(opening, are_lone_wrong))
+        return checks + comparison.of_rules(served + alone, defaults, self._tokenizer)
+
+    def _of_beams(
+        self, name: str, served: list[str], alone: list[str], unsearched: list[Outputs]
+    ) -> list[Check]:
+        count = min(self._policy.defaults.beam_size, self._policy.n_best_limit)
         searched = self._artifact.generate(self._inputs, n_best=count)
         near_best = [comparison.tied_for_best(row, _NEAR_TIE) for row in searched]
         same = [text in texts for text, texts in zip(served, near_best, strict=True)]
@@ -100,15 +119,34 @@ class OwnChoices:
         return not self.of_greedy("", alone, self._policy.defaults).passed
 
     def _of_samples(self, name: str, served: list[str], likeliest: list[str]) -> Check:
-        """Any one sample is possible, but not silence from a model that has something to say."""
+        """Any one sample is possible, but not silence or nonsense in most rows."""
         if self._policy.defaults.seed >= 0:
             expected = best_texts(self._artifact.generate(self._inputs))
             same = [text == other for text, other in zip(served, expected, strict=False)]
-            if not (check := _most(name, served, same, _SEARCHED_ROWS_REQUIRED, "are generate's")).passed:
-                return check
-        is_talkative = sum(map(bool, likeliest)) >= _ROWS_REQUIRED * len(likeliest)
-        detail = f"{sum(map(bool, served))} of {len(served)} samples have text"
-        return Check(name, any(served) or not is_talkative, detail)
+            check = _most(name, served, same, _SEARCHED_ROWS_REQUIRED, "are generate's")
+        else:
+            plausible = self._are_plausible(served)
+            check = _most(
+                name, served, plausible, _SEARCHED_ROWS_REQUIRED, "are about as likely as generate's"
+            )
+        return of_silence(name, served, likeliest) if check.passed and not any(served) else check
+
+    def _are_plausible(self, served: list[str]) -> list[bool]:
+        inputs = self._inputs[:_SAMPLED_ROWS]
+
+        def likelihoods(texts: Sequence[str]) -> list[float]:
+            forced = self._artifact.score(inputs, self.scorable(texts[: len(inputs)]))
+            free = [row["token_log_probs"][self._forced_steps :] for row in forced]
+            return [sum(log_probs) / max(len(log_probs), 1) for log_probs in free]
+
+        rivals = [
+            likelihoods(best_texts(self._artifact.generate(inputs, seed=seed, n_best=1)))
+            for seed in range(_RIVAL_SAMPLES)
+        ]
+        return [
+            own >= min(others) - _SAMPLE_SLACK
+            for own, *others in zip(likelihoods(served), *rivals, strict=True)
+        ]
 
     def _of_search(self, searched: list[Outputs], unsearched: list[Outputs]) -> Check:
         """A beam search nearly always finds a text that scores as well as the greedy one."""
@@ -145,22 +183,34 @@ class OwnChoices:
         The text is tokenized again, and its ids are the written ones only while they are the likeliest.
         """
         ids, special = forced["target_ids"], self._specials[row]
-        if has_text_rules(options):
-            return None
+        start = self._tokenizer.output_start(options.target_prefix, special)
         free_steps = options.max_decode_length - (1 if special.forced_last else 0)
+
+        def goes_on_with(token: int, step: int) -> bool:
+            if token in special.stops:
+                return comparison.says_only(text, ids[:step], self._tokenizer)
+            return comparison.begins_with(text, [*ids[:step], token], self._tokenizer)
+
         for step in range(min(len(ids), free_steps, self._policy.decode_length_limit * 3 // 4)):
-            is_forced = step == 0 and special.forced_first is not None
-            likeliest: Any = special.forced_first if is_forced else forced["top_ids"][step]
-            if not is_forced and self._is_held_back(
-                likeliest, ids[:step], forced["input_ids"], special, options
-            ):
-                return None
+            is_forced = step < len(start)
+            likeliest = start[step] if is_forced else forced["top_ids"][step]
             if ids[step] == likeliest:
                 continue
-            if likeliest in special.stops:
-                return None if comparison.says_only(text, ids[:step], self._tokenizer) else step
-            return None if comparison.begins_with(text, [*ids[:step], likeliest], self._tokenizer) else step
+            biases = {} if is_forced else self._biases((special.start, *ids[:step]))
+            is_held_back = not is_forced and (
+                biases.get(likeliest, 0) < 0
+                or self._is_held_back(likeliest, ids[:step], forced["input_ids"], special, options)
+            )
+            possible = [likeliest, *(token for token, bias in biases.items() if bias > 0)]
+            return None if is_held_back or any(goes_on_with(token, step) for token in possible) else step
         return None
+
+    def _biases(self, history: tuple[int, ...]) -> dict[int, float]:
+        biases: dict[int, float] = {}
+        for ids, bias in self._policy.sequence_bias:
+            if len(ids) <= len(history) and history[len(history) + 1 - len(ids) :] == ids[:-1]:
+                biases[ids[-1]] = biases.get(ids[-1], 0) + bias
+        return biases
 
     def _is_held_back(
         self, token: int, written: list[int], read: list[int], special: SpecialTokens, options: Options
@@ -176,19 +226,51 @@ class OwnChoices:
             (token in special.stops and len(written) < options.min_decode_length)
             or (token in special.banned_first and len(written) <= 1)
             or any(extended[-len(sequence) :] == sequence for sequence in special.banned)
+            or (options.ban_unknown and token == special.unknown)
             or any(
-                history[len(history) + 1 - len(ids) :] == ids[:-1] for ids, _ in self._policy.sequence_bias
+                visible(word) in visible(self._tokenizer.decode(extended)) for word in options.banned_words
             )
             or repeats(history, options.no_repeat_ngram_size)
             or repeats(read, options.encoder_no_repeat_ngram_size)
             or (options.repetition_penalty > 1 and token in history)
-            or options.repetition_penalty < 1
         )
 
 
-def has_text_rules(options: Options) -> bool:
-    """Whether a rule on the wording may overrule any token."""
-    return any(getattr(options, name) for name in ("target_prefix", "ban_unknown", *ONNX_ONLY))
+def as_greedy(options: Options) -> Options:
+    return dataclasses.replace(options, beam_size=1, n_best=1, temperature=0)
+
+
+def overrules_freely(policy: Policy) -> bool:
+    """Whether the defaults may overrule the first token, so that `score` could vouch for none of a text."""
+    options, names = (
+        policy.defaults,
+        ("target_prefix", "ban_unknown", "encoder_no_repeat_ngram_size", *ONNX_ONLY),
+    )
+    return options.repetition_penalty < 1 or any(
+        (policy.sequence_bias, *(getattr(options, x) for x in names))
+    )
+
+
+def _can_follow(options: Options) -> bool:
+    """These may overrule any token in favour of any other, so that check would pass whatever was written."""
+    return not (options.regex or options.json_schema or options.repetition_penalty < 1)
+
+
+def of_openings(texts: Sequence[str], answers: Sequence[Answer]) -> Check:
+    agree = [_opens_as(text, answer) for text, answer in zip(texts, answers, strict=True)]
+    return _most("first tokens", texts, agree, _SEARCHED_ROWS_REQUIRED, "are those of a search in NumPy")
+
+
+def _opens_as(text: str, answer: Answer) -> bool:
+    shown = visible(text)
+    return any(shown == start if ends else shown.startswith(start) for start, ends in answer.openings)
+
+
+def of_silence(name: str, samples: Sequence[str], likeliest: Sequence[str]) -> Check:
+    """Fails if no sample has text, and most of the greedy texts do."""
+    is_talkative = sum(map(bool, likeliest)) >= _ROWS_REQUIRED * len(likeliest)
+    detail = f"{sum(map(bool, samples))} of {len(samples)} samples have text"
+    return Check(name, any(samples) or not is_talkative, detail)
 
 
 def _most(name: str, texts: Sequence[str], are_sound: list[bool], share: float, claim: str) -> Check:

@@ -5,17 +5,25 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from t5_export.models.text import TextModel, require_seq2seq
-from t5_export.runtime.decoding.options import ONNX_ONLY, READING_OPTIONS, Options
-from t5_export.verification import comparison, oracle_choice, quality, ranking
+from t5_export.runtime.decoding.options import READING_OPTIONS, Options
+from t5_export.runtime.text.tokenizer import Tokenizer
+from t5_export.verification import comparison, consistency, oracle_choice, quality, ranking
 from t5_export.verification.artifact import Artifact, Call, Outputs, Place, best_texts
 from t5_export.verification.asking import Asking
 from t5_export.verification.consistency import OwnChoices
-from t5_export.verification.oracles.question import Answer, Answers, Prompt, Question, worth_finishing
+from t5_export.verification.oracles.question import (
+    LEAST_SEARCHED,
+    Answer,
+    Answers,
+    Prompt,
+    Question,
+    worth_finishing,
+)
 from t5_export.verification.report import Check
 from t5_export.verification.settings import VerificationSettings
 
 GREEDY_LENGTH = 20
-_LEAST_FINISHED, _LEAST_FOR_A_SHARE = 2, 5  # Rows.
+_LEAST_FOR_A_SHARE = 5  # Rows.
 _SAMPLE_STRIDE = 3
 
 Await = Callable[[], Answers]  # The oracle may still be at work, so the artifact is asked first.
@@ -24,13 +32,18 @@ Await = Callable[[], Answers]  # The oracle may still be at work, so the artifac
 class Exam(abc.ABC):
     oracle: oracle_choice.Oracle
     question: Question
+    weakness = ""  # Why passing it is less than being verified.
 
     def __init__(
-        self, model: TextModel, settings: VerificationSettings, in_other_languages: bool = False
+        self,
+        model: TextModel,
+        settings: VerificationSettings,
+        in_other_languages: bool = False,
+        is_cut_asked: bool = False,
     ) -> None:
         self.model, self._settings, self._policy = model, settings, model.policy
         self._asking = Asking(self._policy, model.vocabulary)
-        self._prompts = self._asking.prompts(settings, in_other_languages)
+        self._prompts = self._asking.prompts(settings, in_other_languages, is_cut_asked)
         self._texts = [prompt.text for prompt in self._prompts]
 
     def artifact(self, place: Place, call: Call) -> Artifact:
@@ -39,9 +52,6 @@ class Exam(abc.ABC):
     @abc.abstractmethod
     def checks(self, artifact: Artifact, answers: Await) -> list[Check]: ...
 
-    def _question(self, greedy_length: int, is_searched: bool) -> Question:
-        return Question(self._prompts, greedy_length, self._policy.defaults if is_searched else None)
-
 
 class EstimatorExam(Exam):
     """The graph is Mesh-TF's own arithmetic, so only its text is compared."""
@@ -49,13 +59,22 @@ class EstimatorExam(Exam):
     def __init__(self, model: TextModel, settings: VerificationSettings) -> None:
         super().__init__(model, settings)
         self.oracle = oracle_choice.mesh(model)
-        self.question = self._question(0, is_searched=not self._policy.defaults.temperature)
+        options = self._policy.defaults
+        if options.temperature:
+            options = dataclasses.replace(
+                consistency.as_greedy(options), top_k=0, top_p=1.0, typical_p=1.0, seed=-1
+            )
+            self.weakness = (
+                "An estimator graph's samples cannot be compared, so only their presence was checked."
+            )
+        self.question = Question(self._prompts, 0, options)
 
     def checks(self, artifact: Artifact, answers: Await) -> list[Check]:
         texts = [row["outputs"] for row in artifact.serve(self._texts)]
-        if self.question.options is None:
-            return [Check("replies", True, f"{len(texts)} inputs answered; sampled text cannot be compared")]
-        return [comparison.equal("text", texts, [answer.searched_text for answer in answers().rows])]
+        expected = [answer.searched_text or "" for answer in answers().rows]
+        if self._policy.defaults.temperature:
+            return [consistency.of_silence("replies", texts, expected)]
+        return [comparison.equal("text", texts, expected)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,16 +92,24 @@ class Replies:
 class NativeExam(Exam):
     def __init__(self, model: TextModel, settings: VerificationSettings) -> None:
         self._has_decoder = require_seq2seq(model).architecture.decoder_layers > 0
-        super().__init__(model, settings, in_other_languages=self._has_decoder)
+        # Only transformers finds out by itself where to cut, as it does for a sentence encoder.
+        is_cut_asked = model.source.kind == "huggingface" and (
+            model.policy.defaults.truncate or not self._has_decoder
+        )
+        super().__init__(model, settings, self._has_decoder, is_cut_asked)
         self.oracle = oracle_choice.choose(require_seq2seq(model), settings.oracle)
         policy, defaults = self._policy, self._policy.defaults
-        # With choices, generate chooses too. Mesh-TF has no bias, so it would write other text.
-        self._writes = self._has_decoder and not policy.choices and not (model.mesh and policy.sequence_bias)
-        has_own_rules = any(getattr(defaults, name) for name in ("ban_unknown", *ONNX_ONLY))
+        self._writes = self._has_decoder and not policy.choices  # With choices, generate chooses too.
         # One near tie changes a whole search, so a quantized export's cannot be held to the oracle's.
-        self._is_comparable = self._writes and not (defaults.temperature or settings.gate or has_own_rules)
+        self._is_comparable = self._writes and not (defaults.temperature or settings.gate)
         length = min(GREEDY_LENGTH, policy.decode_length_limit)
-        self.question = self._question(length, self._is_comparable and not defaults.is_plain_greedy)
+        is_opened = self._writes and not self._is_comparable and consistency.overrules_freely(policy)
+        self.question = Question(
+            self._prompts,
+            length,
+            defaults if self._is_comparable and not defaults.is_plain_greedy else None,
+            consistency.as_greedy(defaults) if is_opened else None,
+        )
         self._greedy = plain_greedy(defaults, length)
 
     def checks(self, artifact: Artifact, answers: Await) -> list[Check]:
@@ -148,10 +175,11 @@ class NativeExam(Exam):
             return []
         defaults = self._policy.defaults
         have_ended = [row["output_tokens"] < self.question.greedy_length for row in greedy]
-        least = _LEAST_FINISHED if self._is_comparable else _LEAST_FOR_A_SHARE
+        least = LEAST_SEARCHED if self._is_comparable else _LEAST_FOR_A_SHARE
         places = worth_finishing(have_ended, defaults.max_decode_length, least)
         if not self._is_comparable:
-            return self._own(artifact, [self._prompts[place] for place in places]).of_default()
+            own = self._own(artifact, [self._prompts[place] for place in places])
+            return own.of_default(lambda: [answers().rows[place] for place in places])
         texts = [self._texts[place] for place in places]
         # A row that comes alone may take another path through the graph.
         served = [row["outputs"] for row in artifact.serve(texts) + artifact.serve(texts[:1])]
@@ -160,7 +188,8 @@ class NativeExam(Exam):
             searched = artifact.generate(texts, n_best=min(defaults.beam_size, self._policy.n_best_limit))
         expected = [answers().rows[place] for place in (*places, places[0])]
         if searched:
-            return [comparison.of_searched_default(expected, served, [*searched, searched[0]])]
+            rules = comparison.of_rules(served, defaults, Tokenizer(self.model.vocabulary))
+            return [comparison.of_searched_default(expected, served, [*searched, searched[0]]), *rules]
         return [comparison.of_greedy_default(expected, served, self.model, self.question.greedy_length)]
 
 

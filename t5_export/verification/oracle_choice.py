@@ -30,6 +30,8 @@ class Oracle:
             if not self.library:
                 raise
             raise self.failure(f"{type(error).__name__}: {' '.join(str(error).split()):.400}") from error
+        if isinstance(model, Seq2SeqModel):
+            answers = numpy_oracle.completed(answers, model, question)
         return dataclasses.replace(answers, caveat=f"{answers.caveat} {self.excuse}".strip())
 
     def failure(self, cause: str) -> InputError:

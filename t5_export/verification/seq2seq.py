@@ -82,8 +82,11 @@ class TextVerifier(Verifier):
             if place.device == "cpu"
             else f"{answers.oracle}, {on_device.describe(self._settings)}"
         )
-        caveat = f"{answers.caveat} {caveat}".strip()
-        return Report(oracle, tuple(checks), caveat, answers.quotation, answers.is_independent)
+        weakness = consultation.exam.weakness
+        caveat = " ".join(filter(None, (answers.caveat, weakness, caveat)))
+        return Report(
+            oracle, tuple(checks), caveat, answers.quotation, answers.is_independent and not weakness
+        )
 
     @contextlib.contextmanager
     def _caller(self, place: Place) -> Iterator[Call]:

@@ -1,20 +1,26 @@
 """The weaker oracle, for when the source's own library is absent or the user does without it."""
 
 import dataclasses
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
 
 import numpy as np
 
+from t5_export.errors import InputError
 from t5_export.models.text import Seq2SeqModel
 from t5_export.reference.transformer import NumpyTransformer, log_softmax
-from t5_export.runtime.decoding.options import Policy
-from t5_export.runtime.text.special_tokens import SpecialTokens
+from t5_export.runtime.decoding.options import ONNX_ONLY, OptionError, Options
+from t5_export.runtime.decoding.rules import RuleBook
 from t5_export.runtime.text.tokenizer import Tokenizer
 from t5_export.system import progress, resources
 from t5_export.verification.asking import direction_of
-from t5_export.verification.oracles.question import Answer, Answers, Question
+from t5_export.verification.oracles import numpy_search
+from t5_export.verification.oracles.numpy_search import Row
+from t5_export.verification.oracles.question import Answer, Answers, Prompt, Question, worth_searching
 
 Memory = dict[str, list[np.ndarray]]  # Whatever the decoder needs of the inputs, in parts for each.
+
+_Search = TypeVar("_Search", bound=numpy_search.Search)
 
 _PROMPTS_AT_ONCE = 32
 _CAVEAT = "This oracle shares the export's reader and vocabulary, so it cannot see a misread checkpoint."
@@ -52,83 +58,119 @@ class Network(Protocol):
 
 
 def answer(model: Seq2SeqModel, question: Question) -> Answers:
-    t5 = NumpyTransformer(model.architecture, _StreamedWeights(model))
-    return Answers("a NumPy forward pass", rows_of(t5, model, question), _CAVEAT, is_independent=False)
+    t5 = _network(model)
+    rows = _searched(rows_of(t5, model, question), t5, model, question)
+    return Answers("a NumPy forward pass", rows, _CAVEAT, is_independent=False)
+
+
+def completed(answers: Answers, model: Seq2SeqModel, question: Question) -> Answers:
+    """Adds the decoding that a library cannot do. The network is still held to its log-probabilities."""
+    t5, rows, caveat = _network(model), answers.rows, answers.caveat
+    if model.mesh and model.policy.sequence_bias and question.greedy_length:  # Mesh-TF has no bias.
+        rows = [
+            dataclasses.replace(
+                row, **{name: x for name, x in vars(own).items() if name.startswith("greedy_")}
+            )
+            for row, own in zip(rows, rows_of(t5, model, question), strict=True)
+        ]
+    if question.options and all(row.searched_text is None for row in rows):
+        rows = _searched(rows, t5, model, question)
+        caveat += (
+            " That library cannot decode as this export does, so a search in NumPy wrote the expected text."
+        )
+    if question.opening_options:
+        found = _run(t5, numpy_search.Opening, _rows(model, question.prompts, question.opening_options))
+        rows = [dataclasses.replace(row, openings=x.found) for row, x in zip(rows, found, strict=True)]
+    return dataclasses.replace(answers, rows=rows, caveat=caveat.strip())
 
 
 def rows_of(t5: Network, model: Seq2SeqModel, question: Question) -> list[Answer]:
-    tokenizer, policy, rows = Tokenizer(model.vocabulary), model.policy, []
+    answers = []
     for start in range(0, len(question.prompts), _PROMPTS_AT_ONCE):
-        asked = [(x, direction_of(x, policy)) for x in question.prompts[start : start + _PROMPTS_AT_ONCE]]
-        inputs = [
-            tokenizer.encode(x.prefixed, policy.max_input_length, frame=way.source)[0] for x, way in asked
-        ]
-        encoded = t5.encode(inputs)
-        found = [Answer(ids, t5.pool(states)) for ids, states in zip(inputs, encoded, strict=True)]
+        prompts = question.prompts[start : start + _PROMPTS_AT_ONCE]
+        rows = _rows(model, prompts, Options(max_decode_length=question.greedy_length))
+        encoded = t5.encode([row.input_ids for row in rows])
+        found = [Answer(row.input_ids, t5.pool(states)) for row, states in zip(rows, encoded, strict=True)]
         if model.architecture.decoder_layers:
             memory = t5.project_memory(encoded)
-            specials = [way.special(model.vocabulary.special) for _, way in asked]
-            targets = [tokenizer.encode_whole(x.target, is_target=True, frame=way.target) for x, way in asked]
-            _force(t5, memory, specials, targets, found)
-            _decode_greedily(t5, memory, specials, policy, question.greedy_length, found)
-        rows += [dataclasses.replace(row, greedy_text=tokenizer.decode(row.greedy_ids)) for row in found]
+            _force(t5, memory, rows, prompts, found)
+            _decode_greedily(t5, memory, rows, found)
+        answers += [
+            dataclasses.replace(x, greedy_text=row.text(x.greedy_ids))
+            for row, x in zip(rows, found, strict=True)
+        ]
+    return answers
+
+
+def _network(model: Seq2SeqModel) -> NumpyTransformer:
+    return NumpyTransformer(model.architecture, _StreamedWeights(model))
+
+
+def _rows(model: Seq2SeqModel, prompts: Sequence[Prompt], options: Options) -> list[Row]:
+    tokenizer, policy, rules, rows = Tokenizer(model.vocabulary), model.policy, None, []
+    if any(getattr(options, name) for name in ONNX_ONLY):
+        try:
+            rules = RuleBook(model.vocabulary, model.architecture.vocab_size).rules(options)
+        except OptionError as error:
+            raise InputError(f"{error}.") from error
+    for prompt in prompts:
+        way = direction_of(prompt, policy)
+        ids, _ = tokenizer.encode(prompt.prefixed, policy.max_input_length, frame=way.source)
+        rows.append(Row(ids, way.special(model.vocabulary.special), options, policy, tokenizer, rules))
     return rows
 
 
+def _run(t5: NumpyTransformer, kind: Callable[[Row], _Search], rows: list[Row]) -> list[_Search]:
+    searches = list(map(kind, rows))
+    count = max(_PROMPTS_AT_ONCE // rows[0].options.beam_size, 1)
+    for start in range(0, len(searches), count):
+        numpy_search.run(t5, searches[start : start + count])
+    return searches
+
+
+def _searched(
+    answers: list[Answer], t5: NumpyTransformer, model: Seq2SeqModel, question: Question
+) -> list[Answer]:
+    if (options := question.options) is None:
+        return answers
+    places = worth_searching(answers, question, model)
+    kind = numpy_search.BeamSearch if options.beam_size > 1 else numpy_search.Search
+    searches = _run(t5, kind, _rows(model, [question.prompts[place] for place in places], options))
+    texts = {place: search.text() for place, search in zip(places, searches, strict=True)}
+    return [dataclasses.replace(x, searched_text=texts.get(place)) for place, x in enumerate(answers)]
+
+
 def _force(
-    t5: Network, memory: Memory, specials: list[SpecialTokens], targets: list[list[int]], rows: list[Answer]
+    t5: Network, memory: Memory, rows: list[Row], prompts: Sequence[Prompt], answers: list[Answer]
 ) -> None:
-    fed = [[special.start, *ids[:-1]] for special, ids in zip(specials, targets, strict=True)]
-    for row, ids, states in zip(rows, targets, t5.decode(fed, memory), strict=True):
+    targets = [
+        row.tokenizer.encode_whole(x.target, is_target=True, frame=direction_of(x, row.policy).target)
+        for row, x in zip(rows, prompts, strict=True)
+    ]
+    fed = [[row.special.start, *ids[:-1]] for row, ids in zip(rows, targets, strict=True)]
+    for found, ids, states in zip(answers, targets, t5.decode(fed, memory), strict=True):
         log_probs = log_softmax(t5.logits(states))
-        row.target_ids.extend(ids)
-        row.target_log_probs.extend(log_probs[np.arange(len(ids)), ids].tolist())
-        row.target_top_ids.extend(log_probs.argmax(axis=1).tolist())
+        found.target_ids.extend(ids)
+        found.target_log_probs.extend(log_probs[np.arange(len(ids)), ids].tolist())
+        found.target_top_ids.extend(log_probs.argmax(axis=1).tolist())
 
 
-def _decode_greedily(
-    t5: Network,
-    memory: Memory,
-    specials: list[SpecialTokens],
-    policy: Policy,
-    length: int,
-    rows: list[Answer],
-) -> None:
-    for _ in progress.track(range(length), "greedy steps"):
-        going = [index for index, row in enumerate(rows) if not {*specials[index].stops} & {*row.greedy_ids}]
+def _decode_greedily(t5: Network, memory: Memory, rows: list[Row], answers: list[Answer]) -> None:
+    for _ in progress.track(range(rows[0].limit), "greedy steps"):
+        going = [
+            index for index, x in enumerate(answers) if not {*rows[index].special.stops} & {*x.greedy_ids}
+        ]
         if not going:
             continue
         their_memory = {name: [parts[index] for index in going] for name, parts in memory.items()}
-        states = t5.decode([[specials[i].start, *rows[i].greedy_ids] for i in going], their_memory)
+        states = t5.decode([[rows[i].special.start, *answers[i].greedy_ids] for i in going], their_memory)
         last = log_softmax(t5.logits(np.stack([sequence[-1] for sequence in states])))
         for index, log_probs in zip(going, last, strict=True):
-            row = rows[index]
-            allowed = _allowed(log_probs, row.greedy_ids, specials[index], policy, length)
+            found = answers[index]
+            allowed = rows[index].processed(log_probs, found.greedy_ids)
             second, best = np.partition(allowed, -2)[-2:].tolist()
             token = int(allowed.argmax())
-            row.greedy_ids.append(token)
-            row.greedy_log_probs.append(float(log_probs[token]))
-            row.greedy_margins.append(best - second)
-            row.greedy_top_ids.append(int(log_probs.argmax()))
-
-
-def _allowed(
-    scores: np.ndarray, written: list[int], special: SpecialTokens, policy: Policy, length: int
-) -> np.ndarray:
-    """The scores of the next token, after what is biased, what is banned and what is forced."""
-    scores, history = scores.copy(), [special.start, *written]
-    for (*before, last), bias in (*policy.sequence_bias, *((ids, -np.inf) for ids in special.banned)):
-        # transformers skips a sequence that is longer than the history, even by its last token alone.
-        if len(before) < len(history) and history[len(history) - len(before) :] == before:
-            scores[last] += bias
-    if len(written) == (0 if special.forced_first is None else 1):
-        scores[list(special.banned_first)] = -np.inf
-    forced: list[int] = []
-    if not written and special.forced_first is not None:
-        forced = [special.forced_first]
-    if len(written) == length - 1 and special.forced_last:
-        forced = list(special.forced_last)
-    if forced:
-        scores[:] = -np.inf
-        scores[forced] = 0
-    return scores
+            found.greedy_ids.append(token)
+            found.greedy_log_probs.append(float(log_probs[token]))
+            found.greedy_margins.append(best - second)
+            found.greedy_top_ids.append(int(log_probs.argmax()))

@@ -36,6 +36,7 @@ class Question:
     greedy_length: int  # New tokens, the end token included.
     # If given, also decode each prompt, on its own, with these options. They never sample.
     options: Options | None = None
+    opening_options: Options | None = None  # If given, find each prompt's `openings` under these.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Answer:
     # What serving_default must say, if this oracle searched: under `Question.options`, or unasked where the
     # source's own settings call for more than the greedy ids above show.
     searched_text: str | None = None
+    # Each way in which the greedy text may begin though the weights are rounded, and whether it ends there.
+    openings: Sequence[tuple[str, bool]] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +69,11 @@ class Answers:
     settings: Mapping[str, float] = dataclasses.field(default_factory=dict)
     quotation: str = ""  # These two are a `Report`'s.
     is_independent: bool = True
+
+
+def visible(text: str) -> str:
+    """Later tokens can change the spaces before them, and complete a character that is still broken."""
+    return "".join(text.split()).replace("\ufffd", "")
 
 
 def worth_searching(rows: Sequence[Answer], question: Question, model: TextModel) -> list[int]:
