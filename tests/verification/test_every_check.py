@@ -29,7 +29,7 @@ DEFAULTS = {
     "beams": {"beam_size": 3},
     "sampling": {"temperature": 0.2},
     "seeded": {"temperature": 0.7, "seed": 3},
-    "choices": {"choices": ("yes", "not at all", "no")},
+    "choices": {"choices": ("yes", "not at all", "no"), "max_decode_length": None},
     "ban_unknown": {"ban_unknown": True},
     "banned_words": {"banned_words": ("e",)},
     "regex": {"regex": "[a-z]{3,9}"},
@@ -73,7 +73,7 @@ def failures(checkpoint, exported, monkeypatch):
 
         monkeypatch.setattr(artifact, "_reply", damaged)
         model = sources.read(SourceRequest(str(checkpoint)))
-        model = model.with_decoding(t5_export.Decoding(max_decode_length=12, **DEFAULTS[defaults]))
+        model = model.with_decoding(t5_export.Decoding(**{"max_decode_length": 12} | DEFAULTS[defaults]))
         settings = VerificationSettings(gate=None if quantize == "none" else GATE, oracle="numpy")
         return {check.name for check in verification.verify(model, path, "native", settings).failures}
 

@@ -142,7 +142,7 @@ def test_a_damaged_signature_is_found(
     monkeypatch.setattr(artifact, "_reply", damaged)
     monkeypatch.setattr(transformers_oracle, "is_usable", lambda model: False)
     model = sources.read(SourceRequest(str(checkpoint)))
-    model = model.with_decoding(Decoding(max_decode_length=12, **DEFAULTS[defaults]))
+    model = model.with_decoding(Decoding(**{"max_decode_length": 12} | DEFAULTS[defaults]))
     settings = VerificationSettings(gate=None if quantize == "none" else LOOSE)
     report = verification.verify(model, result.path, "native", settings)
     assert failing in [check.name for check in report.checks if not check.passed], report
