@@ -10,7 +10,7 @@ from t5_export.artifacts.manifest import Engine
 from t5_export.errors import ExportError, InputError
 from t5_export.models.text import TextModel
 from t5_export.system import isolation, resources
-from t5_export.verification import artifact, on_device
+from t5_export.verification import artifact, on_device, shortlist
 from t5_export.verification.artifact import Broken, Call, Place
 from t5_export.verification.exams import EstimatorExam, Exam, NativeExam
 from t5_export.verification.oracles.question import Answers
@@ -119,6 +119,10 @@ class TextVerifier(Verifier):
         checks = exam.checks(usual, consultation.answers)
         if usual.backend() == _OF_GRAPHS:
             return checks, _ONLY_GRAPHS
+        if self._settings.gate and all(x.passed for x in checks):
+            checks += call(
+                shortlist.checks, place.directory, [x.input_ids for x in consultation.answers().rows]
+            )
         of_graphs = exam.of_replies(replies, consultation.answers().rows)
         if all(x.passed for x in checks) and not all(x.passed for x in of_graphs):
             # A sample's averages can be unlucky.

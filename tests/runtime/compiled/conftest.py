@@ -14,6 +14,16 @@ VOCABULARY = 8201
 WIDE = {"vocab_size": VOCABULARY, "d_model": 136, "d_kv": 32, "d_ff": 200, "tie_word_embeddings": False}
 
 
+def hard_projection():
+    """As in trained ones, tokens share a direction, and many have a few large weights, which 4 bits clip."""
+    random, width = np.random.default_rng(0), WIDE["d_model"]
+    weights = random.normal(size=(VOCABULARY, width))
+    for token in weights[::2]:
+        token *= 0.1
+        token[random.choice(width, 6, replace=False)] = 5.2
+    return (weights + random.normal(size=width)) * 4 / width**0.5
+
+
 def wide_t5(directory):
     import transformers
     from sentencepiece import sentencepiece_model_pb2
@@ -21,7 +31,9 @@ def wide_t5(directory):
     pieces = sentencepiece_model_pb2.ModelProto.FromString(huggingface.sentencepiece_model())
     for number in range(VOCABULARY - 110 - len(pieces.pieces)):
         pieces.pieces.add(piece=f"▁word{number}", score=-20)
-    huggingface.tiny_model(**WIDE).save_pretrained(directory)
+    model = huggingface.tiny_model(**WIDE)
+    model.lm_head.weight.data[:] = model.lm_head.weight.new_tensor(hard_projection())
+    model.save_pretrained(directory)
     (directory / "spiece.model").write_bytes(pieces.SerializeToString())
     transformers.T5TokenizerFast.from_pretrained(directory, legacy=True).save_pretrained(directory)
     return directory

@@ -1,16 +1,20 @@
 """Estimates of the output projection, drafts and float16 caches save time, and must change no answer."""
 
-import inspect
+import dataclasses
 
 import numpy as np
 import pytest
 
 import t5_export
+from t5_export.artifacts import manifest
+from t5_export.runtime.backends.compiled import CompiledBackend
 from t5_export.runtime.backends.seam import Sampling
+from t5_export.verification import shortlist
 from tests.runtime.compiled.conftest import VOCABULARY, biasing, ints, opened, rows_of
 
 LENGTHS = ints([3, 17, 40, 9, 64, 21, 30, 12])
 IDS = np.random.default_rng(0).integers(3, VOCABULARY, LENGTHS.sum()).astype(np.int32)
+STEPS = 100
 
 
 def with_every_score_exact(rows, vocab_size=VOCABULARY):
@@ -18,24 +22,112 @@ def with_every_score_exact(rows, vocab_size=VOCABULARY):
     return biasing(rows, np.arange(vocab_size), 0)
 
 
+def tallied(backend, call, *arguments):
+    """The call's result, and the work that it took."""
+    before = backend.tally()
+    return call(*arguments), backend.tally() - before
+
+
+def exact_share(work, vocab_size=VOCABULARY):
+    return work["exact_scores"] / work["rows"] / vocab_size
+
+
+@pytest.fixture(scope="module")
+def whole(wide_exports):
+    """The int8 projection's best 8 tokens and their log-probabilities, by row and step of its greedy text."""
+    backend, tokens, steps = opened(wide_exports["int8"]), 0, []
+    handles, edits = backend.encode(IDS, LENGTHS), with_every_score_exact(len(LENGTHS))
+    for step in range(STEPS):
+        steps.append(backend.advance(rows_of(handles, step, tokens, 8, edits=edits, renormalizes=True), 1))
+        tokens = steps[-1].ids[:, 0]
+    assert exact_share(backend.tally()) == 1
+    return np.stack([x.ids for x in steps], axis=1), np.stack([x.scores for x in steps], axis=1)
+
+
 def test_float32_finds_the_whole_projections_token(wide_exports):
     backend = opened(wide_exports["none"])
     handles = backend.encode(IDS, LENGTHS)
-    quick, whole = (backend.advance(rows_of(handles, scored=scored), 200) for scored in (0, 1))
-    assert len(np.unique(whole.ids)) > 100
-    np.testing.assert_array_equal(quick.ids, whole.ids)
+    quick, little = tallied(backend, backend.advance, rows_of(handles), 200)
+    expected, much = tallied(backend, backend.advance, rows_of(handles, scored=1), 200)
+    assert len(np.unique(expected.ids)) > 100
+    np.testing.assert_array_equal(quick.ids, expected.ids)
+    assert exact_share(little) < 0.01 and exact_share(much) == 1
 
 
-def test_int8_finds_the_whole_projections_candidates(wide_exports):
+def test_a_lone_row_finds_the_whole_projections_token_from_4_bits(wide_exports, whole):
+    for handle, expected in enumerate(whole[0][..., 0]):
+        backend = opened(wide_exports["int8"])
+        found = backend.advance(rows_of(backend.encode(IDS, LENGTHS)[[handle]]), STEPS)
+        np.testing.assert_array_equal(found.ids[0], expected)
+        work = backend.tally()
+        assert work["coarse_rows"] > 25
+        assert work["coarse_exact_scores"] < 0.4 * work["coarse_rows"] * VOCABULARY
+
+
+def test_4_bits_are_left_alone_while_they_leave_too_many_tokens_in_doubt(wide_exports):
     backend = opened(wide_exports["int8"])
-    handles, edits = backend.encode(IDS, LENGTHS), with_every_score_exact(len(LENGTHS))
-    written, whole = (backend.advance(rows_of(handles, edits=x), 100) for x in (None, edits))
-    np.testing.assert_array_equal(written.ids, whole.ids)
-    place = {"lengths": 50, "tokens": written.ids[:, 49], "candidates": 12}
-    found = backend.advance(rows_of(handles, **place), 1)
-    expected = backend.advance(rows_of(handles, **place, edits=edits, renormalizes=True), 1)
+    backend.advance(rows_of(backend.encode(IDS[:3], ints([3])), edits=with_every_score_exact(1)), 200)
+    assert 8 < backend.tally()["coarse_rows"] < 20
+
+
+@pytest.mark.parametrize("scored", [0, 1])
+def test_a_greedy_batch_gets_the_whole_projections_answers(wide_exports, whole, scored):
+    backend = opened(wide_exports["int8"])
+    found = backend.advance(rows_of(backend.encode(IDS, LENGTHS), scored=scored), STEPS)
+    np.testing.assert_array_equal(found.ids, whole[0][..., 0])
+    if scored:
+        np.testing.assert_allclose(found.scores, whole[1][..., 0], atol=0.001)
+    assert exact_share(backend.tally()) < 0.1
+
+
+def test_beams_get_the_whole_projections_candidates(wide_exports, whole):
+    backend, tokens = opened(wide_exports["int8"]), 0
+    handles = backend.encode(IDS, LENGTHS)
+    for step in range(STEPS):
+        found = backend.advance(rows_of(handles, step, tokens, 8), 1)
+        np.testing.assert_array_equal(found.ids, whole[0][:, step])
+        np.testing.assert_allclose(found.scores, whole[1][:, step], atol=0.001)
+        tokens = found.ids[:, 0]
+    assert exact_share(backend.tally()) < 0.02
+
+
+def test_targets_get_the_whole_projections_log_probabilities(wide_exports, whole):
+    backend, best = opened(wide_exports["int8"]), whole[0][..., 0]
+    targets = np.column_stack([best[:, :-1], whole[0][:, -1, 7]])
+    found = backend.force(backend.encode(IDS, LENGTHS), 0, targets.ravel(), ints([STEPS] * len(LENGTHS)))
+    expected = np.column_stack([whole[1][:, :-1, 0], whole[1][:, -1, 7]])
+    np.testing.assert_allclose(found.log_probs, expected.ravel(), atol=0.001)
+    np.testing.assert_array_equal(found.top_ids, best.ravel())
+    assert exact_share(backend.tally()) < 0.02
+
+
+@pytest.mark.parametrize(
+    "cuts", [(1, 0, 1, 1), (1, 40, 1, 1), (0.7, 0, 0.95, 1), (1, 0, 1, 0.9)], ids=["all", "k", "p", "typical"]
+)
+def test_samples_are_the_whole_projections(wide_exports, cuts):
+    backend, count = opened(wide_exports["int8"]), len(LENGTHS)
+    columns = (np.full(count, x, kind) for x, kind in zip(cuts, ("f4", "i4", "f4", "f4"), strict=True))
+    sampling = Sampling(*columns, np.random.default_rng(2).random((count, STEPS)))
+    rows = rows_of(backend.encode(IDS, LENGTHS), sampling=sampling)
+    found, work = tallied(backend, backend.advance, rows, STEPS)
+    expected = backend.advance(dataclasses.replace(rows, edits=with_every_score_exact(count)), STEPS)
     np.testing.assert_array_equal(found.ids, expected.ids)
-    np.testing.assert_allclose(found.scores, expected.scores, atol=0.01)
+    assert exact_share(work) < 0.3
+
+
+def test_a_draw_of_a_very_unlikely_token_is_the_whole_projections(wide_exports):
+    backend, one = opened(wide_exports["int8"]), np.ones(1000, np.float32)
+    handles = backend.encode(IDS[:3], ints([3]))
+    ranked = backend.advance(
+        rows_of(handles, candidates=VOCABULARY, edits=with_every_score_exact(1), renormalizes=True), 1
+    )
+    weights = np.exp(ranked.scores[0, np.argsort(ranked.ids[0])], dtype=float)
+    middles = (weights.cumsum() - weights / 2) / weights.sum()
+    sampling = Sampling(one, ints(0 * one), one, one, middles[ranked.ids[0, -len(one) :], None])
+    rows = rows_of(handles.repeat(len(one)), slot=range(len(one)), sampling=sampling)
+    expected = backend.advance(dataclasses.replace(rows, edits=with_every_score_exact(len(one))), 1)
+    # A few draws fall so near a likely token that rounding gives them to it.
+    assert np.mean(backend.advance(rows, 1).ids == expected.ids) > 0.95
 
 
 @pytest.mark.parametrize("precision", ["none", "int8"])
@@ -91,32 +183,49 @@ def test_drafts_change_nothing(wide_exports, temperature):
             scores += found.scores[0, : found.counts[0]].tolist()
         return ids, scores
 
-    assert written(120) == written(1)
+    (drafted, fewer), (plain, all_of_them) = (tallied(backend, written, steps) for steps in (120, 1))
+    assert drafted == plain
+    assert fewer["passes"] < all_of_them["passes"] == 120
+
+
+def test_verification_holds_a_quantized_export_to_the_whole_projection(wide_exports):
+    def checks(precision):
+        report = manifest.read(wide_exports[precision])["verification"]
+        return [check["passed"] for check in report["checks"] if check["name"] == "shortlist"]
+
+    assert (checks("int8"), checks("none")) == ([True], [])
+
+
+@pytest.mark.parametrize("fault", ["token", "candidate", "candidate's score", "target's score"])
+def test_verification_refuses_a_shortlist_that_strays(wide_exports, monkeypatch, fault):
+    class Straying(CompiledBackend):
+        def advance(self, rows, steps):
+            found = super().advance(rows, steps)
+            if rows.edits is None and rows.candidates.any():
+                found.ids[0, -1] ^= fault == "candidate"
+                found.scores[0, -1] -= 0.02 * (fault == "candidate's score")
+            elif rows.edits is None:
+                found.ids[0, -1] ^= fault == "token"
+            return found
+
+        def force(self, *arguments):
+            found = super().force(*arguments)
+            found.log_probs[-1] -= 0.02 * (fault == "target's score")
+            return found
+
+    monkeypatch.setattr(shortlist, "CompiledBackend", Straying)
+    (check,) = shortlist.checks(wide_exports["int8"], [IDS[:20]])
+    assert not check.passed
 
 
 @pytest.mark.real_weights
 @pytest.mark.thorough
-def test_t5_smalls_estimates_find_the_token_on_any_text(ntrex, tmp_path):
-    model = t5_export.load(
-        t5_export.export("google-t5/t5-small", tmp_path, target="onnx", quantize="int8").path
-    )
-    backend, vocab_size = opened(tmp_path / "1"), 32128
-    texts = {
-        "French": [f"translate English to French: {line}" for line in ntrex["en"][::4]],
-        "Romanian": [f"translate English to Romanian: {line}" for line in ntrex["en"][1::4]],
-        "code": [line for line in inspect.getsource(inspect).splitlines() if len(line.strip()) > 40][:500],
-    }
-    for kind, lines in texts.items():
-        same = steps = 0
-        for line in lines:
-            ids = ints(model.run("score", {"inputs": [line], "targets": [""]})["input_ids"][0])
-            handles = backend.encode(ids, ints([len(ids)]))
-            whole = backend.advance(
-                rows_of(handles, stops=ints([1]), edits=with_every_score_exact(1, vocab_size)), 64
-            )
-            written = whole.ids[0, : whole.counts[0]]
-            same += np.sum(backend.force(handles, 0, written, whole.counts).top_ids == written)
-            steps += len(written)
-            backend.release(handles)
-        print(f"{kind}: the whole projection's token at {same} of {steps} steps")
-        assert same >= 0.999 * steps
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+def test_a_trained_models_answers_are_the_whole_projections(ntrex, tmp_path, name):
+    path = t5_export.export(name, tmp_path, target="onnx", quantize="int8").path
+    tokenizer = t5_export.load(path).tokenizer
+    for prefix in ("translate English to Romanian: ", "summarize: ", "Write a story about: "):
+        inputs = [tokenizer.encode_whole(prefix + line) for line in ntrex["en"][::50]]
+        for start in range(0, len(inputs), 10):
+            (check,) = shortlist.checks(path, inputs[start : start + 10])
+            assert check.passed, check

@@ -1,5 +1,6 @@
 """The back end in C. This side only makes sure that each array is as long as the library takes it to be."""
 
+import collections
 import functools
 import math
 import os
@@ -97,6 +98,13 @@ class CompiledBackend(Backend):
     def release(self, handles: np.ndarray) -> None:
         held = _Held()
         self._call("t5_release", held.array(handles, np.int32, len(handles)), len(handles))
+
+    def tally(self) -> collections.Counter[str]:
+        """The output projection's work so far: see `Tally` in c/t5.h."""
+        if self._model is None:
+            raise BackendError("the model is closed")
+        tally = self._library.t5_tally(self._model)
+        return collections.Counter({name: getattr(tally, name) for name in dir(tally)})
 
     def close(self) -> None:
         self._model = None

@@ -38,6 +38,7 @@ OWN_FLAGS = {
     "amx.c": (*_AVX512, "-mamx-tile", "-mamx-int8"),
     "neon_dot.c": ("-march=armv8.2-a+dotprod",),
     "estimates.c": ("-O3",),
+    "head.c": ("-O3",),
     "matrix.c": ("-O3",),
     "transformer.c": ("-O3",),
 }

@@ -119,9 +119,14 @@ static void try_rows(Trial *trial, Buffers *b) {
     }
     random_floats(trial, x, STRIDE);
     uint32_t lines[2 * STRIP / 8][PANEL];
-    float square_error, step = floats->estimate(b->levels, 2 * STRIP, (uint8_t *)lines, &square_error);
-    float found[] = {step, square_error, floats->dot_levels(x, b->levels, 2 * STRIP), floats->peak(x),
-                     floats->sum_exp(x, 2)};
+    Rounded rounded = floats->estimate(b->levels, 0.25f, x, weight, 2 * STRIP, (uint8_t *)lines);
+    float found[] = {rounded.step,
+                     rounded.length,
+                     rounded.lost,
+                     floats->dot_levels(x, b->levels, 2 * STRIP),
+                     floats->peak(x),
+                     floats->sum_exp(x, 2),
+                     floats->doubt(x, weight, 2 * STRIP, 0.5f, 0.1f, 2)};
     record(trial, found, COUNT_OF(found));
     uint64_t reaching = floats->reaching(x, weight, 0.5f, 0.1f);
     for (int i = 0; i < STRIP; i++) record(trial, &(float){reaching >> i & 1}, 1);

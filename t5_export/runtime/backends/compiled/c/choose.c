@@ -87,10 +87,11 @@ static void write_token(const Choice *choice, Scores *scores, const Scratch *scr
     }
     find_best(edited, 1, scratch->best);
     int id = scratch->best->id;
-    if (choice->sampling && choice->sampling->temperatures[choice->row] > 0 && isfinite(scratch->best->score))
+    if (samples(choice) && isfinite(scratch->best->score))
         id =
             sample(edited, choice->sampling, choice->row, choice->step, scratch->best, scratch->for_sampling);
     *choice->ids = id, *choice->scores = 0;
+    scores->refined = edited->refined;
     if (!choice->is_scored) return;
     float origin = log_total(scores);
     if (choice->target) id = *choice->target;

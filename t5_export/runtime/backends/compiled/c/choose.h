@@ -15,5 +15,9 @@ struct Choice {
 };
 typedef struct Choice Choice;
 
+INLINE bool samples(const Choice *choice) {
+    return !choice->candidates && choice->sampling && choice->sampling->temperatures[choice->row] > 0;
+}
+
 size_t scratch_bytes_for(int vocab_size);
 void choose(const Choice *choice, Scores *scores, char *scratch);

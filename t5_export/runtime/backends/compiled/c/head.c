@@ -6,16 +6,24 @@
 #include "estimates.h"
 #include "projection.h"
 
-enum { STRIPS_IN_A_TASK = 4 };
+enum {
+    STRIPS_IN_A_TASK = 4,
+    MOST_COARSE_ROWS = 8,  // More rows wait for arithmetic, of which 4 bits take more than 8.
+    COARSE_SHARE = 32,     // 4 bits stop paying if over one token in this many must then be scored exactly.
+    COARSE_TRIAL_ROWS = 256,
+};
 
 // At most HEAD_ROWS tokens of the pass.
 typedef struct {
     const Workspace *work;
     const Head *head;
-    const Matrix
-        *matrix;  // The projection or its estimates. NULL scores each token of an int8 table exactly.
+    const Estimates *estimates;  // Or NULL, for exact scores.
+    const Matrix *matrix;        // Theirs, or a float table. NULL scores each token of an int8 table exactly.
     int first, rows, strips;
     Operand input;
+    // What rounding took from each state goes through the product too, as a further row: 16 bits in all.
+    bool adds_remainders;
+    float *reaches, *offsets;  // [row]. An offset is what the center adds to every score.
 } Group;
 
 static float *state_of(const Group *group, int row) {
@@ -24,6 +32,18 @@ static float *state_of(const Group *group, int row) {
 
 static float *scores_of(const Group *group, int row) {
     return group->work->scores + row * row_stride(group->head->table.tokens);
+}
+
+static void bound_errors(const Group *group, int row, const float *input) {
+    int further = group->rows + row;
+    float *remainder = group->input.values + further * group->input.values_stride;
+    find_remainder(group->matrix, &group->input, row, remainder);
+    if (group->adds_remainders) {
+        round_for(group->work->model->kernels, group->matrix, &group->input, further);
+        find_remainder(group->matrix, &group->input, further, remainder);
+    }
+    group->reaches[row] = reach_of(group->estimates, input, remainder);
+    group->offsets[row] = offset_of(group->estimates, state_of(group, row));
 }
 
 static void prepare_state(const void *context, int row) {
@@ -39,6 +59,7 @@ static void prepare_state(const void *context, int row) {
     else
         memcpy(input, state, padded * sizeof(float));
     round_for(group->work->model->kernels, group->matrix, &group->input, row);
+    if (group->estimates) bound_errors(group, row, input);
 }
 
 static void score_exactly(const Group *group, int strip) {
@@ -52,17 +73,41 @@ static void score_exactly(const Group *group, int strip) {
                     : -INFINITY;
 }
 
+static void multiply_strip(const Group *group, int strip) {
+    Product product = {group->matrix, &group->input, scores_of(group, 0),
+                       row_stride(group->head->table.tokens), false};
+    multiplier(group->work->model->kernels, group->matrix->precision)(&product, 0, group->rows, strip);
+    for (int row = 0; group->estimates && group->estimates->center && row < group->rows; row++) {
+        float *scores = scores_of(group, row) + strip * STRIP, offset = group->offsets[row];
+        for (int i = 0; i < STRIP; i++) scores[i] += offset;
+    }
+}
+
+static void multiply_with_remainders(const Group *group, int strip) {
+    _Alignas(LINE) float parts[2 * HEAD_ROWS][STRIP];
+    Matrix unbiased = *group->matrix;
+    unbiased.bias = NULL;
+    float *column_0 = (float *)((uintptr_t)parts - strip * sizeof *parts);  // Only this strip is written.
+    group->work->model->kernels->multiply_int8(&(Product){&unbiased, &group->input, column_0, STRIP, false},
+                                               0, 2 * group->rows, strip);
+    for (int row = 0; row < group->rows; row++) {
+        for (int i = 0; i < STRIP; i++)
+            parts[row][i] += parts[group->rows + row][i] + group->head->bias[strip * STRIP + i];
+        memcpy(scores_of(group, row) + strip * STRIP, parts[row], sizeof *parts);
+    }
+}
+
 // Each strip's peak is taken while its scores are at hand, so that most of them are never read again.
 static void score_task(const void *context, int index, int thread) {
     const Group *group = context;
     (void)thread;
     const Kernels *kernels = group->work->model->kernels;
-    Product product = {group->matrix, &group->input, scores_of(group, 0),
-                       row_stride(group->head->table.tokens), false};
     for (int strip = index * STRIPS_IN_A_TASK; strip < min((index + 1) * STRIPS_IN_A_TASK, group->strips);
          strip++) {
-        if (group->matrix)
-            multiplier(kernels, group->matrix->precision)(&product, 0, group->rows, strip);
+        if (group->adds_remainders)
+            multiply_with_remainders(group, strip);
+        else if (group->matrix)
+            multiply_strip(group, strip);
         else
             score_exactly(group, strip);
         for (int row = 0; row < group->rows; row++)
@@ -71,58 +116,87 @@ static void score_task(const void *context, int index, int thread) {
     }
 }
 
+static void add_to(int64_t *count, int added) { __atomic_fetch_add(count, added, __ATOMIC_RELAXED); }
+
 static void choose_task(const void *context, int row, int thread) {
     const Group *group = context;
-    const Model *model = group->work->model;
+    Model *model = group->work->model;
     Scores scores = {
         .values = scores_of(group, row),
         .peaks = group->work->peaks + row * group->strips,
         .count = group->head->table.tokens,
         .head = group->head,
+        .estimates = group->estimates,
         .floats = model->kernels->floats,
         .state = state_of(group, row),
     };
-    if (group->matrix == &group->head->estimates) {
+    if (group->estimates) {
         scores.estimated =
             memset(group->work->estimated + row * group->strips, 0xFF, group->strips * sizeof(uint64_t));
         scores.estimated[group->strips - 1] >>= group->strips * STRIP - scores.count;
-        scores.reach = reach_of(group->head, &group->input, row);
+        scores.reach = group->reaches[row];
     }
     choose(&group->work->choices[group->first + row], &scores,
            model->scratch + thread * model->scratch_bytes);
+    add_to(&model->tally.exact_scores, group->estimates ? scores.refined : scores.count);
+    if (group->estimates == &group->head->coarse) add_to(&model->tally.coarse_exact_scores, scores.refined);
 }
 
-static bool needs_only_the_best(const Choice *choice) {
+static bool needs_only_the_best(const Group *group, int row) {
+    const Choice *choice = &group->work->choices[group->first + row];
     const Edits *edits = choice->edits;
-    bool samples = choice->sampling && choice->sampling->temperatures[choice->row] > 0;
-    bool is_penalized =
-        edits && edits->penalized.starts[choice->row] < edits->penalized.starts[choice->row + 1];
-    return !choice->candidates && !choice->is_scored && !samples && !is_penalized;
+    // A float table is refined by whole strips, which is too slow for every token that was written.
+    bool refines_many = !group->head->table.levels && edits &&
+                        edits->penalized.starts[choice->row] < edits->penalized.starts[choice->row + 1];
+    return !choice->candidates && !choice->is_scored && !samples(choice) && !refines_many;
 }
 
-// A quantized model always goes by its estimates, so that a row's answer does not depend on its neighbours.
-// A float one gets the same token either way, but its probabilities must be exact.
-static const Matrix *matrix_for(const Group *group) {
+// Every row adds to the allowance, so a model whose bound is too wide for 4 bits tries them now and then.
+static bool coarse_pays(const Group *group) {
+    const Tally *tally = &group->work->model->tally;
+    int64_t rows = __atomic_load_n(&tally->rows, __ATOMIC_RELAXED) + COARSE_TRIAL_ROWS;
+    return group->head->table.levels && group->rows <= MOST_COARSE_ROWS &&
+           __atomic_load_n(&tally->coarse_exact_scores, __ATOMIC_RELAXED) <
+               rows * (group->head->table.tokens / COARSE_SHARE);
+}
+
+// Any estimates give the same best token, so rows that need no more take whichever suit the group.
+// Probabilities are always made in the same way, so that they do not depend on a row's neighbours.
+static void choose_estimates(Group *group) {
     const Head *head = group->head;
-    if (head->table.levels) return head->estimates.panels ? &head->estimates : NULL;
-    bool estimates_suffice = head->estimates.panels;
-    for (int row = 0; row < group->rows; row++)
-        estimates_suffice &= needs_only_the_best(&group->work->choices[group->first + row]);
-    return estimates_suffice ? &head->estimates : &head->table.floats;
+    if (!head->fine.matrix.panels) return;
+    bool only_the_best = true;
+    for (int row = 0; row < group->rows; row++) only_the_best &= needs_only_the_best(group, row);
+    if (only_the_best)
+        group->estimates = coarse_pays(group) ? &head->coarse : &head->fine;
+    else if (head->table.levels)
+        group->estimates = &head->fine, group->adds_remainders = true;
+}
+
+static void run_group(Group *group) {
+    const Workspace *work = group->work;
+    const Head *head = group->head;
+    choose_estimates(group);
+    group->matrix = head->table.levels ? NULL : &head->table.floats;
+    if (group->estimates) group->matrix = &group->estimates->matrix;
+    group->input = operand_for(group->matrix ? group->matrix : &head->table.floats, work->operand,
+                               work->normed, row_stride(work->model->architecture.d_model));
+    for_each_row(work, group->rows, prepare_state, group);
+    team_run(work->team, parts_of(group->strips, STRIPS_IN_A_TASK), score_task, group);
+    team_run(work->team, group->rows, choose_task, group);
+    if (group->estimates == &head->coarse) add_to(&work->model->tally.coarse_rows, group->rows);
 }
 
 void run_head(Workspace *work) {
     const Head *head = &work->model->weights.head;
-    size_t stride = row_stride(work->model->architecture.d_model);
-    Group group = {work, head, .strips = parts_of(head->table.tokens, STRIP)};
     int part = round_up(parts_of(work->tokens, parts_of(work->tokens, HEAD_ROWS)), 4);
-    for (group.first = 0; group.first < work->tokens; group.first += part) {
-        group.rows = min(work->tokens - group.first, part);
-        group.matrix = matrix_for(&group);
-        group.input = operand_for(group.matrix ? group.matrix : &head->table.floats, work->operand,
-                                  work->normed, stride);
-        for_each_row(work, group.rows, prepare_state, &group);
-        team_run(work->team, parts_of(group.strips, STRIPS_IN_A_TASK), score_task, &group);
-        team_run(work->team, group.rows, choose_task, &group);
-    }
+    float reaches[HEAD_ROWS], offsets[HEAD_ROWS];
+    for (int first = 0; first < work->tokens; first += part)
+        run_group(&(Group){work, head, .first = first, .rows = min(work->tokens - first, part),
+                           .strips = parts_of(head->table.tokens, STRIP), .reaches = reaches,
+                           .offsets = offsets});
+    add_to(&work->model->tally.passes, 1);
+    add_to(&work->model->tally.rows, work->tokens);
 }
+
+Tally t5_tally(const Model *model) { return model->tally; }

@@ -100,6 +100,11 @@ typedef struct {
     float epsilon;
 } Norm;
 
+typedef struct {
+    float step;          // From one level to the next.
+    float length, lost;  // Of the weights, and of what rounding took from them.
+} Rounded;
+
 // All of these may read and write up to a vector past the end of a row.
 typedef struct {
     void (*normalize)(const Norm *norm, const float *x, int width, float *out);
@@ -110,13 +115,15 @@ typedef struct {
     void (*attend)(const Attention *attention);
     Multiply *multiply;  // FLOAT32 and BFLOAT16.
     float (*dot_levels)(const float *x, const int8_t *levels, int width);
-    // Writes a token's line parts of an ESTIMATES matrix. Returns the size of a step, and the mean square
-    // error.
-    float (*estimate)(const int8_t *levels, int width, uint8_t *first_line, float *square_error);
+    // Writes (levels x scale - center) x factors as one token of an ESTIMATES matrix.
+    Rounded (*estimate)(const int8_t *levels, float scale, const float *center, const float *factors,
+                        int width, uint8_t *first_line);
     float (*peak)(const float *strip);                 // NaN if any score is.
     float (*sum_exp)(const float *strip, float peak);  // Of each score less the peak.
     // A bit for each score that is at least `floor` once `reach` times its error is added.
     uint64_t (*reaching)(const float *strip, const float *errors, float reach, float floor);
+    // How far the sum of exp(score - peak) can be off, over the scores that are not `reaching` the floor.
+    float (*doubt)(const float *scores, const float *errors, int count, float reach, float floor, float peak);
     void (*weigh)(const float *scores, int count, float peak, float temperature, float *weights);
 } FloatKernels;
 

@@ -4,7 +4,12 @@
 
 #include "choose.h"
 
-enum { MOST_THREADS = 1024, LEAST_ROOM = 64, NARROWEST_HALVED = 128, KEPT_WORKSPACE_BYTES = 128 << 20 };
+enum {
+    MOST_THREADS = 1024,
+    LEAST_ROOM = 2 * HEAD_ROWS,
+    NARROWEST_HALVED = 128,
+    KEPT_WORKSPACE_BYTES = 128 << 20
+};
 
 static void empty(Workspace *work) {
     work->room = 0;
@@ -50,7 +55,7 @@ Status t5_open(const Architecture *architecture, const Tensor *tensors, int32_t 
     model->architecture = *architecture, model->kernels = kernels, model->note = note;
     model->threads = min(threads, MOST_THREADS);
     Status status = load(model, tensors, tensor_count);
-    bool multiplies_bytes = model->weights.has_int8_matrix || model->weights.head.estimates.panels;
+    bool multiplies_bytes = model->weights.has_int8_matrix || model->weights.head.fine.matrix.panels;
     if (status == T5_OK) model->kernels = with_tiles(kernels, cap, multiplies_bytes, &model->note);
     if (status != T5_OK) t5_close(model);
     *opened = status == T5_OK ? model : NULL;

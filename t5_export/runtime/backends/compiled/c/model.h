@@ -59,6 +59,7 @@ struct Model {
     char *scratch;          // For choosing a token: `scratch_bytes` for each thread.
     size_t scratch_bytes;
     size_t workspace_bytes;  // Of one, with room for a full pass.
+    Tally tally;
 };
 
 // Floats in a row of that width. It has room for whole strips, and neighbouring rows do not evict each other.

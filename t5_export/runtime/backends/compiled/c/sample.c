@@ -3,8 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-// In units of the temperature. A token further below the best is drawn by its estimate, or has no weight at
-// all.
+// In units of the temperature. A token further below the best is weighed by its estimate, or not at all.
 static const float EXACT_DEPTH = 10, WEIGHTLESS_DEPTH = 87;
 
 // The tokens that are still in the draw, in id order.
@@ -72,7 +71,8 @@ static void gather(Draw *draw, const Scores *scores, float floor, float peak, fl
     for (int i = 0; i < draw->count; i++) draw->ranks[i] = fabsf(peak - draw->ranks[i]) / temperature;
 }
 
-int sample(Scores *scores, const Sampling *sampling, int row, int step, Candidate *best, char *scratch) {
+static int draw_token(Scores *scores, const Sampling *sampling, int row, int step, Candidate *best,
+                      char *scratch) {
     size_t size = round_up(scores->count, STRIP);
     Draw draw = {(int32_t *)scratch, (float *)scratch + size, (float *)scratch + 2 * size, 0};
     float temperature = sampling->temperatures[row], floor = -INFINITY;
@@ -95,4 +95,13 @@ int sample(Scores *scores, const Sampling *sampling, int row, int step, Candidat
     for (int i = 0; i < draw.count; i++)
         if ((running += draw.weights[i]) > point || i == draw.count - 1) return draw.ids[i];
     return best->id;
+}
+
+// Tokens that are still estimates have such small weights that the least error before one moves the draw to
+// another.
+int sample(Scores *scores, const Sampling *sampling, int row, int step, Candidate *best, char *scratch) {
+    int id = draw_token(scores, sampling, row, step, best, scratch);
+    if (!is_estimated(scores, id)) return id;
+    refine_down_to(scores, -INFINITY);
+    return draw_token(scores, sampling, row, step, best, scratch);
 }

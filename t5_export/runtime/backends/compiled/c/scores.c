@@ -2,8 +2,15 @@
 
 #include <math.h>
 
-// Tokens this far below the best add to the softmax's sum by their estimates, or not at all.
-static const float ESTIMATED_DEPTH = 7, IGNORED_DEPTH = 25;
+// The share of the softmax's sum that estimates may leave in doubt. It is half of the 0.01 that is promised
+// for a log-probability, since a beam's repetition penalty multiplies that.
+static const float MOST_DOUBT = 0.005f;
+// Tokens this near the best are exact in that sum, and further ones if there is more doubt.
+static const float FIRST_DEPTH = 4;
+// A million tokens this far below the best would add 0.00001 to that sum's logarithm.
+static const float IGNORED_DEPTH = 25;
+
+enum { FETCHED_AHEAD = 8 };  // Tokens whose weights are on their way from memory while another is scored.
 
 float exact_score(const Head *head, const FloatKernels *floats, const float *state, int width, int id) {
     int padded = round_up(width, STRIP);
@@ -18,7 +25,7 @@ void set_score(Scores *scores, int id, float value) {
     if (scores->estimated) scores->estimated[id / STRIP] &= ~(UINT64_C(1) << id % STRIP);
 }
 
-static bool is_estimated(const Scores *scores, int id) {
+bool is_estimated(const Scores *scores, int id) {
     return scores->estimated && scores->estimated[id / STRIP] >> id % STRIP & 1;
 }
 
@@ -36,34 +43,37 @@ static void refine_float_strip(Scores *scores, int strip) {
 void refine(Scores *scores, int id) {
     const Head *head = scores->head;
     if (!is_estimated(scores, id)) return;
+    scores->refined++;
     if (head->table.levels)
-        set_score(scores, id, exact_score(head, scores->floats, scores->state, head->estimates.rows, id));
+        set_score(scores, id, exact_score(head, scores->floats, scores->state, head->fine.matrix.rows, id));
     else
         refine_float_strip(scores, id / STRIP);
 }
 
-static void prefetch_levels(const Head *head, int first, uint64_t wanted) {
-    size_t width = round_up(head->estimates.rows, STRIP);
-    for (; head->table.levels && wanted; wanted &= wanted - 1)
-        for (size_t i = 0; i < width; i += LINE)
-            __builtin_prefetch(head->table.levels + (first + __builtin_ctzll(wanted)) * width + i);
+static void prefetch_levels(const Head *head, int id) {
+    size_t width = round_up(head->fine.matrix.rows, STRIP);
+    for (size_t i = 0; head->table.levels && i < width; i += LINE)
+        __builtin_prefetch(head->table.levels + id * width + i, 0, 2);
 }
 
-static void refine_within(Scores *scores, float floor, float reach) {
-    const Head *head = scores->head;
+void refine_down_to(Scores *scores, float floor) {
+    const Estimates *estimates = scores->estimates;
     floor -= fabsf(floor) * 1e-6f;  // Adding a bias rounds, too.
-    for (int strip = 0; scores->estimated && strip * STRIP < scores->count; strip++) {
-        if (scores->peaks[strip] + reach * head->strip_errors[strip] < floor) continue;
+    int fetched[FETCHED_AHEAD], count = 0;
+    for (int strip = 0; estimates && strip * STRIP < scores->count; strip++) {
+        if (scores->peaks[strip] + scores->reach * estimates->strip_errors[strip] < floor) continue;
         int first = strip * STRIP;
         uint64_t wanted =
             scores->estimated[strip] &
-            scores->floats->reaching(scores->values + first, head->errors + first, reach, floor);
-        prefetch_levels(head, first, wanted);
-        for (; wanted; wanted &= wanted - 1) refine(scores, first + __builtin_ctzll(wanted));
+            scores->floats->reaching(scores->values + first, estimates->errors + first, scores->reach, floor);
+        for (; wanted; wanted &= wanted - 1, count++) {
+            int *id = &fetched[count % FETCHED_AHEAD];
+            if (count >= FETCHED_AHEAD) refine(scores, *id);
+            prefetch_levels(scores->head, *id = first + __builtin_ctzll(wanted));
+        }
     }
+    for (int i = 0; i < min(count, FETCHED_AHEAD); i++) refine(scores, fetched[i]);
 }
-
-void refine_down_to(Scores *scores, float floor) { refine_within(scores, floor, scores->reach); }
 
 static bool is_worse(Candidate a, Candidate b) {
     return a.score < b.score || (a.score == b.score && a.id > b.id);
@@ -106,14 +116,30 @@ void find_best(Scores *scores, int count, Candidate *best) {
     }
 }
 
+// Of the exponentials of the scores less `peak`.
+static double total_of(const Scores *scores, float peak) {
+    double total = 0;
+    for (int strip = 0; strip * STRIP < scores->count; strip++)
+        if (peak - scores->peaks[strip] < IGNORED_DEPTH)
+            total += scores->floats->sum_exp(scores->values + strip * STRIP, peak);
+    return total;
+}
+
+// The most by which the estimates that cannot reach `floor` make that total wrong.
+static float doubt_below(const Scores *scores, float floor, float peak) {
+    if (!scores->estimates) return 0;
+    return scores->floats->doubt(scores->values, scores->estimates->errors, round_up(scores->count, STRIP),
+                                 scores->reach, floor, peak);
+}
+
 float log_total(Scores *scores) {
     Candidate best;
     find_best(scores, 1, &best);
     if (!isfinite(best.score)) return best.score;
-    refine_within(scores, best.score - ESTIMATED_DEPTH, 0);
-    double total = 0;
-    for (int strip = 0; strip * STRIP < scores->count; strip++)
-        if (scores->peaks[strip] > best.score - IGNORED_DEPTH || strip == best.id / STRIP)
-            total += scores->floats->sum_exp(scores->values + strip * STRIP, best.score);
-    return best.score + log(total);
+    for (float depth = FIRST_DEPTH;; depth *= 1.5f) {
+        refine_down_to(scores, best.score - depth);
+        double total = total_of(scores, best.score);
+        if (!(doubt_below(scores, best.score - depth, best.score) > MOST_DOUBT * total))
+            return best.score + log(total);
+    }
 }

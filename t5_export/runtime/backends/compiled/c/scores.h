@@ -9,9 +9,11 @@ typedef struct {
     uint64_t *estimated;  // For each strip, a bit for each value that is not exact yet. Or NULL.
     int count;
     const Head *head;
+    const Estimates *estimates;  // What they were made with. Or NULL.
     const FloatKernels *floats;
     float *state;  // What the projection is multiplied with.
     float reach;   // See estimates.h.
+    int refined;   // How many estimates have been made exact.
 } Scores;
 
 typedef struct {
@@ -21,11 +23,12 @@ typedef struct {
 
 float exact_score(const Head *head, const FloatKernels *floats, const float *state, int width, int id);
 void set_score(Scores *scores, int id, float value);
+bool is_estimated(const Scores *scores, int id);
 // Makes a score exact.
 void refine(Scores *scores, int id);
 // Makes every score exact that could be `floor` or more.
 void refine_down_to(Scores *scores, float floor);
 // The best `count`, exact. The best comes first, and equal scores go by id.
 void find_best(Scores *scores, int count, Candidate *best);
-// The logarithm of the softmax's sum. Minus infinity if every score is.
+// The logarithm of the softmax's sum, within 0.005 of the exact scores'. Minus infinity if every score is.
 float log_total(Scores *scores);

@@ -78,6 +78,13 @@ typedef struct {
     int64_t token;       // In a cache.
 } Sizes;
 
+// The output projection's work since the model was opened, which shows what its shortcuts saved.
+typedef struct {
+    int64_t passes;
+    int64_t rows, exact_scores;                // A row is one token of a pass.
+    int64_t coarse_rows, coarse_exact_scores;  // The part of those that went by estimates in 4 bits.
+} Tally;
+
 // Why the last call on this thread failed.
 T5_API const char *t5_error(void);
 
@@ -89,6 +96,7 @@ T5_API const char *t5_instruction_set(const Model *model);
 // Why each better set that the CPU has was passed over, or empty.
 T5_API const char *t5_instruction_set_note(const Model *model);
 T5_API Sizes t5_sizes(const Model *model);
+T5_API Tally t5_tally(const Model *model);
 T5_API void t5_set_capacity(Model *model, int64_t tokens);
 
 // If it fails, each handle is T5_NO_HANDLE or untouched.

@@ -12,14 +12,21 @@ typedef struct {
     float *unbalance;  // Or NULL.
 } Table;
 
+// See estimates.h.
+typedef struct {
+    Matrix matrix;
+    float *center;                 // Taken from every token's weights before they were rounded. Or NULL.
+    float loss;                    // A token's error is the larger of |w| and |w - w'| / loss.
+    float *errors, *strip_errors;  // For each token, and the largest of each strip.
+} Estimates;
+
 // The output projection.
 typedef struct {
     Table table;
     float *bias;     // Minus infinity for the ids that pad the last strip.
     float *balance;  // Or NULL.
-    // See estimates.h. For a small table this has no panels.
-    Matrix estimates;
-    float *errors, *strip_errors;  // For each token, and the largest of each strip.
+    // In 8 bits and, of an int8 table, in 4. For a small table they have no panels.
+    Estimates fine, coarse;
 } Head;
 
 // A norm, and the matrices into and out of attention or a feed-forward layer.

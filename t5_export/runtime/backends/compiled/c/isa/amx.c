@@ -4,7 +4,7 @@
 #if defined(__AMX_INT8__) || defined(EMULATED)
 #include "avx512_vectors.h"
 
-enum { TILE = 16, FEWEST_ROWS = 7, TILE_SPARSE_SIXTEENTHS = 1, WIDEST_ESTIMATES = 2048 };
+enum { TILE = 16, FEWEST_ROWS = 7, TILE_SPARSE_SIXTEENTHS = 1 };
 
 static void save_tiles(TileConfig *config) {
     _tile_storeconfig(config);
@@ -30,7 +30,7 @@ static void configure_tiles(void) {
 }
 
 // Up to 32 rows by two panels. An operand has room for whole tiles, and the spare rows' sums are ignored.
-INLINE void tile_dots(const Tile *tile, int height, const uint8_t *weights, size_t lines, bool is_signed,
+INLINE void tile_dots(const Tile *tile, int height, const uint8_t *weights, size_t lines,
                       int32_t dots[2 * TILE][2 * PANEL]) {
     size_t stride = tile->product->input->stride, apart = panel_bytes(tile->product->matrix);
     const uint8_t *levels = tile->product->input->levels + tile->row * stride;
@@ -44,17 +44,10 @@ INLINE void tile_dots(const Tile *tile, int height, const uint8_t *weights, size
         _tile_loadd(6, weights + line * LINE, LINE);
         _tile_loadd(7, weights + (lines + line) * LINE, LINE);
         if (height > TILE) _tile_loadd(5, levels + TILE * stride + line * 4, stride);
-        if (is_signed) {
-            _tile_dpbssd(0, 4, 6);
-            _tile_dpbssd(1, 4, 7);
-            if (height > TILE) _tile_dpbssd(2, 5, 6);
-            if (height > TILE) _tile_dpbssd(3, 5, 7);
-        } else {
-            _tile_dpbusd(0, 4, 6);
-            _tile_dpbusd(1, 4, 7);
-            if (height > TILE) _tile_dpbusd(2, 5, 6);
-            if (height > TILE) _tile_dpbusd(3, 5, 7);
-        }
+        _tile_dpbusd(0, 4, 6);
+        _tile_dpbusd(1, 4, 7);
+        if (height > TILE) _tile_dpbusd(2, 5, 6);
+        if (height > TILE) _tile_dpbusd(3, 5, 7);
         for (size_t end = (line + TILE) * tile->pace; ahead < end; ahead += LINE)
             UNROLLED (p, 2) prefetch(first_panel(tile) + p * apart, tile->lead + ahead);
     }
@@ -67,22 +60,16 @@ INLINE void tile_dots(const Tile *tile, int height, const uint8_t *weights, size
 
 // `weights` are two panels of bytes, each of `lines` lines.
 INLINE void multiply_panels(const Product *product, int first_row, int rows, int column,
-                            const uint8_t *weights, size_t lines, bool is_estimates) {
+                            const uint8_t *weights, size_t lines) {
     _Alignas(LINE) int32_t dots[2 * TILE][2 * PANEL];
     int count = parts_of(rows, 2 * TILE);
     for (int number = 0; number < count; number++) {
         int row = first_row + number * 2 * TILE, height = min(first_row + rows - row, 2 * TILE);
         size_t bytes = panel_bytes(product->matrix);
         Tile tile = {product, row, column, 2 * bytes + number * bytes / count, bytes / lines / count + 1};
-        tile_dots(&tile, height, weights, lines, is_estimates, dots);
+        tile_dots(&tile, height, weights, lines, dots);
         for (int r = 0; r < height; r++)
-            UNROLLED (p, 2) {
-                Ints own = load_ints(&dots[r][p * PANEL]);
-                if (is_estimates)
-                    finish_estimates(product, row + r, column + p * PANEL, own);
-                else
-                    finish_int8(product, row + r, column + p * PANEL, own);
-            }
+            UNROLLED (p, 2) finish_int8(product, row + r, column + p * PANEL, load_ints(&dots[r][p * PANEL]));
     }
 }
 
@@ -95,24 +82,7 @@ static void multiply_int8_in_tiles(const Product *product, int first_row, int ro
     configure_tiles();
     for (int column = strip * STRIP; column < (strip + 1) * STRIP; column += 2 * PANEL) {
         const uint8_t *weights = matrix->panels + column / PANEL * panel_bytes(matrix);
-        multiply_panels(product, first_row, rows, column, weights, matrix->lines, false);
-    }
-}
-
-static void multiply_estimates_in_tiles(const Product *product, int first_row, int rows, int strip) {
-    const Matrix *matrix = product->matrix;
-    if (rows < FEWEST_ROWS || matrix->lines * 8 > WIDEST_ESTIMATES) {
-        multiply_estimates(product, first_row, rows, strip);
-        return;
-    }
-    configure_tiles();
-    Ints unpacked[2 * WIDEST_ESTIMATES / 4];
-    for (int column = strip * STRIP; column < (strip + 1) * STRIP; column += 2 * PANEL) {
-        const uint8_t *packed = matrix->panels + column / PANEL * panel_bytes(matrix);
-        for (int line = 0; line < 2 * matrix->lines; line++)
-            UNROLLED (half, 2)
-                unpacked[2 * line + half] = load_ints(packed + line * LINE) >> 4 * half & 0x0F0F0F0F;
-        multiply_panels(product, first_row, rows, column, (const uint8_t *)unpacked, 2 * matrix->lines, true);
+        multiply_panels(product, first_row, rows, column, weights, matrix->lines);
     }
 }
 
@@ -120,7 +90,7 @@ const Kernels amx_kernels = {"amx",
                              &avx512_floats,
                              multiply_int8_in_tiles,
                              multiply_int4,
-                             multiply_estimates_in_tiles,
+                             multiply_estimates,
                              .save_tiles = save_tiles,
                              .restore_tiles = restore_tiles};
 #else

@@ -12,5 +12,5 @@
         .normalize = normalize, .activate = activate, .scale = scale, .round = round_row,               \
         .store = store_token, .attend = attend, .multiply = multiply_floats, .dot_levels = dot_levels,  \
         .estimate = estimate, .peak = strip_peak, .sum_exp = strip_sum_exp, .reaching = strip_reaching, \
-        .weigh = weigh,                                                                                 \
+        .doubt = doubt, .weigh = weigh,                                                                 \
     }

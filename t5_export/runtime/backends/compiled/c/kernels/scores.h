@@ -27,6 +27,22 @@ static uint64_t strip_reaching(const float *strip, const float *errors, float re
     return found;
 }
 
+// If a score s is off by at most b, e^s is off by at most b e^(s + b). The float whose bits are (y + 127)
+// 2^23 is from 2^y to 1.07 times that, which will do for a bound.
+static float doubt(const float *scores, const float *errors, int count, float reach, float floor,
+                   float peak) {
+    Floats sums[4] = {0};
+    for (int i = 0; i < count; i += 4 * LANES)
+        UNROLLED (v, 4) {
+            Floats bound = load(errors + i + v * LANES) * reach, most = load(scores + i + v * LANES) + bound;
+            Floats bits = multiply_add(larger(splat(-60), most - peak), splat(1.44269504f * 0x1p23f),
+                                       splat(127 * 0x1p23f));
+            Ints weights = __builtin_convertvector(where(most < floor, bits, splat(0)), Ints);
+            sums[v] = multiply_add(bound, (Floats)weights, sums[v]);
+        }
+    return sum_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
 static void weigh(const float *scores, int count, float peak, float temperature, float *weights) {
     for (int i = 0; i < count; i += LANES)
         store(weights + i, exponential((load(scores + i) - peak) / temperature));
@@ -44,18 +60,21 @@ static float dot_levels(const float *x, const int8_t *levels, int width) {
 
 // Of Gaussian values, 16 levels lose least when they are a third of the deviation apart. A token with
 // outliers gets wider steps, since what is clipped off is lost whole.
-static float estimate(const int8_t *levels, int width, uint8_t *first_line, float *square_error) {
-    Floats squares = splat(0), peaks = splat(0), errors = splat(0);
+static Rounded estimate(const int8_t *levels, float scale, const float *center, const float *factors,
+                        int width, uint8_t *first_line) {
+    Floats squares = splat(0), peaks = splat(0), errors = splat(0), w[width / LANES];
     for (int i = 0; i < width; i += LANES) {
-        Floats x = to_floats(load_bytes(levels + i));
+        Floats x = w[i / LANES] =
+            (to_floats(load_bytes(levels + i)) * scale - load(center + i)) * load(factors + i);
         squares = multiply_add(x, x, squares);
         peaks = larger(peaks, magnitude(x));
     }
-    float step = fmaxf(0.36f * sqrtf(sum_of(squares) / width), largest_of(peaks) / 10) + 1e-6f;
+    float length = sqrtf(sum_of(squares)),
+          step = fmaxf(0.36f * length / sqrtf(width), largest_of(peaks) / 10) + 1e-30f;
     for (int i = 0; i < width; i += BLOCK) {
         uint32_t nibbles[BLOCK / 4];
         UNROLLED (v, BLOCK / LANES) {
-            Floats x = to_floats(load_bytes(levels + i + v * LANES)) * (1 / step);
+            Floats x = w[i / LANES + v] * (1 / step);
             Ints rounded = nearest(-larger(-larger(x, splat(-8)), splat(-7)));
             errors = multiply_add(x - to_floats(rounded), x - to_floats(rounded), errors);
             store_low_bytes((uint8_t *)nibbles + v * LANES, rounded + 8);
@@ -65,6 +84,5 @@ static float estimate(const int8_t *levels, int width, uint8_t *first_line, floa
             memcpy(first_line + (i / 8 + line) * LINE, &packed, sizeof packed);
         }
     }
-    *square_error = sum_of(errors) * step * step / width;
-    return step;
+    return (Rounded){isnan(length) ? NAN : step, length, sqrtf(sum_of(errors)) * step};
 }
