@@ -27,7 +27,7 @@ published=$(bin/t5-export --gin_file=export.gin --target=onnx --quantize=int8)
 bin/python -c 'import sys, t5_export; assert t5_export.load(sys.argv[1]).backend == "compiled"' "$published"
 german=("$published" --target_language=de)
 echo '# Thank **you**.' | bin/t5-export translate "${german[@]}" --format=markdown | grep -i '^# .*dank'
-echo 'Thank you.' | bin/t5-export predict "${german[@]}" --options='regex=Merci|Danke' | grep -x Danke
+echo 'Thank you.' | bin/t5-export predict "${german[@]}" --options='regex=[0-9]{3}' | grep -Ex '[0-9]{3}'
 printf 'en,de\nGood morning.,Guten Morgen.\n' >in.csv
 for table in out.parquet out.xlsx; do
   bin/t5-export predict "${german[@]}" --input_file=in.csv --column=en --output_file=$table

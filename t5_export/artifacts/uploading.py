@@ -5,6 +5,7 @@ no server reads. Only copies within the bucket, which send no data, happen under
 """
 
 import contextlib
+import errno
 import os
 import random
 import re
@@ -22,15 +23,25 @@ _SERVER_PATIENCE_SECONDS = 300  # TensorFlow Serving tries a version six times, 
 
 
 def check(directory: str) -> None:
-    """Finds a missing bucket or permission before the export's work, and not after it."""
-    probe = _hidden_in(directory) + "-probe"
+    """Tries all that `publish` does, so that a bucket that will not do is found before the export's work."""
+    probe = _hidden_in(directory)
+    first, second = os.path.join(probe, "written"), os.path.join(probe, "copied")
     try:
-        _write(probe, "")
-        files.remove(probe)
+        with contextlib.suppress(FileNotFoundError):  # A bucket that cannot copy says so before any write.
+            files.copy(first, second)
+        _write(first, "")
+        files.copy(first, second)
+        files.remove_tree(probe)
     except OSError as error:
+        with contextlib.suppress(OSError):
+            files.remove(first)
+        advice = (
+            "Publishing copies files within the bucket. Use one that is not zonal, or a local --export_dir."
+            if error.errno == errno.ENOTSUP
+            else "Check that the bucket exists, and that you may list, read, create and delete objects in it."
+        )
         raise InputError(
-            f"cannot write to {directory}: {error.strerror}.\n"
-            "Check that the bucket exists, and that you may create and delete objects in it."
+            f"cannot write to {directory}: {str(error.strerror).rstrip('.')}.\n{advice}"
         ) from error
 
 

@@ -39,6 +39,8 @@ def holding(url: str) -> Iterator[Any]:
     """Yields the file system of `url`, and turns its errors into the OSError that a local path would give."""
     try:
         yield _file_system(url)
+    except NotImplementedError as error:
+        raise OSError(errno.ENOTSUP, str(error) or os.strerror(errno.ENOTSUP), url) from error
     except Exception as error:
         is_bare = isinstance(error, OSError) and not error.strerror
         if not is_bare and type(error).__module__.partition(".")[0] not in _CLIENT_PACKAGES:

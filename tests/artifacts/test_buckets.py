@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 
+import fsspec
 import pytest
 
 import t5_export
@@ -18,6 +19,7 @@ from t5_export import InputError, main
 from t5_export.artifacts import layout, loading, publishing
 from t5_export.system import files
 from tests.builders import mesh
+from tests.fixtures.buckets import ZONAL_BUCKET
 from tests.runtime.server import harness
 
 PUBLISH_UNTIL_KILLED = """
@@ -197,6 +199,31 @@ def test_a_missing_bucket_stops_the_export_before_its_work(bucket):
         publishing.Destination(missing).staging(),
     ):
         pass
+
+
+def test_a_zonal_bucket_stops_the_export_before_its_work(gs_root):
+    """Only gcsfs's default class asks what kind a bucket is."""
+    destination = publishing.Destination(f"gs://{ZONAL_BUCKET}/models")
+    with pytest.raises(InputError, match="Use one that is not zonal"), destination.staging():
+        pass
+
+
+@only("s3")
+def test_a_bucket_that_refuses_a_copy_stops_the_export_before_its_work(bucket, monkeypatch):
+    """So it goes for an account that may create objects and not read them."""
+    client = type(fsspec.filesystem("s3"))
+
+    async def refusing(self, source, destination):
+        raise PermissionError("Access Denied") if await self._exists(source) else FileNotFoundError(source)
+
+    monkeypatch.setattr(client, "_cp_file", refusing)
+    client.clear_instance_cache()
+    try:
+        with pytest.raises(InputError, match="Access Denied"), publishing.Destination(bucket).staging():
+            pass
+    finally:
+        client.clear_instance_cache()
+    assert not contents(bucket)
 
 
 @pytest.mark.parametrize("command", [["predict"], ["inspect"], ["--export_dir=out", "--model_dir"]])
