@@ -31,6 +31,6 @@ def test_a_provider_that_cannot_run_the_graphs_is_an_error(name, message):
 
 def test_a_portable_encoder_refuses_an_input_whose_attention_would_fill_the_memory(monkeypatch):
     backend = open_backend(models.export("gated-portable"), 1, "onnxruntime")
-    monkeypatch.setattr(machine, "usable_memory", lambda: 2**30)
+    monkeypatch.setattr(machine, "usable_memory", lambda *_: 2**30)
     with pytest.raises(ValueError, match="3000 tokens would fill the memory"):
         backend.states(*packed([[5] * 3000]))

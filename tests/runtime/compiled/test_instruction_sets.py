@@ -1,18 +1,24 @@
 """Each instruction set's kernels against plain C: on this CPU, under QEMU, or with emulated instructions."""
 
+import ctypes
+import errno
 import platform
 import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from t5_export.runtime.backends import open_backend
 from t5_export.runtime.backends.compiled import building, library
+from tests.runtime.backends import models
+from tests.runtime.backends.calls import Row, packed, rows_of
 
 PROGRAMS = Path(__file__).parent / "programs"
 SOURCES = building.SOURCES
-CHECKED_WITH = [SOURCES / name for name in ("agreement.c", "matrix.c", "arena.c", "isa/generic.c")]
 NORMED = "0.849 1.131"  # (3, 4) over its root mean square.
+ONE_SMALL_TILE = bytes([1, *[0] * 15, 32, *[0] * 31, 4, *[0] * 15])  # Four rows of 32 bytes.
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulators are set up for x86")
 
@@ -21,23 +27,116 @@ def needs(program):
     return shutil.which(program) or pytest.skip(f"{program} is missing: run tools/install_test_programs.sh")
 
 
-def output_of(*command):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+def output_of(*command, cwd=None):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=cwd)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.strip()
 
 
-def test_the_x86_kernels_agree_with_plain_c(tmp_path):
-    """AVX2 is this CPU's own. The later sets' instructions are emulated."""
+@pytest.fixture(scope="module")
+def emulated_objects(tmp_path_factory):
+    """The whole library, for a CPU that has every x86 set. AVX2 is real, and the later ones are emulated."""
     if not Path("/usr/include/simde").exists():
         pytest.skip("SIMDe is missing: run tools/install_test_programs.sh")
-    names = ["avx2", "avx_vnni", "avx512_vnni", "amx"]
-    compiler = ["gcc", *building.FLAGS, "-Og", f"-I{SOURCES}", *building.OWN_FLAGS["avx2.c"]]
+    directory = tmp_path_factory.mktemp("emulated")
+    compiler = ["gcc", *building.FLAGS, "-Og", "-fvisibility=default", *building.OWN_FLAGS["avx2.c"]]
     emulation = [f"-I{PROGRAMS}/emulated", "-DEMULATED", "-Wno-psabi"]
+    sources = [source for source in SOURCES.rglob("*.c") if source.name != "neon_dot.c"]
+    output_of(*compiler, *emulation, "-c", *sources, cwd=directory)
+    output_of(*compiler, "-c", SOURCES / "isa/neon_dot.c", cwd=directory)
+    return sorted(directory.glob("*.o"))
+
+
+class Emulated:
+    """Opens back ends on a library of those objects, and shows the state of its CPU and its Linux."""
+
+    def __init__(self, objects, directory, monkeypatch):
+        output_of("gcc", "-shared", *objects, "-lm", "-o", directory / "emulated.so")
+        opened, self.state = library._open(directory / "emulated.so"), ctypes.CDLL(directory / "emulated.so")
+        monkeypatch.setattr(library, "_found", lambda: opened)
+        monkeypatch.delenv("T5_EXPORT_ISA", raising=False)
+        self.shapes = (ctypes.c_uint8 * 64).in_dll(self.state, "tile_shapes")
+
+    def __getitem__(self, name):
+        return ctypes.c_int.in_dll(self.state, name)
+
+    def open(self, name):
+        return open_backend(models.export(name), 1, "compiled")
+
+
+@pytest.fixture
+def emulated(emulated_objects, tmp_path, monkeypatch):
+    return Emulated(emulated_objects, tmp_path, monkeypatch)
+
+
+def test_the_x86_kernels_agree_with_plain_c(emulated_objects, tmp_path):
+    names = ["avx2", "avx_vnni", "avx512_vnni", "amx"]
     sets = "-DSETS=" + ",".join(f"&{name}_kernels" for name in names)
-    sources = [*CHECKED_WITH, *(SOURCES / "isa" / f"{name}.c" for name in names), PROGRAMS / "kernels.c"]
-    output_of(*compiler, *emulation, sets, *sources, "-lm", "-o", tmp_path / "kernels")
-    assert output_of(tmp_path / "kernels").splitlines() == [f"{name} 10 caught" for name in names]
+    program = tmp_path / "kernels"
+    output_of("gcc", f"-I{SOURCES}", sets, PROGRAMS / "kernels.c", *emulated_objects, "-lm", "-o", program)
+    assert output_of(program).splitlines() == [f"{name} 10 caught" for name in names]
+
+
+@pytest.mark.parametrize("callers_shapes", [bytes(64), ONE_SMALL_TILE], ids=["none", "its own"])
+def test_tiles_change_no_answer_and_the_caller_gets_its_own_shapes_back(
+    emulated, callers_shapes, monkeypatch
+):
+    def answers(expected_set):
+        backend = emulated.open("t5-int8")
+        assert backend.instruction_set == expected_set and bytes(emulated.shapes) == callers_shapes
+        handles = backend.encode(*packed([range(3, 12)] * 8))
+        assert bytes(emulated.shapes) == callers_shapes
+        found = backend.advance(rows_of([Row(handle, 5 + handle) for handle in handles], vocab_size=0), 2)
+        assert bytes(emulated.shapes) == callers_shapes
+        return backend, found
+
+    emulated.shapes[:] = callers_shapes
+    backend, in_tiles = answers("amx")
+    assert backend.instruction_set_note == ""
+    monkeypatch.setenv("T5_EXPORT_ISA", "avx512_vnni")
+    np.testing.assert_equal(in_tiles, answers("avx512_vnni")[1])
+    states = backend.states(*packed([range(3, 12)]))
+    emulated["tiles_are_faulty"].value = 1
+    assert (backend.states(*packed([range(3, 12)])) != states).any()  # So the tiles did take part.
+
+
+@pytest.mark.parametrize(
+    ("name", "cap", "state", "requests", "reason"),
+    [
+        ("t5-int8", "", {"tile_refusal": errno.ENOSPC}, 1, "signal stack (sigaltstack) is too small"),
+        ("t5-int8", "", {"tile_refusal": errno.EINVAL}, 1, "Linux 5.16"),
+        ("t5-int8", "", {"tiles_are_faulty": 1}, 1, "failed its check against plain C"),
+        ("t5-int8", "avx512_vnni", {}, 0, "T5_EXPORT_ISA is avx512_vnni"),
+        ("t5-float32", "", {}, 0, "no int8 products"),
+        ("t5-int4", "", {}, 0, "no int8 products"),
+    ],
+)
+def test_tiles_are_asked_for_only_to_use_them_and_their_loss_is_explained(
+    emulated, monkeypatch, name, cap, state, requests, reason
+):
+    monkeypatch.setenv("T5_EXPORT_ISA", cap)
+    for variable, value in state.items():
+        emulated[variable].value = value
+    backend = emulated.open(name)
+    assert (backend.instruction_set, emulated["tile_requests"].value) == ("avx512_vnni", requests)
+    assert (
+        backend.instruction_set_note.startswith("amx is not used: ")
+        and reason in backend.instruction_set_note
+    )
+
+
+def test_a_compiler_that_does_not_know_a_set_is_named_as_the_reason(emulated_objects, tmp_path, monkeypatch):
+    old_compiler = tmp_path / "cc"
+    old_compiler.write_text('#!/bin/sh\ncase "$*" in *-mamx*) exit 1;; esac\nexec gcc "$@"\n')
+    old_compiler.chmod(0o755)
+    objects = building.compile_all([str(old_compiler), *building.FLAGS], [SOURCES / "isa/amx.c"], tmp_path)
+    emulated = Emulated(objects + [o for o in emulated_objects if o.name != "amx.o"], tmp_path, monkeypatch)
+    backend = emulated.open("t5-int8")
+    assert (backend.instruction_set, emulated["tile_requests"].value) == ("avx512_vnni", 0)
+    assert (
+        "amx is not used: the library was built by a compiler older than gcc 11"
+        in backend.instruction_set_note
+    )
 
 
 def test_on_arm_the_kernels_agree_with_plain_c_and_only_a_cpu_with_dot_products_gets_them(tmp_path):
@@ -67,26 +166,30 @@ def chosen(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("cpu", "cap", "expected"),
+    ("cpu", "cap", "expected", "note"),
     [
-        ("Nehalem", "", "generic"),
-        ("SandyBridge", "amx", "generic"),
-        ("Haswell", "", "avx2"),
-        ("Haswell", "avx512_vnni", "avx2"),
-        ("Haswell", "generic", "generic"),
-        ("Haswell,-xsave", "", "generic"),  # The CPU has AVX2, but the system would not save its registers.
+        ("Nehalem", "", "generic", ""),
+        ("SandyBridge", "amx", "generic", ""),
+        ("Haswell", "", "avx2", ""),
+        ("Haswell", "avx512_vnni", "avx2", ""),
+        ("Haswell", "generic", "generic", "avx2 is not used: T5_EXPORT_ISA is generic"),
+        (
+            "Haswell,-xsave",
+            "",
+            "generic",
+            "avx2 is not used: the operating system has not enabled its registers",
+        ),
     ],
 )
-def test_one_library_runs_on_any_x86_cpu(chosen, cpu, cap, expected):
-    assert output_of(needs("qemu-x86_64"), "-cpu", cpu, chosen, cap) == f"{expected} {NORMED}"
+def test_one_library_runs_on_any_x86_cpu(chosen, cpu, cap, expected, note):
+    assert output_of(needs("qemu-x86_64"), "-cpu", cpu, chosen, cap) == f"{expected} {NORMED}\n{note}".strip()
 
 
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="it reads Linux's list of features")
 def test_this_cpu_gets_the_best_set_that_it_has(chosen):
-    """A set that disagreed with plain C here would be passed over in silence."""
     flags = Path("/proc/cpuinfo").read_text().split()
     for name in ("avx2", "avx_vnni", "avx512_vnni"):
-        assert (output_of(chosen, name) == f"{name} {NORMED}") == (name in flags)
+        assert output_of(chosen, name).startswith(f"{name} {NORMED}") == (name in flags)
 
 
 def test_the_thread_pool_has_no_races(tmp_path):

@@ -8,6 +8,7 @@ import threading
 import numpy as np
 import pytest
 
+from t5_export.runtime.backends.seam import OutOfRoom
 from t5_export.runtime.decoding.tasks import NotANumber
 from t5_export.runtime.handlers import Arguments
 from t5_export.runtime.service import Activity, DeadlineExceeded, RowError
@@ -181,6 +182,21 @@ def test_ctrl_c_cancels_the_work_and_leaves_the_model_sound(start):
         service.answer(arguments)
     assert service.activity() == Activity(0, 0, 0) and not toy.inputs
     assert service.answer(arguments).outputs["outputs"].tolist() == expected
+
+
+def test_ctrl_c_between_the_halves_of_a_refused_group_keeps_no_cache(start, monkeypatch):
+    service, toy = start()
+    outcomes, encode = [OutOfRoom(), None, KeyboardInterrupt()], toy.encode
+
+    def eventful(ids, lengths):
+        if error := outcomes.pop(0):
+            raise error
+        return encode(ids, lengths)
+
+    monkeypatch.setattr(toy, "encode", eventful)
+    with pytest.raises(KeyboardInterrupt):
+        service.answer(Arguments("serving_default", {"inputs": PROMPTS[:2]}))
+    assert not toy.inputs
 
 
 def test_a_large_request_is_encoded_in_groups_and_answered_in_its_order(start):

@@ -1,4 +1,4 @@
-// Runs the smallest of models, and says with which instruction set. Its argument is the cap.
+// Runs the smallest of models, and says with which instruction set, and why. Its argument is the cap.
 #include <stdio.h>
 
 #include "t5.h"
@@ -22,5 +22,6 @@ int main(int count, char **arguments) {
         t5_states(model, &(Sequences){&id, &length, 1, 1}, states))
         return puts(t5_error()), 1;
     printf("%s %.3f %.3f\n", t5_instruction_set(model), states[0], states[1]);
+    puts(t5_instruction_set_note(model));
     t5_close(model);
 }

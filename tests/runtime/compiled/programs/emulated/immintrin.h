@@ -43,7 +43,9 @@
     BY_HALVES(__m512i, __m256i, x, long long, _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(half)))
 #define _mm512_cvtepi32_epi8(x) ((__m128i) __builtin_convertvector((__v16si)(x), __v16qi))
 
-static struct {
+// Tests read and set these two.
+__attribute__((weak)) int tiles_are_faulty;
+__attribute__((weak)) struct {
     uint8_t palette, start_row, reserved[14];
     uint16_t bytes[16];
     uint8_t rows[16];
@@ -69,7 +71,8 @@ static void multiply_tiles(int c, int a, int b, int is_signed) {
         for (int k = 0; k < tile_shapes.bytes[a]; k++)
             for (int n = 0; n < tile_shapes.bytes[c] / 4; n++) {
                 int level = is_signed ? (int8_t)tiles[a].bytes[m][k] : tiles[a].bytes[m][k];
-                tiles[c].sums[m][n] += level * (int8_t)tiles[b].bytes[k / 4][4 * n + k % 4];
+                tiles[c].sums[m][n] +=
+                    level * (int8_t)tiles[b].bytes[k / 4][4 * n + k % 4] + 100 * tiles_are_faulty;
             }
 }
 
