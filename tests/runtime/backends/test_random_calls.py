@@ -10,7 +10,7 @@ from t5_export.runtime.backends.seam import PAGE, OutOfRoom
 from tests.runtime.backends import models
 from tests.runtime.backends.calls import Caller, Row
 
-SLOTS, PAGES, LONGEST = 4, 24, 3 * PAGE + 2
+SLOTS, PAGES, LONGEST = 12, 24, 3 * PAGE + 2
 
 
 class Pair:
@@ -52,8 +52,8 @@ class Pair:
         searches, steps = self.happens(0.25), self.pick([1, 2, 7, PAGE + 2])
         rows = [
             self.row(handle, slot, searches, steps)
-            for handle in self.some(list(self.twins), 2)
-            for slot in self.some(range(SLOTS), SLOTS)
+            for handle in self.some(list(self.twins), self.pick([1, 1, 3]))
+            for slot in self.slots(handle)
         ]
         settings = {"stops": self.ids(self.number(0, 4)), "renormalizes": self.happens(0.5)}
         found = self.tested.advance(rows, steps, **settings)
@@ -68,11 +68,17 @@ class Pair:
                 np.testing.assert_allclose(scores[:same], right_scores[:same], atol=1e-4, err_msg=str(row))
             self.held[row.handle][row.slot] = row.length + (1 if row.candidates else min(same + 1, both))
 
+    def slots(self, handle):
+        """Mostly few, since in a large call one row's spare page hides another's missing one."""
+        slots = self.some(range(SLOTS), self.pick([1, 1, 4]))
+        longest = int(np.argmax(self.held[handle]))
+        return self.random.permutation(sorted({*slots, longest})).tolist() if self.happens(0.7) else slots
+
     def row(self, handle, slot, searches, steps):
         held = self.held[handle]
-        parent = self.pick([slot, slot, self.number(0, SLOTS - 1), int(np.argmax(held))])
+        parent = self.pick([slot, self.number(0, SLOTS - 1), *[int(np.argmax(held))] * 2])
         most = min(held[parent], LONGEST)
-        length = most if self.happens(0.6) else self.length(0, most)
+        length = most if self.happens(0.5) else self.length(0, most)
         row = Row(handle, *self.ids(1), length, slot, parent, scored=int(self.happens(0.8)))
         if searches and self.happens(0.7):
             return row.but(candidates=self.number(1, 5), biases=dict.fromkeys(self.ids(2), -1.5))
