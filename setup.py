@@ -32,7 +32,7 @@ class BuildLibrary(build_ext):
 
 
 class WheelForAnyPython(bdist_wheel):
-    """The library is called through ctypes, so it depends on the platform alone."""
+    """The library is called through cffi, so it depends on the platform alone."""
 
     def get_tag(self) -> tuple[str, str, str]:
         system = super().get_tag()[2]
@@ -87,7 +87,7 @@ EVERYWHERE = [
     "absl-py>=1.4",
     "aiohttp>=3.9,<4",
     "babel>=2.14",
-    "cffi>=1.17",
+    "cffi>=1.17,<3",
     "filelock>=3.12",
     "fsspec>=2024.12",
     "gin-config==0.5.0",
