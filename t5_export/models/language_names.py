@@ -8,9 +8,12 @@ from typing import Any
 
 from t5_export.errors import InputError
 from t5_export.runtime.decoding.languages import ANY, Language, Languages, Pair
+from t5_export.runtime.text import splitting
+from t5_export.runtime.text.vocabulary import Vocabulary
 
 BCP_47 = re.compile(r"([a-z]{2,3})(?:[-_]([a-z]{4}))?(?:[-_]([a-z]{2}|[0-9]{3}))?")
 _NO_ONE_LANGUAGE = ("mul", "und", "zxx")
+_MADLAD_TAG = re.compile(r"<2([a-z]{2,3}(?:[_-][\w-]+)?)>", re.ASCII)
 
 
 def named(tokens: Mapping[str, int | None]) -> tuple[Language, ...]:
@@ -58,6 +61,15 @@ def _code(spelling: object, side: str) -> str:
         )
     language, script, region = found.groups("")
     return "_".join(filter(None, (language, script.title() or region.upper())))
+
+
+def of_madlad(vocabulary: Vocabulary) -> Languages | None:
+    """It reads any language, and a token such as <2de> before the text names the one to write."""
+    texts = vocabulary.surfaces
+    if vocabulary.is_plain_sentencepiece:
+        texts = splitting.processor(vocabulary.sentencepiece_model).id_to_piece(list(range(vocabulary.size)))
+    codes = sorted({found[1] for text in texts if "<2" in text and (found := _MADLAD_TAG.search(text))})
+    return of_pairs([Pair(ANY, code, f"<2{code}> ") for code in codes]) or None
 
 
 def is_one_language(code: str) -> bool:

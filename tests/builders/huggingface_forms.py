@@ -108,7 +108,7 @@ def pytorch_bin_of_2020(directory):
     torch.save(state, directory / "pytorch_model.bin", _use_new_zipfile_serialization=False)
     for name in ("model.safetensors", "generation_config.json", "tokenizer.json", "tokenizer_config.json"):
         (directory / name).unlink()
-    kept = ("d_model", "d_kv", "d_ff", "num_heads", "num_layers", "vocab_size")
+    kept = ("d_model", "d_kv", "d_ff", "num_heads", "num_layers", "vocab_size", "decoder_start_token_id")
     (directory / "config.json").write_text(
         json.dumps({key: getattr(made.network.config, key) for key in kept})
     )

@@ -22,6 +22,7 @@ from tests.fixtures.sharing import built_once
 STEP = 100
 INPUT_LENGTH, TARGET_LENGTH = 48, 16
 EXTRA_IDS = 100
+SENTINELS = f"SentencePieceVocabulary.extra_ids = {EXTRA_IDS}"
 PROMPTS = [
     "the quick brown fox jumps over the lazy dog",
     "translate English to German: that is good.",
@@ -171,10 +172,9 @@ def _build(root, architectures):
         mesh_writer.configure(gin_files, _TINY + bindings)
         size = 259 if name == "bytes" else 156 + EXTRA_IDS
         mesh_writer.write_model_dir(directory, size, lively_values, STEP, with_slots=name == "t5.1.1")
-        if name == "bytes":
-            with open(Path(directory, "operative_config.gin"), "a") as config:
-                config.write("\nrun.vocabulary = @ByteVocabulary()\n")
-        else:
+        with open(Path(directory, "operative_config.gin"), "a") as config:
+            config.write("\nrun.vocabulary = @ByteVocabulary()\n" if name == "bytes" else f"\n{SENTINELS}\n")
+        if name != "bytes":
             Path(directory, "sentencepiece.model").write_bytes(sentencepiece_model())
 
 
@@ -201,7 +201,7 @@ def _upstream_model(directory, batch_size):
 
     gin.clear_config()
     gin.external_configurable(seqio.ByteVocabulary)
-    gin.parse_config_file(os.path.join(directory, "operative_config.gin"))
+    gin.parse_config_file(os.path.join(directory, "operative_config.gin"), ["SentencePieceVocabulary"])
     lengths = gin.query_parameter("run.sequence_length")
     gin.bind_parameter("Bitransformer.decode.max_decode_length", lengths["targets"])
     gin.bind_parameter("Unitransformer.sample_autoregressive.max_steps", lengths["targets"])

@@ -1,5 +1,6 @@
 """Checkpoints that T5X itself saved, held to T5X's own answers."""
 
+import io
 import json
 import shutil
 import subprocess
@@ -17,9 +18,11 @@ from t5_export.sources.request import SourceRequest
 from t5_export.sources.t5x import network
 from t5_export.system import downloads, files
 from tests.builders import t5x_runs
-from tests.builders.huggingface import PROMPTS, sentencepiece_model
+from tests.builders.huggingface import CORPUS, PROMPTS, sentencepiece_model, tiny_model
+from tests.fixtures.mesh import asked_for
 
 STEP = f"checkpoint_{t5x_runs.STEP}"
+TARGETS = ["onnx", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("saved_model", "triton"))]
 EMBEDDING = "target.token_embedder.embedding"
 
 
@@ -99,8 +102,11 @@ def test_the_published_tiny_checkpoint_which_is_one_file(shared_data, tmp_path, 
     (vocabulary := tmp_path / "pieces.model").write_bytes(pieces.SerializeToString())
     with pytest.raises(InputError, match="says which vocabulary"):
         read(shared_data / "t5x-tiny")
+    step = shutil.copytree(shared_data / "t5x-tiny", tmp_path / "run", copy_function=shutil.copyfile)
+    step.chmod(0o700)
+    append(step, "\n".join(asked_for(step, vocabulary=str(vocabulary))))
     options = {"vocabulary": vocabulary, "target": "onnx", "max_decode_length": 4}
-    result = t5_export.export(shared_data / "t5x-tiny", tmp_path / "export", **options)
+    result = t5_export.export(step, tmp_path / "export", **options)
     assert "as Flax restores them" in result.report.oracle, result.report.caveat
 
 
@@ -130,14 +136,34 @@ def test_a_step_or_its_file_names_the_checkpoint(saved, location):
     assert (found.source.step, found.policy.max_input_length) == (t5x_runs.STEP, t5x_runs.INPUT_LENGTH)
 
 
+def upload(directory, url):
+    for file in files.walk(str(directory)):
+        if "state.param_states" not in file:
+            files.copy(str(directory / file), f"{url}/{file}")
+
+
 @pytest.mark.parametrize("bucket", ["gs"], indirect=True)
-@pytest.mark.parametrize("name", ["gated", "tied_by_orbax"])
-def test_a_run_in_a_bucket(saved, name, bucket):
-    for file in files.walk(str(saved / name)):
-        if "/state.param_states" not in file:
-            files.copy(str(saved / name / file), f"{bucket}/{file}")
+def test_a_run_in_a_bucket(saved, bucket):
+    upload(saved / "gated", bucket)
     with downloads.temporary():
-        assert_same_model(read(bucket), read(saved / name))
+        assert_same_model(read(bucket), read(saved / "gated"))
+
+
+@pytest.mark.parametrize("bucket", ["gs"], indirect=True)
+def test_in_a_bucket_a_step_without_orbaxs_commit_mark_is_not_complete(saved, bucket):
+    run = saved / "tied_by_orbax"
+    upload(run, bucket)
+    upload(run / STEP, f"{bucket}/checkpoint_9")
+    with pytest.raises(InputError, match="no complete checkpoint_N.\nOrbax has not marked .*checkpoint_9"):
+        read(bucket)
+    files.copy(str(run / "config.gin"), f"{bucket}/{STEP}/commit_success.txt")
+    with downloads.temporary():
+        found = read(bucket)
+        assert_same_model(found, read(run))
+    assert found.source.step == t5x_runs.STEP and "checkpoint_9 is not complete" in found.source.notes[0]
+    for location, step in (("", 9), ("/checkpoint_9", -1), ("/checkpoint_9/state", -1)):
+        with pytest.raises(InputError, match="add an empty commit_success.txt"):
+            read(bucket + location, checkpoint_step=step)
 
 
 def test_the_highest_complete_step_is_chosen(run):
@@ -150,14 +176,65 @@ def test_the_highest_complete_step_is_chosen(run):
         read(run, checkpoint_step=20)
 
 
-def test_without_a_config_the_shapes_settle_it_and_gin_overrules_them(saved, run):
-    (run / "config.gin").unlink()
-    found = read(run, "SentencePieceVocabulary.extra_ids = 0")
-    assert_same_model(found, read(saved / "gated"))
-    assert "GELU is assumed" in found.source.notes[0] and not found.policy.defaults.truncate
+@pytest.mark.parametrize(
+    ("name", "asked"),
+    [
+        ("gated", ["T5Config.mlp_activations = ('gelu', 'linear')"]),
+        ("tied_by_orbax", ["T5Config.mlp_activations = ('relu',)", "T5Config.logits_via_embedding = True"]),
+    ],
+)
+def test_without_a_config_one_error_asks_for_all_that_the_shapes_cannot_show(saved, name, asked, tmp_path):
+    run = shutil.copytree(saved / name, tmp_path / "run", ignore=shutil.ignore_patterns("config.gin"))
+    (run / "pieces.model").write_bytes(sentencepiece_model(150))
+    assert asked_for(run) == [*asked, "SentencePieceVocabulary.extra_ids = 100"]
+    (run / "pieces.model").write_bytes(sentencepiece_model())
+    answers = "\n".join([*asked, "SentencePieceVocabulary.extra_ids = 0"])
+    assert_same_model(read(run, answers), read(saved / name))
     assert (
-        read(run, "network.T5Config.mlp_activations = ('silu', 'linear')").architecture.activation == "silu"
+        read(run, answers.replace("gelu", "silu").replace("relu", "silu")).architecture.activation == "silu"
     )
+
+
+def test_a_vocabulary_that_is_given_has_the_configs_sentinels(run, tmp_path):
+    (given := tmp_path / "given.model").write_bytes(sentencepiece_model(150))
+    assert read(run, vocabulary=str(given)).vocabulary.size == 150
+    append(run, "seqio.SentencePieceVocabulary.sentencepiece_model_file = 'gs://theirs/v.100extra/x.model'")
+    assert read(run, vocabulary=str(given)).vocabulary.size == 250
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_vocabulary_has_its_own_end_token_and_may_name_languages(target, tmp_path, in_process):
+    """Pile-T5 has Llama's ids, and MADLAD has these tags."""
+    import sentencepiece
+    import torch
+    from flax import serialization
+
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS.splitlines() * 4),
+        model_writer=(content := io.BytesIO()),
+        vocab_size=160,
+        hard_vocab_limit=False,
+        user_defined_symbols=["<2de>", "<2fr>"],
+        minloglevel=2,
+    )
+    pieces = sentencepiece.SentencePieceProcessor(model_proto=content.getvalue())
+    model = tiny_model(len(pieces), eos_token_id=pieces.eos_id())
+    model.shared.weight.data[[1, 2]] = model.shared.weight.data[[2, 1]]  # The builder ends with id 1.
+    (tmp_path / "llama.model").write_bytes(content.getvalue())
+    tree = {"version": 3, "optimizer": {"target": t5x_runs.params_of(model)}}
+    (tmp_path / "checkpoint_1").write_bytes(serialization.msgpack_serialize(tree))
+    append(tmp_path, "T5Config.mlp_activations = ('relu',)\nT5Config.logits_via_embedding = True")
+
+    def generated(text):
+        return model.generate(torch.tensor([[*pieces.encode(text), 2]]), max_new_tokens=12)[0, 1:].tolist()
+
+    texts = [*PROMPTS[:3], "12 345"]
+    plain, german = ([generated(tag + text) for text in texts] for tag in ("", "<2de> "))
+    assert plain != german and any(ids[-1] == 2 for ids in plain + german)
+    result = t5_export.export(tmp_path, tmp_path / "export", target=target, max_decode_length=12)
+    export = t5_export.load(result.path)
+    assert export.predict(texts) == pieces.decode(plain)
+    assert export.predict(texts, target_language="German") == pieces.decode(german)
 
 
 @pytest.mark.parametrize(
@@ -184,6 +261,7 @@ def test_an_interrupted_copy_is_refused(run, damage, message):
     [
         ("network.T5Config.num_heads = 4", "misshapen"),
         ("network.T5Config.mlp_activations = ('tanh', 'linear')", "mlp_activations must be"),
+        ("layers.LayerNorm.epsilon = 1e-3", "--ignore_setting=epsilon"),
         ("network.T5Config.use_rotary = True", "--ignore_setting=use_rotary"),
         ("models.EncoderDecoderModel.module = @t5_architecture.EncoderDecoder()", "--ignore_setting=module"),
         ("models.EncoderDecoderModel.predict_batch_with_aux.num_decodes = 4", "--beam_size=4"),
@@ -216,7 +294,8 @@ def test_t5_small_written_out_as_t5x_gives_its_usual_translations(tmp_path):
     )
     (tmp_path / "config.gin").write_text(
         "seqio.SentencePieceVocabulary.sentencepiece_model_file = "
-        "'gs://t5-data/vocabs/cc_all.32000.100extra/sentencepiece.model'"
+        "'gs://t5-data/vocabs/cc_all.32000.100extra/sentencepiece.model'\n"
+        "network.T5Config.vocab_size = 32128\nnetwork.T5Config.logits_via_embedding = True"
     )
     result = t5_export.export(tmp_path, tmp_path / "export", target="onnx")
     assert "as Orbax restores them" in result.report.oracle, result.report.caveat

@@ -11,7 +11,7 @@ from .refusals import OptionError
 
 Side = Literal["source", "target"]
 ANY = ""  # As a pair's source: the model reads several languages, and need not be told which.
-UNTAGGED = "none"  # The target of a multilingual Marian that was fine-tuned without its tags.
+UNTAGGED = "none"  # The target of a multilingual model that was fine-tuned without naming one.
 NO_LANGUAGES = "this model names no languages: leave source_language and target_language out"
 OTHER_TAG = "which is not the target_language: drop one of the two"
 MISSPELLED = "which this model spells "
@@ -31,6 +31,9 @@ class Language:
 
     def __str__(self) -> str:
         return self.code if self.name == self.code else f"{self.code} ({self.name})"
+
+
+NO_TARGET = Language(UNTAGGED, UNTAGGED)
 
 
 class Pair(NamedTuple):
@@ -113,6 +116,8 @@ class Languages:
         """Takes the model's own code, or a plain code or an English name that only one language fits."""
         if not self:
             raise OptionError(NO_LANGUAGES)
+        if side == "target" and self.is_required and folded(spelling[:LONGEST_SPELLING]) == UNTAGGED:
+            return NO_TARGET
         table, shown = self.spellings(side), spelling[:LONGEST_SPELLING]
         fitting = table.get(spelling) or table.get(folded(shown), ())
         if len(fitting) == 1:
@@ -138,10 +143,8 @@ class Languages:
         """Refuses codes that no row could be answered with. Either may be empty."""
         if source and not self.reads_any:
             self.find(source, "source")
-        if target and not (self.is_tagged and folded(target) == UNTAGGED):
-            self.find(target, "target")
-            if source and self.pairs:
-                self.pair_prefix(source, target)
+        if target and self.find(target, "target") is not NO_TARGET and source and self.pairs:
+            self.pair_prefix(source, target)
 
     def direction(
         self, source: str, target: str, prefix: str = "", text: str | bytes = "", writes: bool = True
@@ -158,20 +161,18 @@ class Languages:
 
     def _with_tokens(self, source: str, target: str, prefix: str, writes: bool) -> Direction:
         read = self._token(source, "source")
-        if not writes:
-            return Direction(prefix, self._frame(read))
-        written = self._token(target, "target")
+        written = self._token(target, "target") if writes else None
         start, first = (written, None) if self.token_starts_decoder else (None, written)
         return Direction(prefix, self._frame(read), self._frame(written), start, first)
 
-    def _token(self, spelling: str, side: Side) -> int:
+    def _token(self, spelling: str, side: Side) -> int | None:
         if not spelling:
             raise OptionError(self.missing(side))
-        token = self.find(spelling, side).token
-        assert token is not None
-        return token
+        return self.find(spelling, side).token
 
-    def _frame(self, token: int) -> Frame:
+    def _frame(self, token: int | None) -> Frame:
+        if token is None:
+            return NO_FRAME
         return Frame((), (token,)) if self.token_comes_last else Frame((token,), ())
 
     def _with_tag(self, source: str, target: str, prefix: str, text: str | bytes) -> Direction:

@@ -24,6 +24,8 @@ _HARMLESS = {
     "the tensors show it": r"tie_word_embeddings|vocab_size",
     "the tokenizer's reader takes it": r"tokenizer_class",
 }
+# The parts of an `Architecture` that no shape shows.
+_UNSEEN = ("activation", "norm_epsilon", "num_heads", "position_max_distance", "embedding_scale")
 _REFUSED = {
     "pruned_heads": "some of its heads are pruned",
     "tie_encoder_decoder": "its decoder shares the encoder's weights",
@@ -62,13 +64,25 @@ class Config(Settings):
         """Whether the encoder and the decoder must read one token table. Only Marian has a key for it."""
         return self.flag("share_encoder_decoder_embeddings", self.says_tied)
 
-    def architecture(self, tensors: Tensors, notes: list[str]) -> Architecture:
+    def architecture(self, tensors: Tensors, notes: Notes) -> Architecture:
         found = self.family.architecture(self, tensors, notes)
         if max(found.encoder_layers, found.decoder_layers) > len(tensors):
             raise InputError(
                 f"{self.path} has more layers than there are tensors.\nIs it this model's config?"
             )
         return found
+
+    def require_same_model(self, other: "Config", tensors: Tensors) -> None:
+        """`other` was saved with the weights that are to run under this config."""
+        ours, theirs = (vars(config.architecture(tensors, Notes())) for config in (self, other))
+        differing = [key for key in _UNSEEN if ours[key] != theirs[key]]
+        if self.says_tied and not other.says_tied:
+            differing.append("tie_word_embeddings")
+        if differing:
+            raise InputError(
+                f"{other.path} and {self.path} differ in {', '.join(differing)}.\n"
+                "Export the directory of the weights itself, if need be with the base model as --vocabulary."
+            )
 
     def report_the_rest(self, notes: Notes) -> None:
         """Call it last, when every reader has taken its keys."""

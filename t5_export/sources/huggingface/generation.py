@@ -47,7 +47,7 @@ def read(
         sequence_bias=_sequence_bias(settings),
         beam_scoring="transformers",
     )
-    return Generation(decoding, _special_tokens(settings, config, special, architecture.vocab_size))
+    return Generation(decoding, _special_tokens(settings, config, special, architecture.vocab_size, notes))
 
 
 def _lengths(settings: Settings, most_tokens: int, notes: Notes) -> dict[str, Any]:
@@ -94,7 +94,9 @@ def _sequence_bias(settings: Settings) -> Any:
     return pairs
 
 
-def _special_tokens(settings: Settings, config: Config, special: SpecialTokens, size: int) -> SpecialTokens:
+def _special_tokens(
+    settings: Settings, config: Config, special: SpecialTokens, size: int, notes: Notes
+) -> SpecialTokens:
     def ids(source: Settings, key: str) -> tuple[int, ...]:
         return _checked_ids(source, key, source.take(key, []), size)
 
@@ -102,7 +104,7 @@ def _special_tokens(settings: Settings, config: Config, special: SpecialTokens, 
         ids(settings, "decoder_start_token_id")
         or ids(config, "decoder_start_token_id")
         or ids(settings, "bos_token_id")
-        or (special.pad,)
+        or (notes.ask("which token the decoder starts from", "decoder_start_token_id", special.pad),)
     )
     stops = ids(settings, "eos_token_id") or ids(config, "eos_token_id") or (special.end,)
     if not isinstance(bad_words := settings.take("bad_words_ids", []), list):

@@ -4,7 +4,6 @@ Version 4 uses the embedding, whatever lm_head the file holds, and scales a tied
 an lm_head that differs, calls every T5 tied, and records the scaling in scale_decoder_outputs.
 """
 
-from t5_export.errors import InputError
 from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.huggingface.config import Config, saver_of
 from t5_export.sources.huggingface.families.family import HEAD, Tensors
@@ -25,17 +24,16 @@ def as_its_author_ran_it(
     if has_two_heads and notes.is_overruled(config.path, _TIED):
         config.values[_TIED] = False
     elif has_two_heads and saved_with and saver_of(saved_with) < (5,) and _SCALED not in saved_with.values:
-        if not saver_of(saved_with) and _TIED not in saved_with.written_keys:
-            raise InputError(
-                f"{tensors[HEAD].label} differs from the embedding, and {saved_with.path} does not say which "
-                f'of the two is the output projection.\nAdd "{_TIED}": false to it for the lm_head, or true '
-                "for the embedding."
+        if saver_of(saved_with) or _TIED in saved_with.written_keys | config.written_keys:
+            notes.append(
+                f"The config ties the output projection to the embedding, so {tensors[HEAD].label} is left "
+                "out, as transformers 4 leaves it out. To export that head instead, pass "
+                f"--ignore_setting={_TIED}."
             )
-        notes.append(
-            f"The config ties the output projection to the embedding, so {tensors[HEAD].label} is left out, "
-            f"as transformers 4 leaves it out. To export that head instead, pass --ignore_setting={_TIED}."
-        )
-        tensors = {name: tensor for name, tensor in tensors.items() if name != HEAD}
+            tensors = {name: tensor for name, tensor in tensors.items() if name != HEAD}
+        else:
+            what = f"whether the embedding or {tensors[HEAD].label}, which differs, is the output projection"
+            config.values[_TIED] = notes.ask(what, _TIED, False)
     if not has_two_heads and () < saver_of(config) < (5,):
         config.values.pop(_SCALED, None)  # Version 4 copies it from version 5's file, and never reads it.
     config.values.setdefault(_SCALED, config.says_tied)

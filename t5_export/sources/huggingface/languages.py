@@ -1,11 +1,12 @@
 """Finds the languages that a checkpoint translates between, and those that it takes when none is named."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
 
 from t5_export.models import language_names
 from t5_export.models.decoding import Decoding
-from t5_export.runtime.decoding.languages import ANY, Languages, Pair
+from t5_export.runtime.decoding.languages import ANY, UNTAGGED, Languages, Pair
 from t5_export.runtime.text.vocabulary import Vocabulary
 from t5_export.sources.formats.folder import Folder
 from t5_export.sources.huggingface.config import Config
@@ -14,35 +15,47 @@ from t5_export.sources.huggingface.tokenizers.settings import TokenizerSettings
 from t5_export.sources.notes import Notes
 
 
-def read(tokenizer_folder: Folder, config: Config, vocabulary: Vocabulary, notes: Notes) -> Decoding:
-    """`vocabulary` has the start and forced tokens of the checkpoint's generation settings already."""
+def read(
+    tokenizer_folder: Folder, config: Config, vocabulary: Vocabulary, notes: Notes
+) -> tuple[Decoding, Vocabulary]:
+    """`vocabulary` has the start and forced tokens of the checkpoint's generation settings already.
+
+    In the one that comes back, no language's token gives any text.
+    """
     settings = TokenizerSettings(tokenizer_folder, config.values)
     ids = dict(vocabulary.added_tokens) | dict(vocabulary.token_ids)
-    if settings.kind in classes.MULTILINGUAL:
-        return _of_tokens(settings, config, vocabulary, ids, notes)
     if settings.kind == classes.MARIAN:
-        return Decoding(languages=_of_marian(settings, ids))
-    return Decoding(languages=_of_pairs(_prompts(config.values.get("task_specific_params"))))
+        return Decoding(languages=_of_marian(settings, ids)), vocabulary
+    if settings.kind not in classes.MULTILINGUAL:
+        prompts = _prompts(config.values.get("task_specific_params"))
+        return Decoding(languages=language_names.of_madlad(vocabulary) or _of_pairs(prompts)), vocabulary
+    decoding = _of_tokens(settings, config, vocabulary, ids, notes)
+    silent = {language.token for language in (decoding.languages or Languages()).known}
+    surfaces = tuple("" if token in silent else text for token, text in enumerate(vocabulary.surfaces))
+    return decoding, dataclasses.replace(vocabulary, surfaces=surfaces)
 
 
 def _of_tokens(
     settings: TokenizerSettings, config: Config, vocabulary: Vocabulary, ids: Mapping[str, int], notes: Notes
 ) -> Decoding:
+    special = vocabulary.special
     is_m2m = settings.kind == classes.M2M
     tokens = {
         text.strip("_") if is_m2m else text: token
         for text, token in sorted(ids.items(), key=lambda entry: entry[1])
-        if settings.is_language(text)
+        if settings.is_language(text, opens_outputs=token in (special.start, special.forced_first))
     }
     codes: dict[int | None, str] = {token: code for code, token in tokens.items()}
-    started, forced = codes.get(vocabulary.special.start), codes.get(vocabulary.special.forced_first)
+    started, forced = codes.get(special.start), codes.get(special.forced_first)
     comes_last = settings.kind == classes.MBART or (
         settings.kind == classes.NLLB and bool(settings.values.get("legacy_behaviour"))
     )
     starts = bool(started) or (comes_last and config.family.starts_with_last_label and not forced)
     source, target = (settings.values.get(key) for key in ("src_lang", "tgt_lang"))
     source, target = (code if isinstance(code, str) and code in tokens else None for code in (source, target))
-    target = started or forced or target
+    if special.forced_first is not None and not starts:
+        target = forced or UNTAGGED  # generate() starts with this token, whatever tgt_lang says.
+    target = started or target
     if named := [
         f"{side}_language {code}" for side, code in (("source", source), ("target", target)) if code
     ]:

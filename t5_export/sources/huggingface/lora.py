@@ -12,13 +12,23 @@ from t5_export.models.base import LazyTensor
 from t5_export.sources.formats.folder import Folder
 from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.huggingface import weights as hf_weights
-from t5_export.sources.huggingface.families.family import EMBEDDING, HEAD, HEAD_BIAS, Tensors
+from t5_export.sources.huggingface.config import Config
+from t5_export.sources.huggingface.families.family import (
+    DECODER_EMBEDDING,
+    EMBEDDING,
+    HEAD,
+    HEAD_BIAS,
+    SOURCE_EMBEDDING,
+    Tensors,
+)
 from t5_export.sources.notes import Notes
 
 CONFIG_NAME = "adapter_config.json"
 FILE_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 _PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
 _WRAPPER = re.compile(r"\.(base_layer|modules_to_save(\.default)?)\.")
+_FROZEN = ".original_module."  # The twin of a module that PEFT copied in order to train it whole.
+_TABLES = (EMBEDDING, SOURCE_EMBEDDING, DECODER_EMBEDDING, HEAD)
 _INNER_MODEL = "model."  # Where BART and its relatives keep their stacks.
 # Variants whose update is not the scaled product of two matrices.
 _OTHER_VARIANTS = (
@@ -39,8 +49,8 @@ _ALTERS_BASE = re.compile("pissa|olora|corda|astra|loftq|lora_ga")
 # Keys that cannot change the merged weights, by the reason. Each is a regular expression.
 _HARMLESS = {
     "only training reads it": r"lora_dropout|inference_mode|(loftq|eva|corda|astra|lora_ga)_config",
-    "the saved tensors show it": r"(target|exclude)_modules|modules_to_save|layers_\w+"
-    r"|bias|ensure_weight_tying",
+    "the saved tensors show it": r"(target|exclude)_modules|layers_\w+|bias|ensure_weight_tying"
+    r"|(target_)?modules_to_tie",
     "it says where it came from": r"task_type|auto_mapping|peft_version|base_model_name_or_path|revision",
     "it concerns other kinds of layer": r"fan_in_fan_out|megatron_\w+|qalora_group_size|runtime_config",
 }
@@ -91,7 +101,7 @@ def settings_of(folder: Folder) -> Settings:
     return settings
 
 
-def merge(base: Tensors, folder: Folder, tied: bool, notes: Notes) -> Tensors:
+def merge(base: Tensors, folder: Folder, config: Config, notes: Notes) -> Tensors:
     settings = settings_of(folder)
     path = next(filter(None, map(folder.find, FILE_NAMES)), None)
     if path is None:
@@ -102,17 +112,19 @@ def merge(base: Tensors, folder: Folder, tied: bool, notes: Notes) -> Tensors:
         name = name.removeprefix("base_model.model.")
         if part := _PART.fullmatch(name):
             modules.setdefault(part[1], {})[part[2]] = tensor
-        elif ".original_module." not in name:  # The frozen twin of a module that was trained whole.
+        else:
             saved[_WRAPPER.sub(".", name).removeprefix(_INNER_MODEL)] = tensor
     if not modules:
         raise InputError(f"{path} holds no LoRA matrices.\nSave the adapter again with save_pretrained().")
 
-    saved = hf_weights.without_copies(saved, tied=False)
-    if tied and HEAD not in base and EMBEDDING in base and (HEAD in saved or "lm_head" in modules):
-        base = base | {HEAD: saved.get(EMBEDDING, base[EMBEDDING])}
-    tensors = base | saved
-    if HEAD_BIAS in base and EMBEDDING in saved and HEAD_BIAS not in saved:
-        shape = (1, *saved[EMBEDDING].shape[:1])
+    copied = settings.take("modules_to_save", [])
+    if not isinstance(copied, list):
+        raise settings.refuse("modules_to_save", "a list of names")
+    tables = _tables(base, saved, tuple(map(str, copied)), config, is_head_adapted="lm_head" in modules)
+    tensors = {name: x for name, x in (base | saved).items() if name not in _TABLES and _FROZEN not in name}
+    tensors |= tables
+    if HEAD_BIAS in base and EMBEDDING in tables and HEAD_BIAS not in saved:
+        shape = (1, *tables[EMBEDDING].shape[:1])
         tensors[HEAD_BIAS] = LazyTensor(base[HEAD_BIAS].label, shape, _Resized(base[HEAD_BIAS], shape[-1]))
     expected: dict[str, Any] = {}
     found: dict[str, Any] = {}
@@ -142,6 +154,43 @@ def merge(base: Tensors, folder: Folder, tied: bool, notes: Notes) -> Tensors:
     tensor_checks.check_tensors(path, expected, found, fix)
     settings.stop_at_unknown(_HARMLESS.values(), notes)
     return tensors
+
+
+def _tables(
+    base: Tensors, saved: Tensors, copied: tuple[str, ...], config: Config, is_head_adapted: bool
+) -> Tensors:
+    """The table that each stack and the head read in training, each kept only if it is its own.
+
+    PEFT trains a copy of each module in `copied`, which only that module's users read. A table that
+    was resized or trained in place changes for all that are tied to it.
+    """
+
+    def in_place(name: str) -> LazyTensor | None:
+        module = name.removesuffix(".weight")
+        if not f"{_INNER_MODEL}{module}".endswith(copied):
+            return saved.get(name)
+        # Where the copy is of a resized table, nothing else may hold the new rows.
+        is_resized = name in saved and saved[name].shape != base[EMBEDDING].shape
+        return saved.get(f"{module}{_FROZEN}weight") or (saved[name] if is_resized else None)
+
+    if EMBEDDING not in base:
+        return {}
+    is_tied = config.says_tied and HEAD not in base
+    shared = in_place(EMBEDDING)
+    decoders = shared or (in_place(HEAD) if is_tied else None) or base[EMBEDDING]
+    encoders = shared or (
+        decoders if config.says_stacks_share else base.get(SOURCE_EMBEDDING, base[EMBEDDING])
+    )
+    head = saved.get(HEAD) or (decoders if is_tied else base.get(HEAD))
+    encoders, decoders = saved.get(SOURCE_EMBEDDING, encoders), saved.get(DECODER_EMBEDDING, decoders)
+    if not any(name.startswith("decoder.") for name in base):
+        return {EMBEDDING: encoders}
+    tables = {EMBEDDING: decoders}
+    if not hf_weights.same_values(encoders, decoders):
+        tables[SOURCE_EMBEDDING] = encoders
+    if head and (is_head_adapted or not is_tied or not hf_weights.same_values(head, decoders)):
+        tables[HEAD] = head
+    return tables
 
 
 def _for_module(settings: Settings, key: str, module: str, default: float) -> Any:

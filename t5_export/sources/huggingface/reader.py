@@ -13,7 +13,6 @@ from t5_export.runtime.description.architecture import Architecture
 from t5_export.runtime.text.tokenizer import Vocabulary
 from t5_export.sources.formats import hub
 from t5_export.sources.formats.folder import Folder
-from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.huggingface import (
     generation,
     generation_file,
@@ -58,7 +57,13 @@ def read(request: SourceRequest) -> Seq2SeqModel:
             f"{base.name} has no config.json.\n"
             "Copy it there, or export the base model with your own weights as --weights."
         )
-    config = Config(config_path)
+    with notes.asking(config_path):
+        return _read(request, step, base, overlay, Config(config_path), notes)
+
+
+def _read(
+    request: SourceRequest, step: int | None, base: Folder, overlay: str | None, config: Config, notes: Notes
+) -> Seq2SeqModel:
     overlay_folder = locations.overlay_folder(overlay) if overlay else None
     if overlay and not overlay_folder:
         overlay = downloads.local_file(overlay)
@@ -76,9 +81,11 @@ def read(request: SourceRequest) -> Seq2SeqModel:
     inherited = generation.read(settings, config, architecture, vocabulary.special, notes)
     vocabulary = dataclasses.replace(vocabulary, special=inherited.special)
     decoding = dataclasses.replace(inherited.decoding, clean_up_spaces=vocabulary.cleans_up_spaces or None)
-    decoding = decoding_rules.overlay(languages.read(folders[-1], config, vocabulary, notes), decoding)
-    if base.find(sentence_modules.LIST_NAME):
-        modules = sentence_modules.read(base, architecture, notes)
+    spoken, vocabulary = languages.read(folders[-1], config, vocabulary, notes)
+    decoding = decoding_rules.overlay(spoken, decoding)
+    # Training changes the Dense layers too, and saves them beside the adapter or the weights.
+    if home := next((x for x in (overlay_folder, base) if x and x.find(sentence_modules.LIST_NAME)), None):
+        modules = sentence_modules.read(home, architecture, notes)
         architecture = dataclasses.replace(architecture, pooling=modules.pooling)
         neutral, decoding = neutral | modules.tensors, decoding_rules.overlay(modules.decoding, decoding)
     config.report_the_rest(notes)
@@ -129,14 +136,16 @@ def _tensors(
     tensors = hf_weights.without_copies(
         hf_weights.without_prefix(tensors, config.family, where), config.says_tied, config.says_stacks_share
     )
-    saved_with: Settings | None = config
+    saved_with: Config | None = config
     if overlay and not adapter:
         path = folder.find(CONFIG_NAME) if folder else None
-        saved_with = Settings(path) if path else None
+        saved_with = Config(path) if path else None
     tensors = heads.as_its_author_ran_it(tensors, config, saved_with, notes)
+    if saved_with and saved_with is not config:
+        config.require_same_model(saved_with, tensors)
     if adapter:
         locations.require_own_base(adapter, base, notes)
-        tensors = lora.merge(tensors, adapter, config.says_tied, notes)
+        tensors = lora.merge(tensors, adapter, config, notes)
     if overlay and EMBEDDING in tensors:
         config.values.pop("vocab_size", None)  # Training may have resized the embedding.
     return tensors

@@ -15,6 +15,7 @@ from t5_export.sources.formats import safetensors_file, torch_file
 from t5_export.sources.formats.folder import Folder
 from t5_export.sources.huggingface import other_frameworks
 from t5_export.sources.huggingface.families.family import (
+    DECODER_EMBEDDING,
     EMBEDDING,
     HEAD,
     SOURCE_EMBEDDING,
@@ -28,8 +29,7 @@ _WHOLE_FILES = ("model.safetensors", "pytorch_model.bin", "flax_model.msgpack", 
 INDEX_NAMES = tuple(f"{name}.index.json" for name in _WHOLE_FILES)
 # In transformers' order of preference.
 FILE_NAMES = tuple(name for pair in zip(_WHOLE_FILES, INDEX_NAMES, strict=True) for name in pair)
-_DECODER_EMBEDDING = "decoder.embed_tokens.weight"
-_EMBEDDING_ALIASES = (EMBEDDING, SOURCE_EMBEDDING, _DECODER_EMBEDDING)
+_EMBEDDING_ALIASES = (EMBEDDING, SOURCE_EMBEDDING, DECODER_EMBEDDING)
 # What DataParallel, torch.compile, and FSDP's and PEFT's wrappers put into the middle of a name.
 _WRAPPERS = re.compile(r"(?<=\.)(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
@@ -113,7 +113,7 @@ def without_copies(tensors: Tensors, tied: bool, stacks_share: bool = True) -> T
     Unless the stacks share a table, the encoder's stays too, if it differs from the decoder's.
     """
     tensors = dict(tensors)
-    decoders = tensors.get(_DECODER_EMBEDDING) or (tensors.get(HEAD) if tied else None)
+    decoders = tensors.get(DECODER_EMBEDDING) or (tensors.get(HEAD) if tied else None)
     if not stacks_share and decoders and (encoders := tensors.pop(SOURCE_EMBEDDING, None)):
         tensors.pop(EMBEDDING, None)  # Neither stack reads it.
         own = {} if same_values(encoders, decoders) else {SOURCE_EMBEDDING: encoders}

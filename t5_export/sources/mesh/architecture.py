@@ -10,6 +10,7 @@ from t5_export.models.base import Shape
 from t5_export.runtime.description.architecture import Architecture, TensorSpec
 from t5_export.sources.formats.gin_syntax import Reference
 from t5_export.sources.mesh.operative_config import STACKS, ModelConfig, part_name
+from t5_export.sources.notes import Notes
 
 _LAYERS = {
     "encoder": {"self_attention": "SelfAttention", "feed_forward": "DenseReluDense"},
@@ -31,6 +32,12 @@ _SUBLAYERS_OF_TRAINING = (
 )
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu_tanh", "swish": "silu"}  # Mesh-TF's GELU is the tanh one.
 _MOST_LAYERS = 1000
+# Models differ in these, and no shape shows it. Each has T5's value.
+_UNSEEN = {
+    ("sublayer_rms_norm", "epsilon"): ("what the norms' epsilon is", 1e-6),
+    ("SelfAttention", "fold_scaling_into_initializer"): ("how products are scaled", True),
+    ("unit_scaling_convention", "value"): ("how products are scaled", False),
+}
 
 # What the two stacks of a plain T5 must agree on.
 _SHARED = {
@@ -99,9 +106,8 @@ def settle_norms(config: ModelConfig, shapes: Mapping[str, Shape]) -> None:
                 config.set(scope, "LayerStack", argument, [Reference(name, False) for name in names])
 
 
-def fill_from_shapes(config: ModelConfig, shapes: Mapping[str, Shape]) -> list[str]:
-    """Binds what the config leaves out and a T5's shapes settle. Returns what they could not settle."""
-    assumed = []
+def fill_from_shapes(config: ModelConfig, shapes: Mapping[str, Shape], notes: Notes) -> None:
+    """Binds what the config leaves out and a T5's shapes settle, and asks for the rest."""
     for stack, layers in _LAYERS.items():
         block = f"{stack}/block_000/layer_"
         query = shapes.get(f"{block}000/SelfAttention/q", ())
@@ -114,8 +120,7 @@ def fill_from_shapes(config: ModelConfig, shapes: Mapping[str, Shape]) -> list[s
         gated = f"{feed_forward}/wi_0/kernel" in shapes
         blocks = [int(match[1]) for name in shapes if (match := re.match(rf"{stack}/block_(\d+)/", name))]
         biases = [name for name in shapes if re.fullmatch(f"{stack}/.*/relative_attention_bias", name)]
-        if not config.find(stack, "DenseReluDense", "activation") and (gated or not config.from_training):
-            assumed.append("the activation is gated GELU" if gated else "the activation is ReLU")
+        _ask_for_the_unseen(config, stack, gated, notes)
         settled: dict[str, dict[str, Any]] = {
             "make_layer_stack": {
                 "layers": [Reference(f"transformer_layers.{name}", False) for name in layers.values()],
@@ -134,15 +139,24 @@ def fill_from_shapes(config: ModelConfig, shapes: Mapping[str, Shape]) -> list[s
                 "relative_attention_type": "bias" if len(biases) > 1 else "bias_shared",
                 "relative_attention_num_buckets": bias[-1],
             },
-            "DenseReluDense": {
-                "hidden_size": output[0],
-                "activation": ["gelu", "linear"] if gated else "relu",
-            },
+            "DenseReluDense": {"hidden_size": output[0]},
         }
         for configurable, values in settled.items():
             for argument, value in values.items():
                 config.set_default(stack, configurable, argument, value)
-    return list(dict.fromkeys(assumed))
+
+
+def _ask_for_the_unseen(config: ModelConfig, stack: str, gated: bool, notes: Notes) -> None:
+    """What a config of training lacks had Mesh-TF's default, but that activation has no gate."""
+    activation = ("what the activation is", ["gelu", "linear"] if gated else "relu")
+    unseen: dict[tuple[str, str], Any] = {}
+    if gated or not config.from_training:
+        unseen["DenseReluDense", "activation"] = activation
+    if not config.from_training:
+        unseen |= _UNSEEN
+    for (configurable, argument), (what, usual) in unseen.items():
+        if not config.find(stack, configurable, argument):
+            config.set(stack, configurable, argument, notes.ask(what, f"{configurable}.{argument}", usual))
 
 
 def beyond_plain_t5(config: ModelConfig, model_type: str) -> str:

@@ -77,7 +77,7 @@ def _registered_vocabulary(task: str | None, rows: int | None) -> VocabularySpec
                 if mesh_vocabulary.fits_standard(spec, rows):
                     standard.setdefault(spec.path, (name, spec))
                 continue
-            vocabulary = mesh_vocabulary.from_spec(spec, os.path.dirname(spec.path or ""), rows).vocabulary()
+            vocabulary = mesh_vocabulary.from_spec(spec, os.path.dirname(spec.path or "")).mesh_vocabulary()
         except (InputError, OSError):
             continue
         if rows is None or 0 <= rows - vocabulary.size < 128:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -54,8 +55,20 @@ def read(
             "Give --model_dir the base model that the file was trained from."
         )
     directory, _ = tf_checkpoint.split(request.model_dir)
+    config_path, notes = operative_config.find_file(directory), Notes(request.ignored_settings)
+    with notes.asking(config_path or os.path.join(directory, "operative_config.gin")):
+        return _read(request, config_path, live_bindings, task_lookup, notes)
+
+
+def _read(
+    request: SourceRequest,
+    config_path: str | None,
+    live_bindings: Sequence[Binding],
+    task_lookup: TaskLookup | None,
+    notes: Notes,
+) -> TextModel:
+    directory, _ = tf_checkpoint.split(request.model_dir)
     checkpoint = tf_checkpoint.find(request.model_dir, request.checkpoint_step)
-    config_path = operative_config.find_file(directory)
     statements = gin_syntax.parse_file(config_path) if config_path else []
     written = [*operative_config.only_bindings(statements), *live_bindings]
     macros = [binding for binding in (*written, *request.upstream_bindings) if not binding.argument]
@@ -63,13 +76,12 @@ def read(
     users = gin_syntax.expand_macros([*macros, *request.upstream_bindings])
 
     config = ModelConfig(own, users, imported=bool(request.module_imports))
-    notes = Notes(request.ignored_settings)
     notes += checkpoint.notes
     for binding in config.unknown:
         why = f"which this Mesh-TF's {binding.configurable} does not have, and which may change answers"
         notes.cannot_apply(binding.location, [binding.argument], why)
     model_type = _model_type([*own, *users], checkpoint)
-    _complete(config, checkpoint, model_type, notes)
+    _complete(config, checkpoint, notes)
     if operative_config.last_value([*own, *users], ["run", "MtfModel"], "predict_fn"):
         notes.cannot_apply(config_path or directory, ["predict_fn"], "which is code that no export can hold")
 
@@ -78,7 +90,8 @@ def read(
     registered = task_lookup(mesh_vocabulary.task_name(bindings), rows) if task_lookup else None
     mesh_vocabulary.require_usual(bindings, notes)
     found = mesh_vocabulary.find(request, directory, bindings, rows, registered)
-    vocabulary = found.vocabulary()
+    found = found.with_sentinels_settled(rows, notes)
+    vocabulary = found.mesh_vocabulary()
     rows = rows or vocabulary.size
     check_vocabulary_fits(vocabulary, rows, found.path or directory)
 
@@ -102,7 +115,7 @@ def read(
         variables=checkpoint.shapes,
         vocab_size=rows,
         sentencepiece_model=found.sentencepiece_model,
-        extra_ids=found.extra_ids,
+        extra_ids=found.extra_ids or 0,
         module_imports=request.module_imports if config.custom_layers else (),
     )
     if reason := mesh_architecture.beyond_plain_t5(config, model_type):
@@ -137,17 +150,10 @@ def _model_type(bindings: Sequence[Binding], checkpoint: Checkpoint) -> str:
     return model_type
 
 
-def _complete(config: ModelConfig, checkpoint: Checkpoint, model_type: str, notes: list[str]) -> None:
-    """Makes up from the checkpoint what the config lacks, or all of it where there is none."""
+def _complete(config: ModelConfig, checkpoint: Checkpoint, notes: Notes) -> None:
+    """Makes up from the checkpoint what the config lacks, as far as its shapes show it."""
     mesh_architecture.settle_norms(config, checkpoint.shapes)
-    assumed = mesh_architecture.fill_from_shapes(config, checkpoint.shapes)
-    if model_type == "bitransformer" and not config.from_training:
-        assumed.append("what shapes cannot show, such as the norms' epsilon, is as in T5")
-        notes.append(
-            f"No operative config describes the model, so its shapes do. Assumed: {'; '.join(assumed)}."
-        )
-    elif assumed:
-        notes.append(f"The config does not say, so it was assumed that {assumed[0]}.")
+    mesh_architecture.fill_from_shapes(config, checkpoint.shapes, notes)
     if not any(key[1:] == ("make_layer_stack", "layers") for key in config.bindings):
         raise InputError(
             f"{checkpoint.prefix} is not a plain T5, so its shapes do not settle its architecture.\n"

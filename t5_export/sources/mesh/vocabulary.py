@@ -1,6 +1,8 @@
 """Finds a Mesh-TF or T5X model's vocabulary. Its checkpoint does not hold one, and its config only points."""
 
+import contextlib
 import dataclasses
+import hashlib
 import os
 import re
 from collections.abc import Sequence
@@ -19,11 +21,12 @@ from t5_export.sources.request import SourceRequest
 from t5_export.system import files, isolation
 
 _SENTINELS = 100
+# The SHA-256 of T5's own file, to which t5.data.get_default_vocabulary() adds those sentinels.
+_T5S_PIECES = "d60acb128cf7b7f2536e8f38a5b18a05535c9e14c7a355904270e15b0945ea86"
 _BYTES, _BYT5_ROWS = "bytes", 384
 _SUFFIXES, _HUB_FILE = (".model", ".spm"), "spiece.model"
 _USUAL_ARGUMENTS = {"reverse_extra_ids": True, "normalizer_spec_overrides": None}
 _WORD_START = "\u2581"
-_END_ID = SpecialTokens().end  # Mesh-TF knows no other.
 _TASK_TAKERS = ("get_vocabulary", "get_sentencepiece_model_path", "mesh_train_dataset_fn")
 
 
@@ -44,22 +47,52 @@ _STANDARD = (
 @dataclasses.dataclass(frozen=True)
 class Found:
     sentencepiece_model: bytes | None  # As in the file. None is bytes.
-    extra_ids: int
+    extra_ids: int | None  # None where nothing says how many sentinels follow the pieces.
     path: str | None = None
     notes: tuple[str, ...] = ()
 
+    def with_sentinels_settled(self, rows: int | None, notes: Notes) -> "Found":
+        """seqio adds none unasked and t5 adds 100. An embedding's spare rows may be sentinels or padding."""
+        if self.extra_ids is not None or self.sentencepiece_model is None:
+            return self
+        count = 0
+        if rows is None or len(_processor(self.sentencepiece_model, self.path)) + _SENTINELS <= rows:
+            count = _SENTINELS
+            if hashlib.sha256(self.sentencepiece_model).hexdigest() != _T5S_PIECES:
+                notes.ask("how many sentinels the vocabulary has", "SentencePieceVocabulary.extra_ids", count)
+        return dataclasses.replace(self, extra_ids=count)
+
     def vocabulary(self) -> Vocabulary:
         """With the sentinels that seqio adds: pieces of their own, numbered downward from the last id."""
+        from sentencepiece import sentencepiece_model_pb2
+
         if self.sentencepiece_model is None:
-            return Vocabulary("mesh", None, BYTE_IDS + self.extra_ids)
-        model = _parse(self.sentencepiece_model, self.path)
-        for index in reversed(range(self.extra_ids)):
+            return Vocabulary("mesh", None, BYTE_IDS + (self.extra_ids or 0))
+        pieces = _processor(self.sentencepiece_model, self.path)
+        if (end := pieces.eos_id()) < 1:
+            raise InputError(
+                f"{self.path or 'the vocabulary'} has no end token, or gives it the id of padding, 0.\n"
+                "Pass the vocabulary that the model was trained with as --vocabulary."
+            )
+        model = sentencepiece_model_pb2.ModelProto.FromString(self.sentencepiece_model)
+        for index in reversed(range(self.extra_ids or 0)):
             kind = model.SentencePiece.USER_DEFINED
             model.pieces.add(piece=f"{_WORD_START}<extra_id_{index}>", score=0.0, type=kind)
-        unknown = next(index for index, piece in enumerate(model.pieces) if piece.type == piece.UNKNOWN)
-        return Vocabulary(
-            "mesh", model.SerializeToString(), len(model.pieces), SpecialTokens(unknown=unknown)
-        )
+        # The decoder starts from 0, whichever piece that is. As padding it must give no text.
+        pad = 0 if pieces.is_control(0) else end
+        special = SpecialTokens(pad=pad, unknown=pieces.unk_id(), end=end, start=0, stops=(end,))
+        return Vocabulary("mesh", model.SerializeToString(), len(model.pieces), special)
+
+    def mesh_vocabulary(self) -> Vocabulary:
+        """Mesh-TF knows only T5's ids for padding and the end, where T5X takes the vocabulary's."""
+        found, usual = self.vocabulary(), SpecialTokens()
+        if found.special.end != usual.end:
+            raise InputError(
+                f"{self.path or 'the vocabulary'} ends a text with id {found.special.end}, "
+                f"but Mesh-TF stops at id {usual.end}.\nPass the vocabulary that the model was trained with, "
+                "made with --pad_id=0 --eos_id=1 --unk_id=2."
+            )
+        return dataclasses.replace(found, special=dataclasses.replace(usual, unknown=found.special.unknown))
 
 
 def task_name(bindings: Sequence[Binding]) -> str | None:
@@ -96,10 +129,12 @@ def find(
     `registered` is the vocabulary that the caller has found named, such as that of a task at hand.
     """
     extra_ids = last_value(bindings, ["SentencePieceVocabulary"], "extra_ids")
+    if extra_ids is None and type(inherited := last_value(bindings, ["Vocabulary"], "extra_ids")) is int:
+        extra_ids = inherited  # Early releases of t5 bound it on the base class.
     if extra_ids is not None and not (type(extra_ids) is int and 0 <= extra_ids <= (rows or 2**20)):
         raise InputError(f"SentencePieceVocabulary.extra_ids cannot be {extra_ids!r:.80}.\nT5's is 100.")
     if request.vocabulary:
-        return _as_given(request.vocabulary, extra_ids, rows)
+        return _as_given(request.vocabulary, extra_ids)
     task = task_name(bindings)
     spec = _from_config(bindings, extra_ids) or registered
     notes = []
@@ -107,7 +142,7 @@ def find(
         spec = isolation.run(tasks.vocabulary_after_imports, request.module_imports, task)
         if spec is None:
             notes.append(f"--module_import did not register the task {task!r}.")
-    found = from_spec(spec, directory, rows) if spec else _from_directory(directory, extra_ids, rows)
+    found = from_spec(spec, directory) if spec else _from_directory(directory, extra_ids)
     found = found or _of_t5s_own_task(task, directory, rows)
     if found is None:
         raise _unknown(directory, task, rows)
@@ -127,24 +162,24 @@ def _from_config(bindings: Sequence[Binding], extra_ids: int | None) -> Vocabula
     return VocabularySpec(path=path, extra_ids=extra_ids) if isinstance(path, str) else None
 
 
-def from_spec(spec: VocabularySpec, directory: str, rows: int | None) -> Found:
+def from_spec(spec: VocabularySpec, directory: str) -> Found:
     if spec.is_bytes or spec.content is not None:
         return Found(spec.content, spec.extra_ids or 0, notes=spec.notes)
     assert spec.path is not None
+    # A file of this name has the sentinels in it, and a copy that stands in for it may lack them.
+    extra_ids = _SENTINELS if ".100extra" in spec.path else spec.extra_ids
     # A config does not get to send us to a bucket, unless the model is in one anyway.
     may_look = not files.is_remote(spec.path) or spec.path.split(":")[0] == directory.split(":")[0]
     may_look |= spec.is_from_task and not is_standard(spec)
     if may_look and _is_file(spec.path):
-        return _from_file(spec.path, spec.extra_ids, rows, *spec.notes)
+        return _from_file(spec.path, extra_ids, *spec.notes)
     if _is_file(beside := os.path.join(directory, re.split(r"[/\\]", spec.path)[-1])):
-        return _from_file(
-            beside, spec.extra_ids, rows, f"The vocabulary is {beside}, in place of {spec.path}."
-        )
+        return _from_file(beside, extra_ids, f"The vocabulary is {beside}, in place of {spec.path}.")
     for standard in _STANDARD:
         if re.fullmatch(standard.pattern, spec.path):
             note = f"The vocabulary is the hub's copy, in {standard.repository}, of {spec.path}."
-            return _from_hub(standard, None if "100extra" in spec.path else spec.extra_ids, rows, note)
-    if found := _from_directory(directory, spec.extra_ids, rows):
+            return _from_hub(standard, extra_ids, note)
+    if found := _from_directory(directory, extra_ids):
         return found
     raise InputError(
         f"the model's vocabulary, {spec.path}, is out of reach.\n"
@@ -152,14 +187,14 @@ def from_spec(spec: VocabularySpec, directory: str, rows: int | None) -> Found:
     )
 
 
-def _from_directory(directory: str, extra_ids: int | None, rows: int | None) -> Found | None:
+def _from_directory(directory: str, extra_ids: int | None) -> Found | None:
     names = [name for name in files.list_dir(directory) if name.endswith(_SUFFIXES)]
     paths = [path for name in names if _is_file(path := os.path.join(directory, name))]
     if len({files.read_bytes(path) for path in paths}) > 1:
         raise InputError(
             f"{directory} holds several vocabularies: {', '.join(names)}.\nChoose one with --vocabulary."
         )
-    return _from_file(paths[0], extra_ids, rows, f"The vocabulary is {paths[0]}.") if paths else None
+    return _from_file(paths[0], extra_ids, f"The vocabulary is {paths[0]}.") if paths else None
 
 
 def _of_t5s_own_task(task: str | None, directory: str, rows: int | None) -> Found | None:
@@ -167,7 +202,7 @@ def _of_t5s_own_task(task: str | None, directory: str, rows: int | None) -> Foun
     if not task or rows != _STANDARD[0].rows:
         return None
     spec = isolation.run(tasks.vocabulary_after_imports, ("t5.data.mixtures",), task)
-    return from_spec(spec, directory, rows) if spec else None
+    return from_spec(spec, directory) if spec else None
 
 
 def _unknown(directory: str, task: str | None, rows: int | None) -> InputError:
@@ -181,22 +216,22 @@ def _unknown(directory: str, task: str | None, rows: int | None) -> InputError:
     )
 
 
-def _as_given(given: str, extra_ids: int | None, rows: int | None) -> Found:
+def _as_given(given: str, extra_ids: int | None) -> Found:
     if _is_file(given):
-        return _from_file(given, extra_ids, rows)
+        return _from_file(given, extra_ids)
     if given == _BYTES:
         return Found(None, extra_ids or 0)
-    if files.is_dir(given) and (found := _from_directory(given, extra_ids, rows)):
+    if files.is_dir(given) and (found := _from_directory(given, extra_ids)):
         return found
     if files.exists(given) or not hub.is_name(given) or given.endswith(_SUFFIXES):
         raise InputError(
             f"{given} is not a SentencePiece file, and holds none.\n"
             f"Give --vocabulary such a file, the hub name of a model that has it, or the word {_BYTES}."
         )
-    return _from_file(hub.download_file(given, _HUB_FILE), extra_ids, rows)
+    return _from_file(hub.download_file(given, _HUB_FILE), extra_ids)
 
 
-def _from_hub(standard: _Standard, extra_ids: int | None, rows: int | None, note: str) -> Found:
+def _from_hub(standard: _Standard, extra_ids: int | None, note: str) -> Found:
     try:
         path = hub.download_file(f"{standard.repository}@main", _HUB_FILE)
     except InputError as error:
@@ -204,44 +239,26 @@ def _from_hub(standard: _Standard, extra_ids: int | None, rows: int | None, note
             f"the model needs {standard.name} standard vocabulary, and {str(error).splitlines()[0]}\n"
             f"Copy spiece.model from {standard.repository} on the hub, and pass it as --vocabulary."
         ) from error
-    return dataclasses.replace(_from_file(path, extra_ids, rows), notes=(note,))
+    return _from_file(path, extra_ids, note)
 
 
-def _from_file(path: str, extra_ids: int | None, rows: int | None, *notes: str) -> Found:
+def _from_file(path: str, extra_ids: int | None, *notes: str) -> Found:
     content = files.read_bytes(path)
-    pieces = _parse(content, path).pieces
-    if any(piece.piece == f"{_WORD_START}<extra_id_0>" for piece in pieces):
-        extra_ids = 0
-    elif extra_ids is None:
-        extra_ids = _SENTINELS if rows is None or len(pieces) + _SENTINELS <= rows else 0
-        # The table is padded to a multiple of 128, which may leave room for sentinels that it never had.
-        if extra_ids and (rows is None or rows - len(pieces) < 128) and len(pieces) != 32_000:
-            notes += (
-                f"Assumed T5's {_SENTINELS} sentinels after the vocabulary's {len(pieces)} pieces. "
-                'If training had another number, pass --gin_param="SentencePieceVocabulary.extra_ids = N".',
-            )
-    return Found(content, extra_ids, path, notes)
+    pieces = _processor(content, path)
+    has_sentinels = pieces.piece_to_id(f"{_WORD_START}<extra_id_0>") != pieces.unk_id()
+    return Found(content, 0 if has_sentinels else extra_ids, path, notes)
 
 
-def _parse(content: bytes, path: str | None) -> Any:
+def _processor(content: bytes, path: str | None) -> Any:
     import sentencepiece
-    from sentencepiece import sentencepiece_model_pb2
 
-    try:
-        end_id = sentencepiece.SentencePieceProcessor(model_proto=content).eos_id() if content else None
-    except RuntimeError:
-        end_id = None
-    if end_id is None:
-        raise InputError(
-            f"{path} is not a SentencePiece model, or is cut short.\n"
-            "Pass the .model file, not the .vocab one or a Git LFS pointer, as --vocabulary."
-        )
-    if end_id != _END_ID:
-        raise InputError(
-            f"{path or 'the vocabulary'} ends a text with id {end_id}, but Mesh-TF stops at id {_END_ID}.\n"
-            "Pass the vocabulary that the model was trained with, made with --pad_id=0 --eos_id=1 --unk_id=2."
-        )
-    return sentencepiece_model_pb2.ModelProto.FromString(content)
+    with contextlib.suppress(RuntimeError):
+        if content:
+            return sentencepiece.SentencePieceProcessor(model_proto=content)
+    raise InputError(
+        f"{path} is not a SentencePiece model, or is cut short.\n"
+        "Pass the .model file, not the .vocab one or a Git LFS pointer, as --vocabulary."
+    )
 
 
 def _is_file(path: str) -> bool:

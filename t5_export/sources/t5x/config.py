@@ -16,6 +16,9 @@ from t5_export.system import files
 
 FILE_NAME = "config.gin"
 _MODEL = "EncoderDecoderModel"
+# T5Config reaches only some of their arguments, and gin reaches all.
+_LAYERS: tuple[str, ...] = ("DenseGeneral", "Embed", "LayerNorm", "MlpBlock", "MultiHeadDotProductAttention")
+_LAYERS += ("RelativePositionBiases", "dot_product_attention")
 _DECODERS = ("beam_search", "temperature_sample")
 _COUNTS_DECODES = ("predict_batch_with_aux", "DecoderParams", *_DECODERS)
 # Arguments that cannot change a single greedy output, or that are read below.
@@ -53,6 +56,20 @@ class Config:
                 f"to {module}, and only the Transformer of T5X's examples t5 and scalable_t5 is known",
                 "Do that only if the network computes a plain T5.",
             )
+            return
+        for binding in (binding for binding in self.bindings if binding.configurable in _LAYERS):
+            why = f"of {binding.configurable}, and an export follows only T5Config"
+            notes.cannot_apply(binding.location, [binding.argument], why)
+
+    def sentinels(self) -> list[Binding]:
+        """For a file that stands in for the config's vocabulary. seqio's default is none."""
+        own = [binding for binding in self.bindings if binding.configurable == "SentencePieceVocabulary"]
+        path = last_value(own, ["SentencePieceVocabulary"], "sentencepiece_model_file")
+        count = 100 if ".100extra" in str(path) else 0
+        counts = [binding for binding in own if binding.argument == "extra_ids"]
+        if path and (count or not counts):
+            return [Binding("", "SentencePieceVocabulary", "extra_ids", count, self.where)]
+        return counts
 
     def vocabulary(self) -> VocabularySpec | None:
         named = [last_value(self.bindings, [_MODEL], f"{side}_vocabulary") for side in ("input", "output")]
@@ -78,9 +95,7 @@ class Config:
             return VocabularySpec(is_bytes=True, extra_ids=arguments.whole("extra_ids", 0, least=0))
         if not isinstance(path := arguments.take("sentencepiece_model_file"), str):
             return None
-        # A file of this name has the sentinels in it, and a copy that stands in for it may lack them.
-        extra_ids = arguments.whole("extra_ids", None if ".100extra" in path else 0, least=0)
-        return VocabularySpec(path=path, extra_ids=extra_ids)
+        return VocabularySpec(path=path, extra_ids=arguments.whole("extra_ids", 0, least=0))
 
     def decoding(self, notes: Notes) -> Decoding:
         lengths = self._lengths()

@@ -80,7 +80,7 @@ def read(
     """What the config says. The shapes fill its gaps, and are checked against the rest."""
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     activation, gate_order = _feed_forward(settings, "encoder/layers_0/mlp/wi_0/kernel" in shapes, notes)
-    architecture = _architecture(shapes, settings, activation, bool(gate_order), where)
+    architecture = _architecture(shapes, settings, activation, bool(gate_order), where, notes)
     settings.stop_at_unknown(_HARMLESS, notes)
     has_split_heads = any(len(shape) == 3 for shape in shapes.values())
     specs = architecture.tensors()
@@ -98,13 +98,18 @@ def read(
     return architecture, neutral
 
 
+def _is_whole(settings: Settings) -> bool:
+    """Whether T5X could build a network from these, so that what they lack had its default."""
+    return "vocab_size" in settings.values
+
+
 def _feed_forward(settings: Settings, has_gate: bool, notes: Notes) -> tuple[str, tuple[str, ...]]:
     """The activation, and for a gated layer the names of the activated matrix and of the linear one."""
-    if has_gate and "mlp_activations" not in settings.values:
-        notes.append(
-            "No config.gin names the activation. The weights are gated, so T5 1.1's GELU is assumed."
-        )
-    match settings.take("mlp_activations", ("gelu", "linear") if has_gate else ("relu",)):
+    activations = settings.take("mlp_activations")
+    if activations is None and (has_gate or not _is_whole(settings)):
+        usual = ("gelu", "linear") if has_gate else ("relu",)
+        activations = notes.ask("what the activation is", "T5Config.mlp_activations", usual)
+    match ("relu",) if activations is None else activations:
         case [str(name)] if name in _ACTIVATIONS:
             return _ACTIVATIONS[name], ()
         case [str(name), "linear"] if name in _ACTIVATIONS:
@@ -115,7 +120,7 @@ def _feed_forward(settings: Settings, has_gate: bool, notes: Notes) -> tuple[str
 
 
 def _architecture(
-    shapes: Mapping[str, Shape], settings: Settings, activation: str, gated: bool, where: str
+    shapes: Mapping[str, Shape], settings: Settings, activation: str, gated: bool, where: str, notes: Notes
 ) -> Architecture:
     def shown(*names: str) -> Shape:
         if found := next((shapes[x] for x in names if len(shapes.get(x, ())) > 1 and all(shapes[x])), None):
@@ -132,8 +137,11 @@ def _architecture(
     rows, width = shown(_EMBEDDING)[:2]
     heads, buckets = shown(f"encoder/{_BIAS}", f"encoder/layers_0/{_BIAS}")[:2]
     inner_size = int(np.prod(shown("encoder/layers_0/attention/query/kernel")[1:]))
-    # Every published gated T5 is untied, so one with no output projection has lost it.
-    tied = settings.flag("logits_via_embedding", not gated and _HEAD not in shapes)
+    tied = settings.flag("logits_via_embedding")
+    if tied is None and _HEAD not in shapes and not _is_whole(settings):
+        # Each array is a directory of its own, which a copy may have lost.
+        what = f"whether the embedding stands in for the absent {_HEAD}"
+        tied = notes.ask(what, "T5Config.logits_via_embedding", not gated)
     return Architecture(
         vocab_size=settings.whole("vocab_size", rows),
         d_model=settings.whole("emb_dim", width),
@@ -144,7 +152,7 @@ def _architecture(
         decoder_layers=depth("decoder"),
         activation=activation,
         gated=gated,
-        tied=tied,
+        tied=bool(tied),
         logit_scale=width**-0.5 if tied else 1.0,
         position_bias_per_layer=f"encoder/{_BIAS}" not in shapes,
         position_buckets=buckets,

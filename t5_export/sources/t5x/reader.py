@@ -1,9 +1,11 @@
 """Reads a T5X model directory, one of its steps, or a step's `checkpoint` file."""
 
+import dataclasses
 import os
 import re
 
 from t5_export.errors import InputError
+from t5_export.models import language_names
 from t5_export.models.base import LazyTensor, Source, T5xRecipe
 from t5_export.models.tensor_checks import check_vocabulary_fits
 from t5_export.models.text import Seq2SeqModel
@@ -12,7 +14,7 @@ from t5_export.sources.mesh import vocabulary as seqio_vocabulary
 from t5_export.sources.notes import Notes
 from t5_export.sources.request import SourceRequest
 from t5_export.sources.t5x import network, steps
-from t5_export.sources.t5x.config import Config
+from t5_export.sources.t5x.config import FILE_NAME, Config
 from t5_export.system import downloads
 
 # Beside `target` lies the optimizer's `state`. Orbax leaves out the level above them, or adds an underscore.
@@ -32,6 +34,11 @@ def read(request: SourceRequest) -> Seq2SeqModel:
     notes = Notes(request.ignored_settings)
     step = steps.find(request.model_dir, request.checkpoint_step, notes)
     config = Config(step.homes, request.upstream_bindings)
+    with notes.asking(config.path or os.path.join(step.homes[-1], FILE_NAME)):
+        return _read(request, step, config, notes)
+
+
+def _read(request: SourceRequest, step: steps.Step, config: Config, notes: Notes) -> Seq2SeqModel:
     config.require_plain_t5(notes)
     decoding = config.decoding(notes)
     path, its_files = step.downloaded()
@@ -41,10 +48,11 @@ def read(request: SourceRequest) -> Seq2SeqModel:
     home, rows = os.path.dirname(config.path) if config.path else step.homes[0], architecture.vocab_size
     seqio_vocabulary.require_usual(config.bindings, notes)
     named = None if request.vocabulary else config.vocabulary()
-    sentinels = [binding for binding in config.bindings if binding.argument == "extra_ids"]
-    found = seqio_vocabulary.find(request, home, sentinels, rows, named)
+    found = seqio_vocabulary.find(request, home, config.sentinels(), rows, named)
+    found = found.with_sentinels_settled(rows, notes)
     vocabulary = found.vocabulary()
     check_vocabulary_fits(vocabulary, rows, found.path or home)
+    decoding = dataclasses.replace(decoding, languages=language_names.of_madlad(vocabulary))
     source = Source(
         kind="t5x",
         location=request.model_dir,

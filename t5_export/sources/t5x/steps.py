@@ -13,6 +13,7 @@ _STEP = re.compile(r"(?:.*\.)?checkpoint_(\d+)")
 # A small msgpack map, and the first of its keys. Mesh-TF's file of the same name is text.
 _INDEX_START = re.compile(rb"[\x81-\x88][\xa5-\xaa](version|_?optimizer|target|state|params_axes)")
 _ORBAX_MARKS = ("_METADATA", "manifest.ocdbt")
+_COMMIT_MARK = "commit_success.txt"
 _ORBAX_ITEMS = ("", "state", "default")
 _OF_TRAINING = re.compile(r"(_?optimizer\.)?state\.|train_ds-")
 
@@ -44,10 +45,16 @@ def find(location: str, wanted: int, notes: Notes) -> Step:
         location = os.path.dirname(location) or "."
     steps = _steps_in(location)
     if not steps and (path := _arrays_of(location)):
-        return _named(location, path, wanted)
-    whole = {number: path for number, place in sorted(steps.items()) if (path := _arrays_of(place))}
+        step = _named(location, path, wanted)
+        if not _is_committed(path):
+            raise InputError(f"{location} is not complete.\n{_uncommitted(path)}")
+        return step
+    begun = {number: path for number, place in sorted(steps.items()) if (path := _arrays_of(place))}
+    whole = {number: path for number, path in begun.items() if _is_committed(path)}
     if not whole or wanted not in (-1, *whole):
         there = f"Its steps are {', '.join(map(str, whole))}." if whole else "Copy the whole of a step."
+        if unmarked := begun.get(max(begun, default=-1) if wanted == -1 else wanted):
+            there = _uncommitted(unmarked) + (f" {there}" if whole else "")
         raise InputError(f"{location} has no complete checkpoint_{'N' if wanted == -1 else wanted}.\n{there}")
     number = max(whole) if wanted == -1 else wanted
     if wanted == -1 and max(steps) > number:
@@ -83,6 +90,29 @@ def _arrays_of(step: str) -> str | None:
         if has_mark or _is_index(os.path.join(directory, INDEX_NAME)):
             return directory
     return None
+
+
+def _step_of(arrays: str) -> str:
+    return os.path.dirname(arrays) if os.path.basename(arrays) in _ORBAX_ITEMS else arrays
+
+
+def _is_committed(arrays: str) -> bool:
+    """Orbax renames a step when it is whole. In Cloud Storage it writes in place, and marks the step last.
+
+    T5X's own checkpointer leaves no mark, and writes its `checkpoint` file after the arrays.
+    """
+    if not arrays.startswith(("gs://", "gcs://")) or not files.is_dir(arrays):
+        return True
+    step = _step_of(arrays)
+    is_orbax = step != arrays or any(files.exists(os.path.join(step, mark)) for mark in _ORBAX_MARKS)
+    return not is_orbax or files.exists(os.path.join(step, _COMMIT_MARK))
+
+
+def _uncommitted(arrays: str) -> str:
+    return (
+        f"Orbax has not marked {_step_of(arrays)} as whole: it is still being written, or its save failed. "
+        f"If you copied a whole step there, add an empty {_COMMIT_MARK} to it."
+    )
 
 
 def _is_index(path: str) -> bool:

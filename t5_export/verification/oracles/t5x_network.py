@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -41,9 +42,10 @@ class T5xInTransformers:
         self.restorer = "Orbax" if is_orbax else "Flax"
         target = _by_orbax(recipe.checkpoint) if is_orbax else _by_flax(recipe.checkpoint)
         state = _state_dict(target, recipe.network.get("param_scan_axis", 1))
-        self._is_scaled = recipe.network.get("logits_via_embedding", "lm_head.weight" not in state)
+        # What gin does not bind has T5Config's default. The tensors must fit that, or loading fails.
+        self._is_scaled = recipe.network.get("logits_via_embedding", False)
         self._head = state["shared.weight"] if self._is_scaled else state.pop("lm_head.weight")
-        self._model = _model(state, recipe.network.get("mlp_activations"))
+        self._model = _model(state, recipe.network.get("mlp_activations", ["relu"]))
 
     @torch.no_grad()
     def encode(self, inputs: list[list[int]]) -> list[np.ndarray]:
@@ -129,12 +131,11 @@ def _state_dict(target: dict[str, Any], scan_axis: int) -> dict[str, Any]:
     return state
 
 
-def _model(state: dict[str, Any], activations: Any) -> Any:
+def _model(state: dict[str, Any], names: Sequence[str]) -> Any:
     first = "encoder.block.0.layer"
     buckets, heads = state[f"{first}.0.SelfAttention.relative_attention_bias.weight"].shape
     width, hidden = state[f"{first}.1.DenseReluDense.wo.weight"].shape
-    is_gated = f"{first}.1.DenseReluDense.wi_0.weight" in state
-    names = list(activations or (["gelu", "linear"] if is_gated else ["relu"]))
+    is_gated = len(names) > 1
     if names[0] == "linear":
         state = {re.sub(r"wi_(\d)", lambda x: f"wi_{1 - int(x[1])}", name): x for name, x in state.items()}
     (activation,) = set(names) - {"linear"}

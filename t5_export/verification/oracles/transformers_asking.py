@@ -15,6 +15,7 @@ import transformers
 
 from t5_export.models.text import Seq2SeqModel
 from t5_export.reference.transformer import NumpyTransformer
+from t5_export.runtime.decoding.languages import UNTAGGED
 from t5_export.runtime.decoding.options import MAX_LENGTH, ONNX_ONLY, Policy
 from t5_export.runtime.text.tokenizer import bytes_read
 from t5_export.verification.oracles import transformers_loading, transformers_text, transformers_tokenizer
@@ -76,7 +77,7 @@ class Asker:
     def __init__(self, model: Seq2SeqModel) -> None:
         self._model, self._policy, source = model, model.policy, model.source
         self._generates = model.architecture.decoder_layers > 0
-        self._network = transformers_loading.load(source, self._generates, model.declined_settings)
+        self.network = transformers_loading.load(source, self._generates, model.declined_settings)
         self._tokenizer = transformers_tokenizer.load(source, model.declined_settings)
         self._tokenizer.padding_side = "right"  # Each prompt is to be answered as if it were alone.
         self._cleans_up = model.chosen.clean_up_spaces
@@ -87,12 +88,14 @@ class Asker:
         self._text = transformers_text.decoder(self._tokenizer, self._cleans_up)
         self._languages: Fields = {}
         self._pooling = NumpyTransformer(model.architecture, lambda name: model.tensors[name].read())
+        self._is_untagged = False
         if self._generates:
             self._settle()
+            transformers_tokenizer.name_languages(self._tokenizer, self.network)
 
     def _settle(self) -> None:
         """Version 4 settles which file its settings come from when it is first asked."""
-        network, blank = self._network, transformers.GenerationConfig()
+        network, blank = self.network, transformers.GenerationConfig()
         network._prepare_generation_config(None)
         own = network.generation_config
         own._from_model_config = False
@@ -102,10 +105,9 @@ class Asker:
             own.sequence_bias = {tuple(ids): float(bias) for ids, bias in pairs} or None
         elif isinstance(own.sequence_bias, dict):  # Saving turned its keys into text, which it cannot load.
             own.sequence_bias = {ast.literal_eval(str(ids)): x for ids, x in own.sequence_bias.items()}
-        network.config.decoder_start_token_id = self._own("decoder_start_token_id", self._own("bos_token_id"))
 
     def _own(self, setting: str, default: Any = None) -> Any:
-        value = getattr(self._network.generation_config, setting, None)
+        value = getattr(self.network.generation_config, setting, None)
         return default if value is None else value
 
     @torch.no_grad()
@@ -141,11 +143,15 @@ class Asker:
         """Also turns the tokenizer to their languages."""
         if self._policy.languages.has_tokens:
             languages = prompts[0].source_language, prompts[0].target_language
-            self._languages = transformers_tokenizer.with_languages(
-                self._tokenizer, self._network, *languages
-            )
-            if start := self._languages.get("decoder_start_token_id"):
-                self._network.config.decoder_start_token_id = start
+            self._languages = transformers_tokenizer.with_languages(self._tokenizer, self.network, *languages)
+            self._is_untagged = languages[1] == UNTAGGED
+            is_default = languages[1] == self._policy.defaults.target_language
+            if (
+                is_default
+                and not self._model.chosen.target_language
+                and self._own("forced_bos_token_id") is not None
+            ):
+                self._languages.pop("forced_bos_token_id", None)  # Unasked, generate() goes by its own.
             self._text = transformers_text.decoder(self._tokenizer, bool(self._cleans_up))
         return self._encode([prompt.prefixed for prompt in prompts], self._cut())
 
@@ -155,7 +161,7 @@ class Asker:
         length = chosen.max_input_length or self._sentence_length()
         if not (length if chosen.truncate is None else chosen.truncate):
             return None
-        return length or getattr(self._network.config, "max_position_embeddings", Policy.max_input_length)
+        return length or getattr(self.network.config, "max_position_embeddings", Policy.max_input_length)
 
     def _sentence_length(self) -> int | None:
         source = self._model.source
@@ -168,7 +174,7 @@ class Asker:
 
     def _rows(self, prompts: Sequence[Prompt], greedy_length: int) -> list[Answer]:
         inputs, targets = self._inputs(prompts), [prompt.target for prompt in prompts]
-        encoded, mask = self._network.get_encoder()(**inputs), inputs["attention_mask"]
+        encoded, mask = self.network.get_encoder()(**inputs), inputs["attention_mask"]
         fields: list[Fields] = [
             {"input_ids": ids[kept].tolist(), "embedding": self._pooling.pool(states[kept].numpy())}
             for ids, kept, states in zip(inputs["input_ids"], mask.bool(), encoded[0], strict=True)
@@ -187,9 +193,11 @@ class Asker:
             part = slice(-bytes_read(limit), None) if cuts_start else slice(bytes_read(limit))
             texts = [text.encode(errors="replace")[part].decode(errors="replace") for text in texts]
         rows = tokenizer(**{side: list(texts)}, truncation=bool(limit), max_length=limit)["input_ids"]
+        if side == "text_target" and self._is_untagged:  # The tokenizer cannot frame a text with no language.
+            rows = [row[1:] if tokenizer.prefix_tokens else row[:-1] for row in rows]
         ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
         # bart-large-cnn has no row for its tokenizer's <mask>, on which transformers fails.
-        if tokenizer.mask_token_id == len(self._network.get_input_embeddings().weight):
+        if tokenizer.mask_token_id == len(self.network.get_input_embeddings().weight):
             ids[ids == tokenizer.mask_token_id] = tokenizer.unk_token_id
         mask = torch.arange(ids.shape[1]) < torch.tensor(list(map(len, rows)))[:, None]
         return {"input_ids": ids, "attention_mask": mask.long()}
@@ -198,10 +206,10 @@ class Asker:
         encoded = self._encode(targets, side="text_target")
         labels, is_real = encoded["input_ids"], encoded["attention_mask"].bool()
         # A score is of what generate() would write. mBART alone would start from its last label instead.
-        fed = torch.nn.functional.pad(
-            labels[:, :-1], (1, 0), value=self._network.config.decoder_start_token_id
-        )
-        logits = self._network(**given, decoder_input_ids=fed, use_cache=False).logits
+        own = self._own("decoder_start_token_id", self._own("bos_token_id"))
+        start = self._languages.get("decoder_start_token_id", own)
+        fed = torch.nn.functional.pad(labels[:, :-1], (1, 0), value=start)
+        logits = self.network(**given, decoder_input_ids=fed, use_cache=False).logits
         log_probs = logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0]
         columns = {"target_ids": labels, "target_log_probs": log_probs, "target_top_ids": logits.argmax(-1)}
         return [
@@ -210,9 +218,9 @@ class Asker:
         ]
 
     def _generate(self, inputs: Fields, **settings: Any) -> Any:
-        config = self._network.config
+        config = self.network.config
         depth = getattr(config, "num_decoder_layers", None) or config.decoder_layers
-        return self._network.generate(
+        return self.network.generate(
             **inputs,
             **self._languages,
             **settings,
@@ -261,7 +269,7 @@ class Asker:
     def _own_length(self) -> int:
         total = self._own("max_length", _DEFAULT_MAX_LENGTH)
         length = self._own("max_new_tokens", 0 if total == _DEFAULT_MAX_LENGTH else total - 1)
-        return min(length, getattr(self._network.config, "max_position_embeddings", length))
+        return min(length, getattr(self.network.config, "max_position_embeddings", length))
 
     def _search(self, prompts: Sequence[Prompt]) -> list[str]:
         chosen = self._model.chosen
@@ -307,7 +315,7 @@ class Asker:
         """The labels of a text that starts so, up to the end of that start."""
         if not target_prefix:
             return []
-        labels = self._tokenizer(text_target=target_prefix)["input_ids"]
+        labels = self._encode([target_prefix], side="text_target")["input_ids"][0].tolist()
         bare = self._tokenizer(text_target=target_prefix, add_special_tokens=False)["input_ids"]
         first = self._languages.get("forced_bos_token_id", self._own("forced_bos_token_id"))
         return (labels[: labels.index(bare[0])] if first is None else [first]) + bare

@@ -25,6 +25,7 @@ _FIRST_QUERIES = (
     "model.encoder.layers.0.self_attn.q_proj.weight",
 )
 _HEAD = "lm_head.weight"
+_TABLES = (_HEAD, "shared.weight", "embed_tokens.weight")
 _TIED, _SCALED = "tie_word_embeddings", "scale_decoder_outputs"
 _OLD_FLAG = "force_bos_token_to_be_generated"
 _GENERATION_CONFIG = "generation_config.json"
@@ -50,8 +51,8 @@ def load(source: Source, has_decoder: bool, ignored: Collection[str]) -> Any:
     saved = read_json(source.directory, "config.json")
     if "model_type" in saved:
         config = transformers.AutoConfig.from_pretrained(source.directory, **LOCAL)
-    else:  # The first T5s were loaded by their own class, which started from the pad token.
-        config = transformers.T5Config(**{"decoder_start_token_id": 0} | saved)
+    else:  # The first T5s were loaded by their own class, and AutoConfig does not know them.
+        config = transformers.T5Config(**saved)
     if not IS_VERSION_5:  # Saving leaves a null for each setting that it moves, on which 4.57 fails.
         usual = config._get_global_generation_defaults()
         config.update({key: usual[key] for key, value in saved.items() if value is None and key in usual})
@@ -102,6 +103,11 @@ def _network(
         network.set_input_embeddings(torch.nn.Embedding.from_pretrained(table.float()))
         if has_decoder and is_called_tied:
             network.lm_head.weight = network.get_input_embeddings().weight
+    elif "model.shared.weight" in state and not is_called_tied:
+        # The stacks share it even so. Version 4 saves it once, and loads a random table for each of them.
+        for stack in ("encoder", "decoder"):
+            if f"model.{stack}.embed_tokens.weight" not in state:
+                getattr(network.model, stack).embed_tokens.weight = torch.nn.Parameter(table.float())
     has_two_heads = has_decoder and is_called_tied and not torch.equal(state.get(_HEAD, table), table)
     if has_two_heads:
         # Version 4 then goes by the embedding, and version 5 by the head. A state_dict() used its head.
@@ -185,11 +191,10 @@ def _state_of_directory(directory: str) -> dict[str, Any]:
 
 
 def _tables_in(path: str) -> dict[str, Any]:
-    ends = (_HEAD, "shared.weight", "embed_tokens.weight")
     if not path.endswith(".safetensors"):
-        return {name: value for name, value in _unpickled(path).items() if name.endswith(ends)}
+        return {name: value for name, value in _unpickled(path).items() if name.endswith(_TABLES)}
     with safetensors.safe_open(path, "pt") as stored:
-        return {name: stored.get_tensor(name) for name in stored.keys() if name.endswith(ends)}  # noqa: SIM118
+        return {name: stored.get_tensor(name) for name in stored.keys() if name.endswith(_TABLES)}  # noqa: SIM118
 
 
 class _StandIn:
@@ -224,7 +229,7 @@ def _adapted(network: Any, directory: str) -> Any:
     import peft
 
     saved = peft.load_peft_weights(directory, device="cpu", local_files_only=True)
-    rows = [len(value) for name, value in saved.items() if name.endswith(("shared.weight", _HEAD))]
+    rows = [len(value) for name, value in saved.items() if name.endswith(_TABLES)]
     if rows and rows[0] != len(network.get_input_embeddings().weight):
         network.resize_token_embeddings(rows[0], mean_resizing=False)
     return peft.PeftModel.from_pretrained(network, directory, local_files_only=True).get_base_model()

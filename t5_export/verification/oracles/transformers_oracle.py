@@ -3,6 +3,8 @@
 import dataclasses
 import importlib.util
 import os
+import tempfile
+from typing import Any
 
 from t5_export.models.text import Seq2SeqModel
 from t5_export.runtime.decoding.options import MAX_LENGTH, Policy
@@ -37,24 +39,43 @@ def is_usable(model: Seq2SeqModel) -> bool:
 def answer(model: Seq2SeqModel, question: Question) -> Answers:
     from t5_export.verification.oracles import transformers_asking
 
-    answers = transformers_asking.Asker(model).answers(question)
-    if not os.path.exists(os.path.join(model.source.directory, "modules.json")):
+    asker = transformers_asking.Asker(model)
+    answers = asker.answers(question)
+    homes = [home for home in (model.source.weights, model.source.directory) if home and os.path.isdir(home)]
+    if not any(os.path.exists(os.path.join(home, "modules.json")) for home in homes):
         return answers
-    if model.source.weights or not packages.version("sentence-transformers"):
+    if not packages.version("sentence-transformers"):
         caveat = (
             "Only the encoder is checked independently: sentence-transformers would check its modules too."
         )
         return dataclasses.replace(answers, caveat=caveat, is_independent=False)
-    return _with_sentence_vectors(answers, model, question)
+    return _with_sentence_vectors(answers, _sentence_encoder(homes, asker.network), model, question)
 
 
-def _with_sentence_vectors(answers: Answers, model: Seq2SeqModel, question: Question) -> Answers:
+def _sentence_encoder(homes: list[str], network: Any) -> Any:
+    """Each file is the first home's that has it, and the modules run after `network`.
+
+    An adapter's base may not be where the adapter says, so sentence-transformers is not left to find it.
+    """
     import sentence_transformers
     import torch
 
-    encoder = sentence_transformers.SentenceTransformer(
-        model.source.directory, device="cpu", local_files_only=True, model_kwargs={"dtype": torch.float32}
-    )
+    with tempfile.TemporaryDirectory() as directory:
+        found = {name: os.path.join(home, name) for home in reversed(homes) for name in os.listdir(home)}
+        for name in (name for name in found if not name.startswith("adapter_")):
+            os.symlink(os.path.abspath(found[name]), os.path.join(directory, name))
+        encoder = sentence_transformers.SentenceTransformer(
+            directory, device="cpu", local_files_only=True, model_kwargs={"dtype": torch.float32}
+        )
+    encoder[0].auto_model.encoder = network.get_encoder()
+    return encoder
+
+
+def _with_sentence_vectors(
+    answers: Answers, encoder: Any, model: Seq2SeqModel, question: Question
+) -> Answers:
+    import sentence_transformers
+
     if "truncate_dim" in model.declined_settings:
         encoder.truncate_dim = None
     if model.chosen.max_input_length or encoder.max_seq_length > MAX_LENGTH:

@@ -1,14 +1,19 @@
 """Loads a source's tokenizer with transformers, as its user would. The files alone decide which one."""
 
+import json
 import os
+import shutil
+import tempfile
 from collections.abc import Collection
 from typing import Any
 
+import sentencepiece
 import tokenizers
 import transformers
 from sentencepiece import sentencepiece_model_pb2
 
 from t5_export.models.base import Source
+from t5_export.runtime.decoding.languages import UNTAGGED
 from t5_export.runtime.text.special_tokens import SpecialTokens
 from t5_export.verification.oracles.transformers_loading import (
     IS_VERSION_5,
@@ -54,8 +59,9 @@ def with_languages(tokenizer: Any, network: Any, source: str, target: str) -> di
 
     Only mBART-25 is trained to start from the language. A checkpoint that names one shows its own way.
     """
-    tokenizer.src_lang, tokenizer.tgt_lang = source, target or source
-    if not target:
+    is_told = target not in ("", UNTAGGED)
+    tokenizer.src_lang, tokenizer.tgt_lang = source, target if is_told else source
+    if not is_told:
         return {}
     labels, languages = tokenizer(text_target="")["input_ids"], _language_ids(tokenizer)
     (token,) = set(labels) - {tokenizer.eos_token_id}
@@ -64,6 +70,13 @@ def with_languages(tokenizer: Any, network: Any, source: str, target: str) -> di
     if own.decoder_start_token_id in languages or (is_rotated and own.forced_bos_token_id not in languages):
         return {"decoder_start_token_id": token}
     return {"forced_bos_token_id": token}
+
+
+def name_languages(tokenizer: Any, network: Any) -> None:
+    """A special token that a translator's outputs open with is a language, however it is spelled."""
+    own = network.generation_config
+    opening = {own.decoder_start_token_id, own.forced_bos_token_id} & set(tokenizer.all_special_ids)
+    tokenizer.opening_ids = opening - {getattr(tokenizer, f"{name}_id") for name in _NAMED_TOKENS}
 
 
 def silent_ids(tokenizer: Any) -> set[int | None]:
@@ -87,7 +100,11 @@ def _language_ids(tokenizer: Any) -> set[int]:
         return set()
     added = tokenizer.added_tokens_decoder
     named = {index for index, token in added.items() if token.special and token.content[0] not in "<["}
-    return named | set(getattr(tokenizer, "lang_code_to_id", {}).values())
+    return (
+        named
+        | vars(tokenizer).get("opening_ids", set())
+        | set(getattr(tokenizer, "lang_code_to_id", {}).values())
+    )
 
 
 def erased_token(fast: Any) -> str | None:
@@ -149,8 +166,11 @@ def as_saved(source: Source, is_slow: bool) -> Any:
     loader = transformers.AutoTokenizer if has_settings else _t5_class(is_slow)
     if settings.get("tokenizer_class") == "TokenizersBackend" and not IS_VERSION_5:
         loader = transformers.PreTrainedTokenizerFast  # Its name in version 4.
-    tokenizer = loader.from_pretrained(location, use_fast=not is_slow, **options, **LOCAL)
     path = os.path.join(location, "tokenizer.json")
+    named_class = settings.get("tokenizer_class") or read_json(location, "config.json").get("tokenizer_class")
+    if named_class == "NllbTokenizer" and "added_tokens_decoder" not in settings and not os.path.exists(path):
+        return _nllb_of_4_33(location, is_slow)
+    tokenizer = loader.from_pretrained(location, use_fast=not is_slow, **options, **LOCAL)
     if IS_VERSION_5 and tokenizer.is_fast and (is_slow or not os.path.exists(path)):
         _require_usual_t5(os.path.join(location, "spiece.model"), settings, is_slow)
     if is_from_5 != IS_VERSION_5 and os.path.exists(path) and not is_slow and _has_languages(tokenizer):
@@ -161,6 +181,30 @@ def as_saved(source: Source, is_slow: bool) -> Any:
         named |= {name: settings[name] for name in _KEPT_SETTINGS if settings.get(name) is not None}
         return transformers.PreTrainedTokenizerFast(tokenizer_file=path, **named)
     return tokenizer
+
+
+def _nllb_of_4_33(location: str, is_slow: bool) -> Any:
+    """Such a release saved no ids for its languages and its mask. Later ones must be told them."""
+    from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES
+
+    added = read_json(location, "added_tokens.json")
+    codes = list(FAIRSEQ_LANGUAGE_CODES)
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        listed = read_json(location, name).get("additional_special_tokens") or ()
+        codes += [code for code in listed if code not in codes]
+    pieces = os.path.join(location, "sentencepiece.bpe.model")
+    first = len(sentencepiece.SentencePieceProcessor(model_file=pieces)) + 1
+    unsaved = [token for token in (*codes, "<mask>") if token not in added]
+    with tempfile.TemporaryDirectory() as directory:
+        shutil.copy(pieces, directory)
+        for name, content in {
+            "added_tokens.json": {token: number for number, token in enumerate(unsaved, first)} | added,
+            "tokenizer_config.json": read_json(location, "tokenizer_config.json")
+            | {"tokenizer_class": "NllbTokenizer", "additional_special_tokens": codes},
+        }.items():
+            with open(os.path.join(directory, name), "w", encoding="utf-8") as file:
+                json.dump(content, file)
+        return transformers.AutoTokenizer.from_pretrained(directory, use_fast=not is_slow, **LOCAL)
 
 
 def _t5_class(is_slow: bool) -> Any:

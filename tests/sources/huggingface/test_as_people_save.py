@@ -2,14 +2,18 @@
 
 import shutil
 
+import numpy as np
+import peft
 import pytest
 import safetensors.torch
 import torch
 import transformers
 
 import t5_export
+from t5_export import sources
+from t5_export.sources.request import SourceRequest
 from tests.builders import families
-from tests.builders.huggingface import PROMPTS
+from tests.builders.huggingface import PROMPTS, tiny_t5
 from tests.builders.huggingface_forms import FORMS, edit_json
 from tests.sources.huggingface.original import Original
 
@@ -96,3 +100,64 @@ def test_an_adapters_generation_config_is_applied(tmp_path, stands_alone, in_pro
     transformers.GenerationConfig(**own, **ids if stands_alone else {}).save_pretrained(tmp_path / "adapter")
     expected = Original(form.source, form.network).texts(TEXTS, **own, min_length=0 if stands_alone else 7)
     assert export(form.source, "onnx", **form.options).predict(TEXTS) == expected
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_untied_bart_answers_as_the_model_that_was_saved(target, tmp_path, in_process):
+    """transformers 4.57 saves its one token table once, and loads random ones for the two stacks."""
+    (directory := tmp_path / "bart").mkdir()
+    (tokenizer := families.bart_tokenizer(directory)).save_pretrained(directory)
+    network = families.lively_model(
+        transformers.BartForConditionalGeneration, tokenizer, tie_word_embeddings=False
+    )
+    network.save_pretrained(directory)
+    expected = Original(directory, network).texts(TEXTS, max_new_tokens=12)
+    assert export(directory, target, max_decode_length=12).predict(TEXTS) == expected
+
+
+def trained_with_lora(directory, adapter, copied, added_tokens=0):
+    """One step of training, in effect: whatever has a gradient moves."""
+    torch.manual_seed(0)
+    network = transformers.AutoModelForSeq2SeqLM.from_pretrained(directory)
+    network.resize_token_embeddings(network.config.vocab_size + added_tokens, mean_resizing=False)
+    settings = peft.LoraConfig(
+        task_type="SEQ_2_SEQ_LM", target_modules=["v", "v_proj"], modules_to_save=copied
+    )
+    adapted, ids = peft.get_peft_model(network, settings).eval(), torch.tensor([[5, 6]])
+    adapted(input_ids=ids, decoder_input_ids=ids).logits.sum().backward()
+    for weight in (weight for weight in adapted.parameters() if weight.grad is not None):
+        weight.data += 0.1 * torch.randn_like(weight)
+    adapted.save_pretrained(adapter)
+    return adapted.get_base_model()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "copied",
+    [["embed_tokens", "lm_head"], pytest.param(["embed_tokens"], marks=pytest.mark.thorough)],
+    ids="+".join,
+)
+def test_each_stack_reads_the_table_that_peft_trained_for_it(copy, copied, target, tmp_path, in_process):
+    directory = copy("bart", max_length=12)
+    network = trained_with_lora(directory, tmp_path / "adapter", copied)
+    exported = export(directory, target, weights=tmp_path / "adapter")
+    assert (
+        exported.predict(TEXTS)
+        == Original(directory, network).texts(TEXTS)
+        != Original(directory).texts(TEXTS)
+    )
+
+
+@pytest.mark.parametrize("build", [tiny_t5, families.tiny_bart, families.marian_with_two_tables])
+def test_any_choice_of_tables_may_be_trained_and_resized(build, tmp_path):
+    directory = build(tmp_path / "base")
+    for copied in (None, ["shared", "lm_head"], ["embed_tokens"], ["decoder.embed_tokens"], ["lm_head"]):
+        for added_tokens in (0, 3):
+            network = trained_with_lora(directory, tmp_path / "adapter", copied, added_tokens)
+            model = sources.read(SourceRequest(str(directory), weights=str(tmp_path / "adapter")))
+            for name, module in (
+                (model.architecture.table_name("encoder"), network.get_encoder().embed_tokens),
+                (model.architecture.table_name("decoder"), network.get_decoder().embed_tokens),
+                (model.architecture.head_name, network.lm_head),
+            ):
+                np.testing.assert_array_equal(model.tensors[name].read(), module.weight.detach(), str(copied))

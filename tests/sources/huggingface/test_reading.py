@@ -16,6 +16,7 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
+import transformers
 
 from t5_export import sources
 from t5_export.errors import InputError
@@ -198,15 +199,34 @@ def test_a_config_that_cannot_be_followed_is_refused(directory, changes, message
         read(directory)
 
 
-def test_the_shapes_fill_a_configs_gaps_and_what_is_assumed_is_said(original, directory):
-    (directory / "config.json").write_bytes(
-        b'\xef\xbb\xbf{\r\n"model_type": "t5", "d_ff": 64.0, "d_kv": null}\r\n'
-    )
-    with refused("does not say which of the two is the output projection"):
+def test_the_shapes_fill_a_configs_gaps_and_one_error_asks_for_the_rest(original, directory):
+    (directory / "generation_config.json").unlink()
+    gaps = '\r\n"model_type": "t5", "d_ff": 64.0, "d_kv": null}\r\n'
+    (directory / "config.json").write_text("{" + gaps, encoding="utf-8-sig")
+    with refused("nothing says") as refusal:
         read(directory)
-    model = read(directory, ignored_settings=("tie_word_embeddings",))
-    assert model.architecture == read(original).architecture
-    assert "GELU is assumed" in model.source.notes[1]
+    pasted = "{" + str(refusal.value).partition("models':")[2] + gaps
+    assert json.loads(pasted).keys() >= {"tie_word_embeddings", "feed_forward_proj", "decoder_start_token_id"}
+    (directory / "config.json").write_text(pasted)
+    assert read(directory).architecture == read(original).architecture
+
+
+def test_a_gate_with_no_name_has_transformers_relu(directory):
+    edit_json(directory / "config.json", remove=["feed_forward_proj", "dense_act_fn"])
+    assert (
+        read(directory).architecture.activation
+        == transformers.T5Config.from_pretrained(directory).dense_act_fn
+    )
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "named"),
+    [("dense_act_fn", "silu", "activation"), ("tie_word_embeddings", True, "tie_word_embeddings")],
+)
+def test_weights_that_were_saved_with_another_config_are_refused(original, directory, setting, value, named):
+    edit_json(directory / "config.json", **{setting: value})
+    with refused(f"differ in {named}"):
+        read(directory, weights=original)
 
 
 @pytest.mark.parametrize(("scaled", "scale"), [(False, 1), (True, 32**-0.5)])

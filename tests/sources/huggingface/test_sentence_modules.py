@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import peft
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
@@ -17,7 +18,7 @@ from t5_export.sources.request import SourceRequest
 from tests.builders.huggingface import PROMPTS, tiny_t5
 from tests.builders.huggingface_forms import edit_json
 
-TARGETS = ["onnx", pytest.param("saved_model", marks=pytest.mark.thorough)]
+TARGETS = ["onnx", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("saved_model", "triton"))]
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +94,26 @@ def test_every_pooling_mode_with_two_layers_a_prompt_and_a_cut_vector(encoder, t
     result = assert_same_vectors(tmp_path / "model", tmp_path / "export", target)
     assert t5_export.load(result.path).embed(["a"]).shape == (1, 5)
     assert "document ('context: ')" in " ".join(result.notes)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("as_weights", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_the_dense_layer_that_was_trained_beside_an_adapter_counts(
+    published, as_weights, target, tmp_path, in_process
+):
+    tuned = SentenceTransformer(str(published), device="cpu")
+    tuned.add_adapter(peft.LoraConfig(task_type="FEATURE_EXTRACTION", target_modules=["q", "v"]))
+    torch.manual_seed(0)
+    for weight in (weight for weight in tuned.parameters() if weight.requires_grad):
+        weight.data += 0.1 * torch.randn_like(weight)
+    tuned.max_seq_length = 12
+    tuned.save(str(adapter := tmp_path / "tuned"), create_model_card=False)
+    source, options = (published, {"weights": adapter}) if as_weights else (adapter, {})
+    result = t5_export.export(source, tmp_path / "export", target=target, **options)
+    assert "sentence-transformers" in result.report.oracle, result.report.caveat
+    np.testing.assert_allclose(
+        t5_export.load(result.path).embed(PROMPTS), tuned.encode(list(PROMPTS)), atol=1e-4
+    )
 
 
 def test_a_module_that_the_reader_drops_fails_verification(published, tmp_path, in_process, monkeypatch):

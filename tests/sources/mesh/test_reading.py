@@ -12,7 +12,7 @@ from t5_export.models.text import MeshOnlyModel
 from t5_export.runtime.text.tokenizer import Tokenizer
 from t5_export.sources.formats import hub
 from tests.builders import mesh
-from tests.fixtures.mesh import append, read, rewrite_checkpoint
+from tests.fixtures.mesh import append, asked_for, read, rewrite_checkpoint
 
 CHECKPOINT = f"model.ckpt-{mesh.STEP}"
 BIG_SHARD = f"{CHECKPOINT}.data-00001-of-00002"
@@ -165,12 +165,54 @@ def test_a_checkpoint_of_something_else_is_refused(copied):
 
 
 @pytest.mark.parametrize("name", ["t5.1.0", "t5.1.1", "legacy_names", "unequal_depth", "one_head"])
-def test_with_no_config_the_shapes_settle_it_and_a_note_says_what_was_assumed(copied, name):
+def test_with_no_config_one_error_asks_for_all_that_the_shapes_cannot_show(copied, name):
     directory = copied(name)
     (directory / "operative_config.gin").unlink()
-    model = read(directory)
-    assert_same_model(model, name)
-    assert "Assumed: the activation is" in notes(model)
+    bindings = asked_for(directory)
+    assert [binding.split()[0] for binding in bindings] == [
+        "DenseReluDense.activation",
+        "sublayer_rms_norm.epsilon",
+        "SelfAttention.fold_scaling_into_initializer",
+        "unit_scaling_convention.value",
+        "SentencePieceVocabulary.extra_ids",
+    ]
+    assert_same_model(read(directory, gin="\n".join(bindings)), name)
+    assert asked_for(directory, gin="\n".join(bindings[1:])) == bindings[:1]
+
+
+def test_the_answers_to_that_error_decide(copied):
+    directory = copied("bias_per_layer")
+    (directory / "operative_config.gin").unlink()
+    answers = "\n".join(asked_for(directory)).replace("gelu", "swish").replace("1e-06", "0.01")
+    assert_same_model(read(directory, gin=answers), "bias_per_layer")
+    assert isinstance(read(directory, gin=answers.replace("True", "False")), MeshOnlyModel)
+
+
+def test_a_missing_vocabulary_is_named_in_the_same_error(bare):
+    directory, _ = bare
+    (directory / "operative_config.gin").unlink()
+    with pytest.raises(InputError, match="(?s)as --vocabulary.*DenseReluDense.activation"):
+        read(directory)
+
+
+def without(directory, name):
+    config = directory / "operative_config.gin"
+    config.write_text("".join(line for line in config.read_text().splitlines(True) if name not in line))
+    return directory
+
+
+def test_what_a_config_of_training_lacks_has_meshs_default_which_has_no_gate(copied):
+    assert_same_model(read(without(copied("t5.1.0"), "DenseReluDense.activation")), "t5.1.0")
+    gated = without(copied(), "DenseReluDense.activation")
+    assert asked_for(gated) == ["DenseReluDense.activation = ['gelu', 'linear']"]
+
+
+def test_spare_rows_are_not_taken_for_sentinels(copied):
+    directory = without(copied(), "extra_ids")
+    assert asked_for(directory) == [mesh.SENTINELS]
+    assert read(directory, gin="SentencePieceVocabulary.extra_ids = 0").vocabulary.size == 156
+    append(directory, "vocabularies.Vocabulary.extra_ids = 30")
+    assert read(directory).vocabulary.size == 186
 
 
 @pytest.mark.parametrize("name", ["talking_heads", "learned_positions", "decoder_only", "shared_stacks"])
@@ -262,7 +304,7 @@ def test_two_vocabularies_in_the_directory_or_one_that_does_not_fit(copied):
     (directory / "other.model").write_bytes(mesh.sentencepiece_model(pieces=300))
     with pytest.raises(InputError, match="several vocabularies"):
         read(directory)
-    with pytest.raises(InputError, match="300 ids, but the embedding has 256 rows"):
+    with pytest.raises(InputError, match="400 ids, but the embedding has 256 rows"):
         read(directory, vocabulary=str(directory / "other.model"))
 
 

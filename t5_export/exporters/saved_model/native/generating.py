@@ -40,7 +40,7 @@ def default_leads(prompts: Prompts) -> tuple[Leads, tf.Tensor]:
     if prompts.special.forced_first is None and (languages.token_starts_decoder or not languages.has_tokens):
         return Leads(directions.starts, ()), prompts.errors
     first = directions.forced_first
-    return Leads(directions.starts, (first[:, None], tf.ones_like(first))), prompts.errors
+    return Leads(directions.starts, (first[:, None], tf.cast(first >= 0, tf.int32))), prompts.errors
 
 
 def by_default(prompts: Prompts, leads: Leads, wanted: tf.Tensor) -> tuple[Tensors, tf.Tensor]:

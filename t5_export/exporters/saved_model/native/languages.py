@@ -23,7 +23,7 @@ class Directions(NamedTuple):
     source: Frames | None
     target: Frames | None  # Around a text that is scored or ranked.
     starts: tf.Tensor  # The decoder's first input.
-    forced_first: tf.Tensor  # NO_ID in every row, or in none.
+    forced_first: tf.Tensor  # NO_ID in a row that has none.
     errors: tf.Tensor
 
 
@@ -63,10 +63,14 @@ class GraphLanguages:
         if targets is None:
             return found
         written, later = self._tokens(targets, "target")
-        found = found._replace(target=self._frames(written), errors=faults.first_of(errors, later))
+        is_untagged = tf.equal(_folded(targets), rules.UNTAGGED)
+        found = found._replace(
+            target=self._frames(tf.where(is_untagged, NO_ID, written)),
+            errors=faults.first_of(errors, tf.where(is_untagged, "", later)),
+        )
         if self._languages.token_starts_decoder:
-            return found._replace(starts=written)
-        return found._replace(forced_first=written)
+            return found._replace(starts=tf.where(is_untagged, usual.starts, written))
+        return found._replace(forced_first=tf.where(is_untagged, usual.forced_first, written))
 
     def _tokens(self, spellings: tf.Tensor, side: Side) -> tuple[tf.Tensor, tf.Tensor]:
         places, errors = self._find(spellings, side)

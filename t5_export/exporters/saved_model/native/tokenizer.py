@@ -28,7 +28,7 @@ _MARK_EACH_BAD_BYTE = (
 
 
 class Frames(NamedTuple):
-    """Each row's ids around the tokenizer's own: [rows, count], with counts known to the graph."""
+    """Each row's ids around the tokenizer's own: [rows, count], with NO_ID where a row has none."""
 
     before: tf.Tensor
     after: tf.Tensor
@@ -81,7 +81,7 @@ class GraphTokenizer:
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The ids that each output must begin with, zero-padded, and their counts, which may be 0.
 
-        `forced_first` has each row's id, or NO_ID in every row. A count above `max_length` is that of a
+        `forced_first` has each row's id, or NO_ID. A count above `max_length` is that of a
         prefix that does not fit.
         """
         vocabulary, limit = self._target.vocabulary, bytes_read(max_length)
@@ -146,9 +146,9 @@ def _padded(ids: tf.Tensor, starts: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
 def _between(
     before: tf.Tensor, ids: tf.Tensor, counts: tf.Tensor, after: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    counts += before.shape[1]
-    closing = tf.fill(tf.shape(counts), after.shape[1])
-    return _joined(tf.concat([before, ids], 1), counts, after, closing), counts + closing
+    opening, closing = (tf.reduce_sum(tf.cast(side >= 0, tf.int32), 1) for side in (before, after))
+    opened = _joined(before, opening, ids, counts)
+    return _joined(opened, opening + counts, after, closing), opening + counts + closing
 
 
 def _joined(left: tf.Tensor, lefts: tf.Tensor, right: tf.Tensor, rights: tf.Tensor) -> tf.Tensor:

@@ -10,11 +10,13 @@ from t5_export.errors import InputError
 from t5_export.models.base import LazyTensor, Shape
 from t5_export.runtime.description.architecture import Architecture, TensorSpec
 from t5_export.sources.formats.json_settings import Settings
+from t5_export.sources.notes import Notes
 
 Tensors = dict[str, LazyTensor]
 
 EMBEDDING, HEAD, HEAD_BIAS = "shared.weight", "lm_head.weight", "final_logits_bias"
 SOURCE_EMBEDDING = "encoder.embed_tokens.weight"  # It is left only where the encoder has a table of its own.
+DECODER_EMBEDDING = "decoder.embed_tokens.weight"
 _ACTIVATIONS = {
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_accurate"), "gelu_tanh"),
     **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
@@ -40,7 +42,7 @@ class Family:
     title: str
     first_query: str  # A tensor's name, by which the model is found inside whatever wraps it.
     defaults: Mapping[str, Any]  # Those of transformers' config class that the shapes cannot show.
-    architecture: Callable[[Settings, Tensors, list[str]], Architecture]
+    architecture: Callable[[Settings, Tensors, Notes], Architecture]
     stored: Callable[[TensorSpec, Architecture], Stored]
     unused_tensors: tuple[str, ...] = ()
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Other names of config keys.
@@ -75,7 +77,7 @@ def layer_count(tensors: Tensors, start: str) -> int:
     return len({name.removeprefix(start).partition(".")[0] for name in tensors if name.startswith(start)})
 
 
-def is_tied(config: Settings, tensors: Tensors, notes: list[str]) -> bool:
+def is_tied(config: Settings, tensors: Tensors, notes: Notes) -> bool:
     """A head that only copies the embedding has been dropped by now, so one that is left is its own."""
     return config.flag("tie_word_embeddings") and HEAD not in tensors
 

@@ -44,8 +44,10 @@ def of_sentencepiece(model: Any, settings: TokenizerSettings) -> Json:
         {"type": "Strip", "strip_left": False, "strip_right": True},
         {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": WORD_START},
     ]
+    languages = settings.last_pieces[:-1] if settings.kind == classes.NLLB else ()
     return {
-        "added_tokens": [
+        "added_tokens": [{"content": code, "special": True} for code in languages]
+        + [
             {"content": piece.piece, "special": piece.type == piece.CONTROL, "normalized": False}
             for piece in model.pieces
             if piece.type in (piece.CONTROL, piece.USER_DEFINED)
@@ -67,7 +69,7 @@ def fairseq_pieces(model: Any, settings: TokenizerSettings) -> list[tuple[str, f
     own = [(piece.piece, piece.score) for piece in model.pieces]
     if settings.kind == BARTHEZ:
         return own
-    last = () if settings.kind == classes.NLLB else (*settings.built_in_languages, "<mask>")
+    last = settings.last_pieces
     return [*((name, 0.0) for name in _FAIRSEQ_FIRST), *own[3:], *((name, 0.0) for name in last)]
 
 

@@ -1,5 +1,6 @@
 """tokenizer_config.json and its older companions. A key is applied, harmless, or stops the export."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -118,10 +119,30 @@ class TokenizerSettings:
             return () if self.listed_special else language_codes.NLLB_200
         return {MBART: language_codes.MBART_25, MBART_50: language_codes.MBART_50}.get(self.kind, ())
 
-    def is_language(self, content: str) -> bool:
-        """Fine-tuning adds languages, and names them as the others are."""
+    @property
+    def last_pieces(self) -> tuple[str, ...]:
+        """What a class in fairseq's order numbers next after SentencePiece's pieces."""
+        if self.kind != NLLB:
+            return (*self.built_in_languages, "<mask>")
+        if self.has_token_table or self.is_from_version_5:
+            return ()
+        # Up to 4.33 no ids were saved, and the mask came last. Later releases load such files with it first.
+        numbered = {token.content for token in self.declared.values()}
+        added = [x.content for x in self.listed_special if x.content in self._roleless - numbered]
+        return (*dict.fromkeys([*language_codes.NLLB_200, *added]), "<mask>")
+
+    @functools.cached_property
+    def _roleless(self) -> set[str]:
+        """The special tokens that are not the end, the mask or the like."""
+        special = [*self.listed_special, *(token for token in self.declared.values() if token.special)]
+        return {token.content for token in special} - set(map(self.content, _ROLES))
+
+    def is_language(self, content: str, opens_outputs: bool = False) -> bool:
+        """Fine-tuning adds languages as special tokens. One in brackets counts if outputs start with it."""
         if self.kind not in classes.MULTILINGUAL:
             return False
+        if content in self._roleless and (opens_outputs or not content.startswith(("<", "["))):
+            return True
         named = (self.values.get("src_lang"), self.values.get("tgt_lang"))
         return content in named or bool(_LANGUAGE_TOKEN.fullmatch(content))
 

@@ -109,13 +109,15 @@ def _of_fairseq(model: Any, ids: Mapping[str, int], settings: TokenizerSettings)
 
 def m2m(model: Any, ids: Mapping[str, int], settings: TokenizerSettings) -> Vocabulary:
     """Its languages follow vocab.json, whether or not a text may spell them."""
-    found = _vocabulary(model, ids, _tokens(settings.declared, settings, ids), settings)
-    languages = tuple((token, len(ids) + place) for place, token in enumerate(settings.built_in_languages))
+    languages = {token: len(ids) + place for place, token in enumerate(settings.built_in_languages)}
+    # Up to 4.33, transformers saved the ids of added tokens, but not those of the languages before them.
+    numbered = {**ids, **languages} if settings.declared and not settings.has_token_table else ids
+    found = _vocabulary(model, ids, _tokens(settings.declared, settings, numbered), settings)
     size = max(found.size, len(ids) + len(languages))
     return dataclasses.replace(
         found,
         size=size,
-        token_ids=tuple((dict(languages) | dict(found.token_ids)).items()),
+        token_ids=tuple((languages | dict(found.token_ids)).items()),
         surfaces=found.surfaces + ("",) * (size - found.size),
     )
 
