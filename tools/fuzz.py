@@ -254,7 +254,8 @@ def _follow_rule(content: bytes) -> None:
         if not (rule or options.banned_words):
             return
         start = chooser.choice(_rule_books()).rules(options)
-        rules, ids = start.copy(), []
+        rules = start.copy()
+        ids: list[int] = []
         while len(ids) < 60 and ids[-1:] != [1]:
             allowed = np.flatnonzero(np.unpackbits(rules.mask().view(np.uint8), bitorder="little"))
             ids.append(int(chooser.choice(allowed)))

@@ -291,6 +291,14 @@ def test_more_outputs_than_matchers_each_keep_their_place(book):
     ]
 
 
+def test_a_steps_masks_are_asked_for_together_and_each_row_gets_its_own(book):
+    start = book.rules(Options(regex="|".join(f"{chr(n)}{n % 10}" for n in range(97, 110))))
+    outputs = [after(start, chr(n)) for n in range(97, 110)]
+    assert next_characters(outputs[0]) == "7"
+    rule_processes(book, 1)[0].kill()
+    assert [next_characters(own) for own in outputs] == [str(n % 10) for n in range(97, 110)]
+
+
 def test_a_long_banned_word_that_overlaps_itself_is_kept_out(book):
     rules = after(book.rules(Options(banned_words=("a" * 5000 + "b",))), "a" * 4999)
     assert "b" in next_characters(rules) and "b" not in next_characters(after(rules, "aaa"))

@@ -1,6 +1,5 @@
 import re
 
-import markdown
 import pytest
 import sentencex
 from markdown_it import MarkdownIt
@@ -309,7 +308,8 @@ def test_the_models_words_form_no_markup_with_the_source(format, document, writt
 
 @pytest.mark.parametrize("written", ["<img src=x>", "img/src=x>"])
 def test_text_stays_text_in_another_dialect_of_markdown(written):
-    assert "<img" not in markdown.markdown(Scripted(lambda text: written)("<1 day\n\nGo", "markdown"))
+    """Python-Markdown makes a tag of both \\<img src=x> and <img/src=x>."""
+    assert "<img" not in Scripted(lambda text: written)("<1 day\n\nGo", "markdown")
 
 
 def test_a_glossarys_words_form_no_markup_with_the_source():

@@ -4,6 +4,7 @@ A process is asked about a whole output at a time. So it holds nothing that cann
 number of rules can share a limited number of processes.
 """
 
+import collections
 import concurrent.futures
 import contextlib
 import importlib.util
@@ -31,7 +32,9 @@ from .spelling import Spelling
 _REMEMBERED, _REMEMBERED_BYTES = 16, 128 * 2**20  # Of the latest rules, whether or not they are in use.
 _MOST_PROCESSES, _MOST_BYTES = 256, 2**30  # Of all rules together.
 _MOST_COMPILING = 4
-_REMEMBERED_MASKS = 16  # Of each rule. A choice among a few answers then never asks its process.
+# Of a step's masks, to share a round trip. With more, the one row that waits would pass for a slow one.
+_MOST_AT_ONCE = 16
+_REMEMBERED_MASKS, _MOST_EXPECTED = 128, 1024  # Of each rule.
 _STOP_SECONDS = 0.02  # How often a wait looks at `stop`.
 _STUCK_SECONDS = 60  # By the clock, should a process ever hang without working.
 _TOO_COSTLY = (
@@ -69,6 +72,8 @@ class Matcher:
             return False
         if spelling.tokens[token]:
             self._ids, self._mask = self._ids + struct.pack("I", token), None
+            if is_allowed:
+                self._grammar.expect(self._ids)
         return is_allowed
 
     def allows(self, ids: Sequence[int]) -> bool:
@@ -132,32 +137,43 @@ class _Grammar:
         self.processes, self._rule = processes, rule
         self._lock = threading.Lock()
         self._failure = ""
-        self._masks: dict[bytes, np.ndarray] = {}
+        self._masks: dict[bytes, np.ndarray | str] = {}  # Or why there is none. The oldest first.
+        self._expected: collections.deque[bytes] = collections.deque(maxlen=_MOST_EXPECTED)
         try:
             self._first = self._start(worker.COMPILE_SECONDS, stop)
         except (ConnectionError, TimeoutError):
             raise OptionError(self._too_costly(worker.COMPILE_SECONDS, "to compile")) from None
+
+    def expect(self, ids: bytes) -> None:
+        """Its mask will soon be needed."""
+        self._expected.append(ids)
 
     def mask(self, ids: bytes) -> np.ndarray:
         """What may follow those ids, each of four bytes. Raises OptionError if nothing may."""
         if not ids:
             return self._first
         with self._lock:
-            if (mask := self._masks.pop(ids, None)) is None:
-                mask = self._ask(ids)
-            self._masks[ids] = mask
-            if len(self._masks) > _REMEMBERED_MASKS:
-                del self._masks[next(iter(self._masks))]
+            if (mask := self._masks.get(ids)) is None:
+                asked = {ids: None}
+                while self._expected and len(asked) < _MOST_AT_ONCE:
+                    if (other := self._expected.popleft()) not in self._masks:
+                        asked[other] = None
+                self._masks.update(zip(asked, self._ask(list(asked)), strict=True))
+                mask = self._masks[ids]
+                while len(self._masks) > _REMEMBERED_MASKS:
+                    del self._masks[next(iter(self._masks))]
+        if isinstance(mask, str):
+            raise OptionError(mask)
         return mask
 
-    def _ask(self, ids: bytes) -> np.ndarray:
+    def _ask(self, outputs: list[bytes]) -> list[np.ndarray | str]:
         tries = 0
         while not self._failure:
             try:
                 # Other rows wait for this mask, so to compile again may take no longer than a mask.
                 if not self.process.is_running:
                     self._start(worker.MASK_SECONDS, None)
-                return self._exchange(ids)
+                return self._exchange(outputs, len(outputs), None)
             except (ConnectionError, TimeoutError):
                 # One that was ended to make room gets one more try.
                 if not self.process.was_evicted or (tries := tries + 1) > 1:
@@ -166,15 +182,21 @@ class _Grammar:
 
     def _start(self, seconds: float, stop: threading.Event | None) -> np.ndarray:
         self.process = self.processes.start(stop)
-        return self._exchange((*self._rule, seconds), stop)
+        [first] = self._exchange((*self._rule, seconds), 1, stop)
+        if isinstance(first, str):
+            raise OptionError(first)
+        return first
 
-    def _exchange(self, request: object, stop: threading.Event | None = None) -> np.ndarray:
+    def _exchange(self, request: object, count: int, stop: threading.Event | None) -> list[np.ndarray | str]:
         size = self.process.size
-        kind, content = self.process.ask(request, stop)
+        answers = self.process.ask(request, count, stop)
         if self.process.size > size:
             self.processes.make_room()
+        return [self._mask_in(*answer) for answer in answers]
+
+    def _mask_in(self, kind: int, content: bytes) -> np.ndarray | str:
         if kind == worker.REFUSED:
-            raise OptionError(content.decode())
+            return content.decode()
         mask = np.frombuffer(content, np.uint32)
         return mask | self.processes.stops if kind == worker.MAY_END else mask
 
@@ -187,7 +209,7 @@ class _Process:
     """One rule's process, which ends when its socket is closed."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self._connection, self._answers = connection, connection.makefile("rb")
+        self._connection, self._answers = connection, connection.makefile("rb", 2**16)
         connection.settimeout(None)  # Python's own would cost each mask two more system calls.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _STUCK_SECONDS, 0))
         weakref.finalize(self, _close, self._answers.close, connection.close)
@@ -195,15 +217,18 @@ class _Process:
         self.size, self.last_used = 0, time.monotonic()
         (self._pid,) = struct.unpack("<I", self._read(4))
 
-    def ask(self, request: object, stop: threading.Event | None) -> tuple[int, bytes]:
+    def ask(self, request: object, count: int, stop: threading.Event | None) -> list[tuple[int, bytes]]:
         """Raises OSError if the process has ended, or hangs."""
         self.last_used = time.monotonic()
         try:
             self._connection.sendall(pickle.dumps(request))
             if stop is not None:  # Only a first compilation can be stopped.
                 _wait(self._connection, stop)
-            kind, self.size, length = worker.ANSWER.unpack(self._read(worker.ANSWER.size))
-            return kind, self._read(length)
+            answers = []
+            for _ in range(count):
+                kind, self.size, length = worker.ANSWER.unpack(self._read(worker.ANSWER.size))
+                answers.append((kind, self._read(length)))
+            return answers
         except BaseException as error:
             if not isinstance(error, ConnectionError):  # Stopped or interrupted, while it still works.
                 with contextlib.suppress(ProcessLookupError):

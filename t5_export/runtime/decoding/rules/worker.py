@@ -76,10 +76,10 @@ def main() -> None:
 
 
 def _serve(compiler: "_Compiler", connection: socket.socket, first_size: int) -> None:
-    """Reads a rule, and then outputs so far. It answers each with the mask of what may follow."""
+    """Reads a rule, and then lists of outputs so far. For each it sends the mask of what may follow."""
 
-    def answer(kind: int, content: bytes, size: int) -> None:
-        connection.sendall(ANSWER.pack(kind, max(size - first_size, 0), len(content)) + content)
+    def packed(kind: int, content: bytes, size: int) -> bytes:
+        return ANSWER.pack(kind, max(size - first_size, 0), len(content)) + content
 
     connection.sendall(struct.pack("<I", os.getpid()))
     requests: BinaryIO = connection.makefile("rb")
@@ -89,22 +89,24 @@ def _serve(compiler: "_Compiler", connection: socket.socket, first_size: int) ->
         outputs = _Outputs(compiler.matcher(*rule), compiler.width)
         first = outputs.mask(b"", is_roomy=True)
     except _Refusal as refusal:
-        return answer(REFUSED, str(refusal).encode(), 0)
-    answer(*first, size := _size())
+        return connection.sendall(packed(REFUSED, str(refusal).encode(), 0))
+    connection.sendall(packed(*first, size := _size()))
     credit, spent, measured = MASK_SECONDS, time.process_time(), 0.0
     while True:
-        ids = pickle.load(requests)
-        credit = min(max(credit, 0) + SECONDS_A_MASK, MASK_SECONDS) + _SECONDS_AN_ID * len(ids) / 4
-        signal.setitimer(signal.ITIMER_PROF, credit)
-        try:
-            found = outputs.mask(ids, is_roomy=size - first_size < MOST_BYTES // 4)
-        except _Refusal as refusal:
-            found = REFUSED, str(refusal).encode()
-        before, spent = spent, time.process_time()
-        credit -= spent - before
-        if spent - measured > 0.002:  # It cannot grow much in less, and to ask takes as long as a mask.
-            size, measured = _size(), spent
-        answer(*found, size)
+        answers = []
+        for ids in pickle.load(requests):
+            credit = min(max(credit, 0) + SECONDS_A_MASK, MASK_SECONDS) + _SECONDS_AN_ID * len(ids) / 4
+            signal.setitimer(signal.ITIMER_PROF, credit)
+            try:
+                found = outputs.mask(ids, is_roomy=size - first_size < MOST_BYTES // 4)
+            except _Refusal as refusal:
+                found = REFUSED, str(refusal).encode()
+            before, spent = spent, time.process_time()
+            credit -= spent - before
+            if spent - measured > 0.002:  # It grows little in less, and to ask takes as long as a mask.
+                size, measured = _size(), spent
+            answers.append(packed(*found, size))
+        connection.sendall(b"".join(answers))
 
 
 def _size() -> int:
