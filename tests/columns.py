@@ -29,7 +29,9 @@ def without_padding(row):
 
 
 def run(model, signature, inputs, options=None):
-    """`model.run`, with options for a signature that has no input for them."""
+    """As a server would: a SavedModel's graph reads the columns itself. `options` are for every row."""
+    if options is None and model.backend == "tensorflow":
+        return model.session.run(signature, inputs)
     return columns_of(model, signature, inputs, model.answer(call_of(model, signature, inputs, options)))
 
 

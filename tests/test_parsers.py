@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 import t5_export
 from t5_export.runtime.api.limits import MAX_TEXT_BYTES
-from t5_export.runtime.api.options import ONNX_ONLY
-from t5_export.runtime.decoding.options import OPTION_NAMES
+from t5_export.runtime.api.options import ONNX_ONLY, TABLE
 from t5_export.system import files, text_lines
 from tools import fuzz
 
@@ -35,7 +34,7 @@ def test_the_fuzzer_notices_more_than_exceptions(monkeypatch, parse, fault):
     assert f"case 1 of seed 0 {fault}" in fuzz.watch("bad", cases=5, seed=0, seconds=60)
 
 
-SHARED_OPTIONS = [name for name in OPTION_NAMES if name not in ONNX_ONLY]
+SHARED_OPTIONS = [name for name in TABLE if name not in ONNX_ONLY]
 VALUES = ["0", "1", "2", "3.0", "-1", "0.5", "1e1", "1e99", "", "never", "True", "x", "33", "1=1", "+2", "٣"]
 
 

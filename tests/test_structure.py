@@ -15,6 +15,10 @@ LAYERS = [
     *("quantization", "sources", "mesh_tf", "artifacts", "tf_files", "reference", "models", "system"),
     *("errors", "runtime"),
 ]
+RUNTIME_LAYERS = [
+    *("__init__", "serve", "server", "model", "processing", "documents", "scheduling", "decoding"),
+    *("backends", "text", "description", "versions", "machine", "api"),
+]
 
 
 def imports_of(path):
@@ -42,6 +46,29 @@ def test_a_layer_imports_only_from_those_below_it():
         (layer, name) for layer, name in ours if name.split(".")[1] not in LAYERS[LAYERS.index(layer) :]
     ]
     assert ours and not upward
+
+
+def runtime_imports():
+    """For each relative import: the part of runtime/ that has it, and the part that it names."""
+    for path in (PACKAGE / "runtime").rglob("*.py"):
+        *folders, _ = parts = path.relative_to(PACKAGE / "runtime").with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            for alias in node.names if isinstance(node, ast.ImportFrom) and node.level else ():
+                named = [
+                    *folders[: len(folders) + 1 - node.level],
+                    *filter(None, (node.module or "").split(".")),
+                ]
+                yield parts[0], [*named, alias.name][0]
+
+
+def test_the_runtime_has_layers_of_its_own():
+    parts = {path.stem for path in (PACKAGE / "runtime").iterdir() if path.stem != "__pycache__"}
+    assert parts == set(RUNTIME_LAYERS)
+    imports = set(runtime_imports())
+    assert not {
+        (own, other) for own, other in imports if other not in RUNTIME_LAYERS[RUNTIME_LAYERS.index(own) :]
+    }
+    assert {other for own, other in imports if own == "documents"} == {"documents", "api"}
 
 
 def test_sources_and_exporters_meet_only_in_the_neutral_description():

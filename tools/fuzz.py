@@ -19,6 +19,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import lxml.html
@@ -32,9 +33,11 @@ from t5_export.bulk.input_file import InputFile
 from t5_export.errors import InputError
 from t5_export.models import decoding
 from t5_export.runtime import documents
+from t5_export.runtime.api.calls import Call, Kind, Output, Result
 from t5_export.runtime.api.errors import OptionError
+from t5_export.runtime.api.model import Model
 from t5_export.runtime.api.options import Policy
-from t5_export.runtime.api.signatures import Signature, TensorSpec
+from t5_export.runtime.api.signatures import Signature, TensorSpec, standard_signatures
 from t5_export.runtime.decoding.rules import RuleBook
 from t5_export.runtime.server import json_body, stop_sequences
 from t5_export.runtime.server.errors import BadRequest
@@ -255,7 +258,8 @@ def _follow_rule(content: bytes) -> None:
         if not (rule or options.banned_words):
             return
         start = chooser.choice(_rule_books()).rules(options)
-        rules, ids = start.copy(), []
+        rules = start.copy()
+        ids: list[int] = []
         while len(ids) < 60 and ids[-1:] != [1]:
             allowed = np.flatnonzero(np.unpackbits(rules.mask().view(np.uint8), bitorder="little"))
             ids.append(int(chooser.choice(allowed)))
@@ -266,21 +270,28 @@ def _follow_rule(content: bytes) -> None:
             json.loads(written, strict=False)
 
 
-def _hostile_model(signature: str, prompts: list[str], options: dict[str, Any]) -> list[dict[str, Any]]:
-    if signature == "serving_default":
-        return [{"inputs": re.sub("[{}<\\\\`~\u0300-\U0010ffff]", "", text)} for text in prompts]
-    rows = []
-    for prompt in prompts:
-        chooser = random.Random(prompt)
-        words = re.findall(r"\w+|\S", prompt.upper())
-        for _ in range(chooser.randrange(4)):
-            moved = words.pop(chooser.randrange(len(words)))
-            added = chooser.choice([f"{_LIVE}>", f"<{_LIVE}>", *chooser.sample(_MARKUP, 2)])
-            for word in (moved, added):
-                words.insert(chooser.choice((0, chooser.randrange(len(words) + 1))), word)
-        text = "".join(word + chooser.choice(("", " ")) for word in words)
-        rows.append({"outputs": [text], "input_tokens": 1, "output_tokens": 1, "truncated": False})
-    return rows
+class _HostileModel(Model):
+    signatures, policy, kinds, gives_tokens = standard_signatures(True, 1, 0), Policy(), frozenset(Kind), True
+
+    def submit(self, call: Call) -> Future[list[Result]]:
+        future: Future[list[Result]] = Future()
+        future.set_result([_hostile_result(str(row.text)) for row in call.rows])
+        return future
+
+    def close(self) -> None:
+        pass
+
+
+def _hostile_result(prompt: str) -> Result:
+    chooser = random.Random(prompt)
+    words = re.findall(r"\w+|\S", prompt.upper())
+    for _ in range(chooser.randrange(4) if words else 0):
+        moved = words.pop(chooser.randrange(len(words)))
+        added = chooser.choice([f"{_LIVE}>", f"<{_LIVE}>", *chooser.sample(_MARKUP, 2)])
+        for word in (moved, added):
+            words.insert(chooser.choice((0, chooser.randrange(len(words) + 1))), word)
+    text = "".join(word + chooser.choice(("", " ")) for word in words)
+    return Result([Output(text)], echo=re.sub("[{}<\\\\`~\u0300-\U0010ffff]", "", prompt))
 
 
 def _translate(content: bytes) -> None:
@@ -289,7 +300,7 @@ def _translate(content: bytes) -> None:
     for _ in range(chooser.choice((0, 1, 3, 8))):
         place = chooser.randrange(len(text) + 1)
         text = text[:place] + chooser.choice(_MARKUP) + text[place:]
-    translator = documents.Translator(_hostile_model, ("serving_default", "generate"), Policy())
+    translator = documents.Translator(_HostileModel())
     kind = chooser.choice(list(documents.FORMATS))
     try:
         [result] = translator.translate([text], kind, {"cat": f"{_LIVE}>"})

@@ -9,6 +9,7 @@ import pytest
 
 import t5_export
 from t5_export.artifacts import loading, manifest, references
+from t5_export.runtime.api.calls import Placement
 from tests.builders.huggingface import PROMPTS
 
 BATCHES = [PROMPTS[:2], PROMPTS[2:]]
@@ -48,15 +49,15 @@ def test_a_pickle_names_one_version_and_loads_it_once(exports, reference, tmp_pa
     stored = pickle.dumps(t5_export.load("t5", threads=1, providers=["CPUExecutionProvider"]))
     shutil.copytree(exports["onnx"].path, tmp_path / "t5" / "2")
     monkeypatch.chdir("/")
-    loads, load_version = [], loading.load_version
-    monkeypatch.setattr(
-        loading, "load_version", lambda *x, **named: loads.append(x) or load_version(*x, **named)
-    )
+    loads, open_version = [], loading.open
+    monkeypatch.setattr(loading, "open", lambda *x, **named: loads.append(x) or open_version(*x, **named))
     copies = [pickle.loads(stored), pickle.loads(pickle.dumps(pickle.loads(stored)))]
     assert len(stored) < 1000 and not loads
     expected = reference.generate(PROMPTS)[0]
     assert copies[0].predict(PROMPTS) == expected and "".join(copies[1].stream(PROMPTS[0])) == expected[0]
-    assert loads == [(os.path.realpath(tmp_path / "t5" / "1"), 1, ["CPUExecutionProvider"])]
+    assert loads == [
+        (os.path.realpath(tmp_path / "t5" / "1"), Placement(1, providers=["CPUExecutionProvider"]))
+    ]
 
 
 def test_someone_else_s_saved_model_is_known_by_its_content(sound_model, tmp_path):

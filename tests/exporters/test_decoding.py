@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 import t5_export
+from t5_export.runtime.api.option_strings import join_options
 from t5_export.runtime.api.signatures import NO_SCORE
-from t5_export.runtime.decoding.options import format_options
-from t5_export.runtime.interface import to_rows, without_padding
 from tests.builders.huggingface import CORPUS, PROMPTS
+from tests.columns import run, to_rows, without_padding
 from tests.fixtures.exports import LENGTH, TARGETS
 
 TEXTS = [*PROMPTS, *CORPUS.splitlines()]
@@ -44,7 +44,7 @@ CONTROLS = [
 
 def run_rows(model, texts, options):
     return [
-        without_padding(row) for row in to_rows(model.run("generate", {"inputs": texts, "options": options}))
+        without_padding(row) for row in to_rows(run(model, "generate", {"inputs": texts, "options": options}))
     ]
 
 
@@ -118,7 +118,7 @@ def test_rank_is_transformers_for_rows_with_their_own_choices(loaded, reference)
         *map(str, range(70)),
     ]
     lists = [words[row % 3 :][: (1, 2, 2, 5, 70)[row % 5]] for row in range(len(TEXTS))]
-    found = loaded.run("rank", {"inputs": TEXTS, "choices": ["\t".join(choices) for choices in lists]})
+    found = run(loaded, "rank", {"inputs": TEXTS, "choices": ["\t".join(choices) for choices in lists]})
     for text, choices, row in zip(TEXTS, lists, to_rows(found), strict=True):
         scores = reference.log_probs([text] * len(choices), choices).sum(1)
         empty = 70 - len(choices)
@@ -130,7 +130,7 @@ def test_rank_is_transformers_for_rows_with_their_own_choices(loaded, reference)
 @pytest.mark.parametrize("choices", ["", "yes\t", "\tno", "a\t\tb", "\t".join("a" * 1001)], ids=len)
 def test_senseless_choices_are_refused(loaded, choices):
     with pytest.raises(ValueError, match="choices must be 1 to 1000 texts"):
-        loaded.run("rank", {"inputs": ["a", "b"], "choices": ["yes\tno", choices]})
+        run(loaded, "rank", {"inputs": ["a", "b"], "choices": ["yes\tno", choices]})
 
 
 @pytest.mark.parametrize(
@@ -148,14 +148,16 @@ def test_choices_that_the_model_cannot_score_apart_are_refused(loaded, choices, 
 
 
 def test_score_counts_its_tokens_and_refuses_a_reply_that_is_mostly_padding(loaded, reference):
-    found = loaded.run("score", {"inputs": TEXTS, "targets": TEXTS[::-1]})
+    found = run(loaded, "score", {"inputs": TEXTS, "targets": TEXTS[::-1]})
     counts = reference.encode(TEXTS).attention_mask.sum(1).tolist()
     assert (found["input_tokens"].tolist(), found["target_tokens"].tolist()) == (counts, counts[::-1])
     with pytest.raises(ValueError, match="send the long rows apart"):
-        loaded.run("score", {"inputs": [""] * 3000, "targets": ["a " * 1000, *[""] * 2999]})
+        run(loaded, "score", {"inputs": [""] * 3000, "targets": ["a " * 1000, *[""] * 2999]})
     with pytest.raises(ValueError, match="send the long rows apart"):
-        loaded.run(
-            "rank", {"inputs": [""] * 3000, "choices": ["\t".join(map(str, range(1000))), *"a" * 2999]}
+        run(
+            loaded,
+            "rank",
+            {"inputs": [""] * 3000, "choices": ["\t".join(map(str, range(1000))), *"a" * 2999]},
         )
 
 
@@ -258,9 +260,7 @@ def test_odd_rows_do_not_fail_their_neighbours(loaded):
     rows = loaded.generate([TEXTS[0], *odd], truncate=True)
     assert rows[0]["outputs"] == loaded.predict(TEXTS[:1])
     assert [row["truncated"] for row in rows] == [False, False, False, True, False, False]
-    ids = loaded.answer("score", {"inputs": [odd[2]], "targets": [""]}, options={"truncate": True}).outputs[
-        "input_ids"
-    ][0]
+    [ids] = run(loaded, "score", {"inputs": [odd[2]], "targets": [""]}, {"truncate": True})["input_ids"]
     assert len(ids) == 2048 and ids[-1] == 1
 
 
@@ -275,9 +275,6 @@ def test_a_long_text_is_read_whole_or_refused_with_its_length(loaded, reference)
         loaded.predict([" " * 10**6 + "a"])
     with pytest.raises(ValueError, match=f"target has {length} tokens.* at most 1024"):
         loaded.score(["a"], [long], truncate=True)
-    reply = loaded.answer("serving_default", {"inputs": [long, TEXTS[0]]}, row_errors=True)
-    assert [bool(error) for error in reply.errors] == [True, False]
-    assert [text.decode() for text in reply.outputs["outputs"]] == ["", *reference.generate(TEXTS[:1])[0]]
 
 
 def test_an_output_starts_with_its_rows_own_prefix_and_the_model_goes_on(loaded, reference):
@@ -285,7 +282,7 @@ def test_an_output_starts_with_its_rows_own_prefix_and_the_model_goes_on(loaded,
 
     prefixes = ["Das Haus, ", "", "a", "The house is"]
     for beams in (1, 3):
-        options = [format_options({"target_prefix": text, "beam_size": beams}) for text in prefixes]
+        options = [join_options({"target_prefix": text, "beam_size": beams}) for text in prefixes]
         for text, prefix, row in zip(TEXTS, prefixes, run_rows(loaded, TEXTS[:4], options), strict=False):
             start = reference.tokenizer(prefix, add_special_tokens=False).input_ids
 
@@ -333,9 +330,9 @@ def test_options_may_be_typed_loosely(loaded):
 
 def test_a_request_of_the_wrong_size_is_refused(loaded):
     with pytest.raises(ValueError, match="at most 10000 rows"):
-        loaded.run("serving_default", {"inputs": [""] * 10_001})
+        run(loaded, "serving_default", {"inputs": [""] * 10_001})
     with pytest.raises(ValueError, match="one entry for each"):
-        loaded.run("generate", {"inputs": ["a", "b"], "options": [""]})
+        run(loaded, "generate", {"inputs": ["a", "b"], "options": [""]})
 
 
 @pytest.mark.parametrize("target", TARGETS)

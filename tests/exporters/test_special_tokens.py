@@ -8,6 +8,7 @@ import pytest
 import t5_export
 from tests.builders.families import FAMILIES, POSITIONS
 from tests.builders.huggingface import CORPUS, PROMPTS
+from tests.columns import run
 from tests.fixtures.exports import LENGTH, TARGETS, Reference, no_workers
 
 TEXTS = [*PROMPTS[:3], *CORPUS.splitlines()]
@@ -139,7 +140,7 @@ def test_targets_and_choices_follow_the_start_token(model, reference):
         logits = reference.model(**reference.encode(TEXTS[:1]), decoder_input_ids=fed).logits[0].detach()
         scores.append(logits.log_softmax(1)[range(len(ids)), ids].sum().item())
     np.testing.assert_allclose(model.score(TEXTS[:1] * 3, choices), scores, atol=1e-4, rtol=1e-5)
-    ranked = model.run("rank", {"inputs": TEXTS[:1], "choices": ["\t".join(choices)]})
+    ranked = run(model, "rank", {"inputs": TEXTS[:1], "choices": ["\t".join(choices)]})
     np.testing.assert_allclose(ranked["scores"][0], scores, atol=1e-4, rtol=1e-5)
 
 

@@ -1,9 +1,9 @@
 import pytest
 
-from t5_export.artifacts import loading
+import t5_export
 from t5_export.errors import InputError
-from t5_export.runtime.interface import to_rows
 from tests.builders import mesh
+from tests.columns import to_rows
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_an_upstream_export_answers_any_batch_as_it_answered_single_rows(v1_beha
     for fixed in mesh.upstream_exports(mesh.model_dir("t5.1.1"), tmp_path, option_sets, v1_behavior):
         lifted = f"{fixed}-lifted"
         batch_lifting.lift(str(fixed), lifted)
-        before, after = loading.load_version(str(fixed)), loading.load_version(lifted)
+        before, after = t5_export.load(fixed), t5_export.load(lifted)
         names = before.signatures["serving_default"].inputs
 
         def ask(model, texts, names=names):

@@ -4,9 +4,9 @@ import pytest
 
 import t5_export
 from t5_export.cli import verify
+from t5_export.runtime import model
 from t5_export.runtime.backends.compiled import CompiledBackend
 from t5_export.runtime.backends.onnxruntime import OnnxRuntimeBackend
-from t5_export.runtime.scheduling import service
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -52,11 +52,11 @@ def test_on_a_gpu_float32_is_exact_and_bfloat16_faces_the_gate(
 ):
     asked = set()
 
-    def open_backend(description, threads, backend, *place, **others):
-        asked.add(place[:2])
-        return (CompiledBackend if place[0] == "cpu" else OnnxRuntimeBackend)(description, 1)
+    def open_backend(description, placement):
+        asked.add((placement.device, placement.dtype))
+        return (CompiledBackend if placement.device == "cpu" else OnnxRuntimeBackend)(description, 1)
 
-    monkeypatch.setattr(service, "open_backend", open_backend)
+    monkeypatch.setattr(model, "open_backend", open_backend)
     shift_log_probabilities(monkeypatch, OnnxRuntimeBackend, shift)
     source = str(checkpoint) if has_checkpoint else None
     assert run_verify(exports["onnx"].path, device="cuda:1", dtype=dtype, model_dir=source) == status

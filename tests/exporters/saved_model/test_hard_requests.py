@@ -12,13 +12,15 @@ from scipy.special import softmax
 
 import t5_export
 from t5_export.exporters.saved_model.exporter import SavedModelExporter
-from t5_export.runtime.api.limits import MAX_PADDING, TOO_MUCH_PADDING
+from t5_export.runtime.api import limits
+from t5_export.runtime.api.limits import MAX_PADDING
 from t5_export.runtime.api.signatures import NO_SCORE
 from tests.builders.huggingface import CORPUS, PROMPTS
 from tests.exporters.saved_model.test_native import read_meta_graphs
 from tests.fixtures.exports import LENGTH, no_workers
 
 CHOICES = ("the", "The", "very quiet")
+TOO_MUCH_PADDING = limits.TOO_MUCH_PADDING.format(limit=MAX_PADDING)
 LONG = 8192
 SECRET = "s3cret"
 # For each signature: its second input, a sound value and a bad one.

@@ -10,6 +10,7 @@ import pytest
 
 import t5_export
 from tests.builders.huggingface import PROMPTS
+from tests.columns import run
 
 
 def read_meta_graphs(path):
@@ -79,7 +80,7 @@ def test_tensorflow_servings_own_classes_read_the_warm_up_requests(exports, runt
     ):
         request = prediction_log_pb2.PredictionLog.FromString(record.numpy()).predict_log.request
         inputs = {name: tf.make_ndarray(tensor) for name, tensor in request.inputs.items()}
-        assert runtimes["saved_model"].run(request.model_spec.signature_name, inputs)
+        assert run(runtimes["saved_model"], request.model_spec.signature_name, inputs)
         answered.append(request.model_spec.signature_name)
     assert sorted(answered) == sorted(runtimes["saved_model"].signatures)
 

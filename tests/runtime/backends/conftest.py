@@ -2,6 +2,7 @@
 
 import pytest
 
+from t5_export.runtime.api.calls import Placement
 from t5_export.runtime.backends import open_backend
 from tests.runtime.backends import models
 from tests.runtime.backends.calls import Caller
@@ -9,15 +10,15 @@ from tests.runtime.backends.calls import Caller
 KINDS = ("onnxruntime", "compiled", "cuda")
 
 
-def _open(kind, export, threads=1, **settings):
+def _open(kind, export, threads=1, capacity=None, **settings):
     description = models.export(export) if isinstance(export, str) else export
     if kind == "cuda":
         from tests.runtime.backends import devices
 
         with devices.a_gpu():
-            backend = open_backend(description, device="cuda", **settings)
+            backend = open_backend(description, Placement(device="cuda", **settings), capacity)
     else:
-        backend = open_backend(description, threads, backend=kind, **settings)
+        backend = open_backend(description, Placement(threads, backend=kind, **settings), capacity)
     assert backend.name == kind
     return Caller(backend, description.architecture, is_slow=kind == "cuda" and devices.IS_INTERPRETED)
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from t5_export.runtime import OnnxT5
+from t5_export.runtime.api.calls import Placement
 from t5_export.runtime.backends import open_backend
 from t5_export.runtime.backends.seam import PAGE, BackendError
 from t5_export.runtime.description.weights import DamagedWeights
@@ -38,7 +39,7 @@ def open_on(devices):
 
     def open_one(dtype="float32", **attributes):
         with devices.standing_in(type("Changed", (devices.StandIn,), attributes)):
-            return open_backend(models.export(NAME), device="cuda", dtype=dtype)
+            return open_backend(models.export(NAME), Placement(device="cuda", dtype=dtype))
 
     return open_one
 
@@ -90,7 +91,7 @@ def test_every_signature_answers_as_on_the_cpu(devices):
     assert model.rank(texts[1:], ["yes", "no"])[0] == pytest.approx(
         cpu.rank(texts[1:], ["yes", "no"])[0], abs=1e-4
     )
-    model.service.close()
+    model.close()
 
 
 @on_cuda
@@ -175,8 +176,8 @@ def test_sizes_that_the_weights_do_not_have_never_reach_a_kernel(open_own):
 
 def test_without_a_gpu_or_the_extra_the_error_says_which(monkeypatch):
     with pytest.raises(BackendError, match="build for CUDA|no usable GPU cuda:99"):
-        open_backend(models.export(NAME), device="cuda:99")
+        open_backend(models.export(NAME), Placement(device="cuda:99"))
     monkeypatch.delitem(sys.modules, "t5_export.runtime.backends.cuda")
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(BackendError, match=r"triton cannot be found.*\n.*`cuda` extra"):
-        open_backend(models.export(NAME), device="cuda")
+        open_backend(models.export(NAME), Placement(device="cuda"))

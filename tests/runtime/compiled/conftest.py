@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import t5_export
+from t5_export.runtime.api.calls import Placement
 from t5_export.runtime.backends import open_backend
 from t5_export.runtime.backends.seam import NO_MASK, Edits, Ragged, Rows
 from t5_export.runtime.description import Description
@@ -54,7 +55,7 @@ def wide_exports():
 
 
 def opened(path, threads=2, backend="compiled"):
-    return open_backend(Description.load(path), threads, backend)
+    return open_backend(Description.load(path), Placement(threads, backend=backend))
 
 
 def ints(values):

@@ -66,9 +66,10 @@ def test_no_size_in_a_file_is_trusted(copy, part, change, cause):
 def test_a_failed_allocation_is_reported_and_the_model_goes_on(exports):
     code = """
 import resource, numpy as np, psutil
+from t5_runtime.api.calls import Placement
 from t5_runtime.backends import open_backend
 from t5_runtime.description import Description
-backend = open_backend(Description.load("."), 2, "compiled")
+backend = open_backend(Description.load("."), Placement(2, backend="compiled"))
 ids = np.ones(60_000, np.int32)
 before = backend.states(ids[:3], np.array([3], np.int32))
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 20_000_000, -1))

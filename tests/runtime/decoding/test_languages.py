@@ -17,6 +17,7 @@ from t5_export.runtime.text.special_tokens import SpecialTokens
 from t5_export.sources.huggingface.tokenizers import language_codes
 from tests.builders import families, huggingface
 from tests.builders.tokenizers import edit
+from tests.columns import run
 from tests.sources.huggingface.original import Original
 
 
@@ -166,5 +167,5 @@ def test_the_options_write_a_checkpoints_own_prefix(build, target, tmp_path, in_
     export, original = t5_export.load(result.path, threads=1), Original(directory)
     prefixed, options = [prefix + text for text in texts], {"source_language": "en", "target_language": "fr"}
     assert export.predict(texts, **options) == original.texts(prefixed, max_new_tokens=8)
-    reply = export.answer("score", {"inputs": texts[:1], "targets": ["a"]}, options=options)
-    assert reply.outputs["input_ids"].tolist() == [original.tokenizer(prefixed[0]).input_ids]
+    reply = run(export, "score", {"inputs": texts[:1], "targets": ["a"]}, options)
+    assert reply["input_ids"].tolist() == [original.tokenizer(prefixed[0]).input_ids]

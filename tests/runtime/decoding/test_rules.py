@@ -17,10 +17,10 @@ import pytest
 import t5_export
 from t5_export.runtime.api.options import Options
 from t5_export.runtime.decoding.rules import RuleBook, grammars, worker
-from t5_export.runtime.interface import to_rows, without_padding
 from t5_export.runtime.text.vocabulary import Vocabulary
 from tests.builders import families
 from tests.builders.huggingface import PROMPTS
+from tests.columns import to_rows, without_padding
 from tests.fixtures.workers import no_workers
 
 SEARCHES = [{}, {"beam_size": 3, "n_best": 2}, {"temperature": 2, "seed": 5, "n_best": 3}]
@@ -177,7 +177,7 @@ def chained(length):
 )
 def test_a_rule_that_cannot_be_kept_is_refused_before_any_work(models, rule, cause):
     with pytest.raises(ValueError, match=cause):
-        models("t5").service.submit("serving_default", {"inputs": ["a"]}, options=rule)
+        models("t5").predict(["a"], **rule)
 
 
 @pytest.fixture
@@ -289,6 +289,14 @@ def test_more_outputs_than_matchers_each_keep_their_place(book):
     assert [next_characters(after(own, f"-{n // 10}")) for n, own in enumerate(outputs)] == [
         str(n % 10) for n in range(100)
     ]
+
+
+def test_a_steps_masks_are_asked_for_together_and_each_row_gets_its_own(book):
+    start = book.rules(Options(regex="|".join(f"{chr(n)}{n % 10}" for n in range(97, 110))))
+    outputs = [after(start, chr(n)) for n in range(97, 110)]
+    assert next_characters(outputs[0]) == "7"
+    rule_processes(book, 1)[0].kill()
+    assert [next_characters(own) for own in outputs] == [str(n % 10) for n in range(97, 110)]
 
 
 def test_a_long_banned_word_that_overlaps_itself_is_kept_out(book):

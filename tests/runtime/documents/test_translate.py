@@ -1,12 +1,13 @@
+import itertools
 import re
 
-import markdown
 import pytest
 import sentencex
 from markdown_it import MarkdownIt
 
 import t5_export
 from t5_export.runtime import documents
+from t5_export.runtime.api.calls import Kind, Output, Result
 from t5_export.runtime.api.languages import Language, Languages, Pair
 from t5_export.runtime.api.options import Policy
 from t5_export.runtime.documents.formats import html
@@ -199,18 +200,19 @@ def test_a_glossary_replaces_whole_terms(format, document, expected):
     ],
 )
 def test_an_unknown_token_becomes_the_letter_that_was_meant_or_else_is_banned(language, written, expected):
-    def answer(signature, prompts, options):
-        if signature == "serving_default":
-            return [{"inputs": re.sub("[ÄÖœïë]", "", text)} for text in prompts]
-        if signature == "rank":
-            choices = (text.partition("\n")[2].split("\t") for text in prompts)
-            return [{"probabilities": [float("öffnen" in x) for x in own]} for own in choices]
-        text = "Banned" if options.get("ban_unknown") else written
-        counts = {"input_tokens": 2, "output_tokens": 2, "truncated": False}
-        return [{"outputs": [text.replace("⁇", "")], "marked_output": text, **counts}]
+    def answer(kind, row):
+        if kind is Kind.TOKENIZE:
+            return Result(echo=re.sub("[ÄÖœïë]", "", row.text))
+        if kind is Kind.RANK:
+            choices = [Output(x, float("öffnen" in x)) for x in row.targets]
+            return Result([max(choices, key=lambda x: x.score)], choices)
+        parts = ("Banned" if row.options.ban_unknown else written).split("⁇")
+        gaps = list(itertools.accumulate(map(len, parts[:-1])))
+        return Result([Output("".join(parts), gaps=gaps)], input_tokens=2, output_tokens=2)
 
-    translator = documents.Translator(answer, ("serving_default", "generate", "rank"), Policy())
-    assert translator.translate(["Open"], prefix=f"translate English to {language}:") == [expected]
+    model = Scripted()
+    model.answer = lambda call: [answer(call.kind, row) for row in call.rows]
+    assert model("Open", prefix=f"translate English to {language}:") == expected
 
 
 def test_a_model_with_several_targets_must_be_told_one():
@@ -222,8 +224,8 @@ def test_a_model_with_several_targets_must_be_told_one():
     model("Hello.", target_language="fr")
     model("Hello.", prefix="to ro:", source_language="en")
     (_, by_code), (prompts, by_prefix) = model.calls
-    assert by_code["target_language"] == "fr" and by_code["ban_unknown"]
-    assert prompts == ["to ro: Hello."] and "source_language" not in by_prefix
+    assert by_code.target_language == "fr"
+    assert prompts == ["to ro: Hello."] and not by_prefix.source_language
 
 
 @pytest.mark.parametrize(
@@ -309,7 +311,8 @@ def test_the_models_words_form_no_markup_with_the_source(format, document, writt
 
 @pytest.mark.parametrize("written", ["<img src=x>", "img/src=x>"])
 def test_text_stays_text_in_another_dialect_of_markdown(written):
-    assert "<img" not in markdown.markdown(Scripted(lambda text: written)("<1 day\n\nGo", "markdown"))
+    """Python-Markdown makes a tag of both \\<img src=x> and <img/src=x>."""
+    assert "<img" not in Scripted(lambda text: written)("<1 day\n\nGo", "markdown")
 
 
 def test_a_glossarys_words_form_no_markup_with_the_source():

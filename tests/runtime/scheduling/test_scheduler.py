@@ -12,6 +12,7 @@ import pytest
 from t5_export.runtime.api.calls import Activity, Call, Kind, Row
 from t5_export.runtime.api.errors import DeadlineExceeded, NotANumber, RowError
 from t5_export.runtime.api.signatures import call_of
+from t5_export.runtime.backends.seam import OutOfRoom
 from tests.builders.huggingface import CORPUS, PROMPTS
 from tests.runtime.toy import STEP_SECONDS, toy_model
 
@@ -199,6 +200,21 @@ def test_ctrl_c_cancels_the_work_and_leaves_the_model_sound(start):
         model.answer(arguments)
     assert model.activity() == Activity(0, 0, 0) and not toy.inputs
     assert texts_of(model.answer(arguments)) == expected
+
+
+def test_ctrl_c_between_the_halves_of_a_refused_group_keeps_no_cache(start, monkeypatch):
+    model, toy = start()
+    outcomes, encode = [OutOfRoom(), None, KeyboardInterrupt()], toy.encode
+
+    def eventful(ids, lengths):
+        if error := outcomes.pop(0):
+            raise error
+        return encode(ids, lengths)
+
+    monkeypatch.setattr(toy, "encode", eventful)
+    with pytest.raises(KeyboardInterrupt):
+        model.predict(PROMPTS[:2])
+    assert not toy.inputs
 
 
 def test_a_large_request_is_encoded_in_groups_and_answered_in_its_order(start):

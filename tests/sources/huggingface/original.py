@@ -4,8 +4,8 @@ import numpy as np
 import torch
 import transformers
 
-from t5_export.runtime.interface import to_rows, without_padding
 from tests.builders.huggingface import PROMPTS
+from tests.columns import to_rows, without_padding
 
 
 class Original:

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import t5_export
-from t5_export.runtime.interface import to_rows, without_padding
 from tests.builders.huggingface import PROMPTS
 from tests.builders.huggingface_forms import FORMS
+from tests.columns import to_rows, without_padding
 
 LENGTH = 12
 # A form only matters to the reader, so each goes through the target that is quicker to write.

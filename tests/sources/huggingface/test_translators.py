@@ -9,10 +9,10 @@ import torch
 import transformers
 
 import t5_export
-from t5_export.runtime.decoding.options import format_options
-from t5_export.runtime.interface import to_rows, without_padding
+from t5_export.runtime.api.option_strings import join_options
 from tests.builders.huggingface import PROMPTS
 from tests.builders.translators import PAIRS, TRANSLATORS
+from tests.columns import run, to_rows, without_padding
 from tests.fixtures.sharing import built_once
 from tests.fixtures.workers import no_workers
 
@@ -85,10 +85,10 @@ def generated(export, rows, **options):
     columns = {
         "inputs": [text for text, _, _ in rows],
         "options": [
-            format_options({"source_language": s, "target_language": t, **options}) for _, s, t in rows
+            join_options({"source_language": s, "target_language": t, **options}) for _, s, t in rows
         ],
     }
-    return [outputs[0].decode() for outputs in export.run("generate", columns)["outputs"]]
+    return [outputs[0].decode() for outputs in run(export, "generate", columns)["outputs"]]
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -114,9 +114,9 @@ def test_ids_log_probabilities_and_embeddings(case):
     targets = [*PROMPTS[2:4], "a cat"]
     for source, target in PAIRS[original.name]:
         options = {"source_language": source, "target_language": target}
-        reply = export.answer("score", {"inputs": TEXTS, "targets": targets}, options=options)
+        reply = run(export, "score", {"inputs": TEXTS, "targets": targets}, options)
         vectors = export.embed(TEXTS, source_language=source)
-        for row, vector, text, written in zip(to_rows(reply.outputs), vectors, TEXTS, targets, strict=True):
+        for row, vector, text, written in zip(to_rows(reply), vectors, TEXTS, targets, strict=True):
             row, given = without_padding(row), original.encode(text, source, target, text_target=written)
             assert [row["input_ids"], row["target_ids"]] == [
                 given.input_ids[0].tolist(),
@@ -144,7 +144,7 @@ def test_plain_codes_work_and_a_missing_or_unknown_language_is_refused(case):
     with pytest.raises(ValueError, match="target_language is missing"):
         export.predict(TEXTS, source_language="en")
     with pytest.raises(ValueError, match=r"unknown target_language 'germn': the nearest are .*\(German\)"):
-        export.run("generate", {"inputs": ["a"], "options": ["source_language=en,target_language=germn"]})
+        run(export, "generate", {"inputs": ["a"], "options": ["source_language=en,target_language=germn"]})
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import t5_export
-from t5_export.runtime.interface import to_rows, without_padding
 from tests.builders import translators, version_5
 from tests.builders.huggingface import PROMPTS
 from tests.builders.huggingface_forms import FORMS, edit_json
+from tests.columns import to_rows, without_padding
 
 EXPORT_EACH = """
 import sys, t5_export

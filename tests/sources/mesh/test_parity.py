@@ -15,11 +15,11 @@ import t5_export
 from t5_export.exporters.saved_model.exporter import NativeWriter
 from t5_export.pipeline import exporting
 from t5_export.runtime.api.options import Options
-from t5_export.runtime.interface import to_rows, without_padding
 from t5_export.runtime.text.tokenizer import Tokenizer
 from t5_export.verification.oracles import mesh_oracle
 from t5_export.verification.oracles.question import Prompt, Question
 from tests.builders import mesh
+from tests.columns import to_rows, without_padding
 from tests.fixtures.mesh import append, read
 
 pytestmark = pytest.mark.usefixtures("in_process")
