@@ -11,8 +11,7 @@ from t5_export.exporters.base import Exporter
 from t5_export.models.base import Model
 from t5_export.models.decoding import Decoding, given
 from t5_export.models.text import Seq2SeqModel, TextModel
-from t5_export.runtime.api.options import ALIASES, READING_OPTIONS
-from t5_export.runtime.decoding.options import OPTION_NAMES
+from t5_export.runtime.api.options import ALIASES, READING_OPTIONS, TABLE
 from t5_export.sources.formats.gin_syntax import Binding
 from t5_export.sources.request import SourceRequest
 from t5_export.verification.settings import ORACLES, QualityGate
@@ -20,7 +19,7 @@ from t5_export.verification.settings import ORACLES, QualityGate
 DECODING_NAMES = frozenset(field.name for field in dataclasses.fields(Decoding))
 FIELD_OF_FLAG = {"choice": "choices"}  # A repeatable flag names one of the field's items.
 _FOR_WRITING = {
-    *(name for name in OPTION_NAMES if name not in READING_OPTIONS),
+    *(name for name in TABLE if name not in READING_OPTIONS),
     *("beam_scoring", "beam_size_limit", "n_best_limit", "sequence_bias"),
     *("decode_length_multiplier", "decode_length_constant"),
 }
