@@ -86,6 +86,7 @@ def test_the_runtime_needs_only_what_its_requirements_name():
         "aiohttp",
         "google",
         "llguidance",
+        "msgspec",
         "numpy",
         "onnxruntime",
         "prometheus_client",

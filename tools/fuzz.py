@@ -17,8 +17,9 @@ import re
 import string
 import sys
 import time
+import types
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -39,10 +40,12 @@ from t5_export.runtime.api.model import Model
 from t5_export.runtime.api.options import Policy
 from t5_export.runtime.api.signatures import Signature, TensorSpec, standard_signatures
 from t5_export.runtime.decoding.rules import RuleBook
-from t5_export.runtime.server import json_body, stop_sequences
-from t5_export.runtime.server.errors import BadRequest
-from t5_export.runtime.server.generation import Prompt
-from t5_export.runtime.server.protocols import openai_requests, tf_serving, tgi
+from t5_export.runtime.model import LoadedModel
+from t5_export.runtime.server import generation, wire
+from t5_export.runtime.server.context import Job
+from t5_export.runtime.server.loading import Version
+from t5_export.runtime.server.protocols import huggingface, openai, tf_serving
+from t5_export.runtime.server.settings import Settings
 from t5_export.runtime.text.vocabulary import Vocabulary
 from t5_export.sources.formats import gin_syntax
 from t5_export.sources.mesh import bindings as mesh_bindings
@@ -123,10 +126,8 @@ _MARKUP = [
     *("<b>", "</b>", "</", "<!--", "-->", "<div>", "<p ", "<pre>", "<title>", "<br>", "<a href=x>", " B. "),
 ]
 _LIVE = "kbd onclick=x"  # Only the model writes it, so it must never be a tag.
-_TEXTS = TensorSpec("string", (None,))
 _SIGNATURES = {
-    "serving_default": Signature({"inputs": _TEXTS}, {}),
-    "generate": Signature({"inputs": _TEXTS, "options": _TEXTS}, {}),
+    **standard_signatures(has_decoder=True, embedding_size=8, choices=0),
     "tokens": Signature(
         {"tokens": TensorSpec("string", (None, None)), "sequence_len": TensorSpec("int32", (None,))}, {}
     ),
@@ -160,66 +161,46 @@ def _read_table(content: bytes) -> None:
             writer.write(records, [["a"]] * len(records))
 
 
-def _fields(content: bytes) -> json_body.Fields:
-    return json_body.Fields(json_body.load(content))
+class _Unasked(LoadedModel):
+    """Parsing never calls the model."""
+
+    signatures, policy, kinds, gives_tokens = _SIGNATURES, Policy(), frozenset(Kind), True
+
+    def submit(self, call: Call) -> Any:
+        raise AssertionError(call)
+
+    def close(self) -> None:
+        pass
 
 
-def _read_request(content: bytes) -> None:
-    with contextlib.suppress(BadRequest):
-        request = tf_serving.parse_request(_fields(content), _SIGNATURES, Policy())
-        assert all(isinstance(text, bytes) for text in request.inputs.get("inputs", ()))
-
-
-def _check_prompts(prompts: Sequence[Prompt], copies: int) -> None:
+def _read_request(parse: Callable[[wire.Fields, Any], Job], content: bytes) -> None:
     """What a parser lets through must be sound for the model."""
-    assert prompts and copies >= 1
-    for prompt in prompts:
-        assert prompt.text.encode() is not None and all(prompt.stops)
-        options = Policy().options(prompt.decoding.for_copy(copies - 1))
-        assert options.n_best == 1 and (options.temperature > 0) == prompt.decoding.samples
-
-
-def _read_tgi_request(content: bytes) -> None:
-    with contextlib.suppress(BadRequest):
-        tgi.parse_request(_fields(content), None, True)  # As for a stranger's model, of unknown limits.
-    with contextlib.suppress(BadRequest):
-        [(text, chosen)] = tgi.parse_request(_fields(content), Policy(), False).inputs
-        _check_prompts([Prompt(text, chosen.decoding, chosen.stops)], chosen.best_of)
-
-
-def _read_completion_request(content: bytes) -> None:
-    with contextlib.suppress(BadRequest):
-        request = openai_requests.parse_completion(_fields(content), Policy())
-        _check_prompts(request.job.prompts, request.job.copies)
-        assert 1 <= request.choices <= request.job.copies
-
-
-def _read_chat_request(content: bytes) -> None:
-    with contextlib.suppress(BadRequest):
-        job = openai_requests.parse_chat(_fields(content), Policy()).job
-        _check_prompts(job.prompts, job.copies)
-
-
-def _read_embedding_request(content: bytes) -> None:
-    with contextlib.suppress(BadRequest):
-        texts = openai_requests.parse_embedding(_fields(content), Policy()).texts
-        assert texts and all(text.encode() is not None for text in texts)
+    model, request = _Unasked(), types.SimpleNamespace(match_info={}, headers={})
+    context = types.SimpleNamespace(
+        request=request, model=model, version=Version(model), settings=Settings(), id="fuzzed"
+    )
+    with contextlib.suppress(wire.BadRequest, OptionError):
+        job = parse(wire.load(content), context)
+        for row in job.call.rows if isinstance(job.call, Call) else ():
+            assert isinstance(row.text, bytes) or row.text.encode(errors="ignore").decode() == row.text
+            assert len(job.call.rows) % job.copies == 0  # type: ignore[union-attr]
+            assert row.options.n_best == 1 or parse is tf_serving.parse
 
 
 def _cut_at_stop_sequences(content: bytes) -> None:
     """The text comes in the pieces between its commas, and the stop sequences follow it after bars."""
     written, *stops = content.decode(errors="replace").split("|")
-    pieces, stops = written.split(","), [stop[: stop_sequences.MAX_STOP_LENGTH] for stop in stops[:4] if stop]
+    pieces, stops = written.split(","), [stop[: generation.MAX_STOP_LENGTH] for stop in stops[:4] if stop]
     text = "".join(pieces)
     end = next((end for end in range(len(text) + 1) if text.endswith(tuple(stops), 0, end)), None)
     kept = text[:end]
     dropped = min((kept.removesuffix(stop) for stop in stops), key=len, default=kept)
     for keeps_stop, expected in ((True, kept), (False, dropped)):
-        cutter = stop_sequences.StopFilter(stops, keeps_stop)
+        cutter = generation.StopFilter(stops, keeps_stop)
         shown = "".join(cutter.feed(piece) for piece in pieces if not cutter.has_stopped)
         assert cutter.has_stopped == (end is not None)
         assert shown == expected if cutter.has_stopped else text.startswith(shown)
-        assert stop_sequences.until_stop(text, stops, keeps_stop) == (expected, cutter.has_stopped)
+        assert generation.until_stop(text, stops, keeps_stop) == (expected, cutter.has_stopped)
 
 
 def _read_options(content: bytes) -> None:
@@ -326,14 +307,14 @@ PARSERS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
         ["Größe\r\n\r\n日本語\nlast".encode(code) for code in ("utf-8", "utf-8-sig", "utf-16")],
     ),
     "request": (
-        _read_request,
+        functools.partial(_read_request, tf_serving.parse),
         [
             b'{"instances": ["a", {"b64": "/w=="}], "parameters": {"beam_size": 2}}',
             b'{"signature_name": "tokens", "inputs": {"tokens": [["a", "b"]], "sequence_len": [2]}}',
         ],
     ),
     "tgi_request": (
-        _read_tgi_request,
+        functools.partial(_read_request, huggingface.parse),
         [
             b'{"inputs": "a", "stream": true, "parameters": {"max_new_tokens": 9, "stop": ["."]}}',
             b'{"inputs": "a", "parameters": {"do_sample": true, "top_p": 0.5, "seed": 7, "best_of": 2}}',
@@ -341,21 +322,21 @@ PARSERS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
         ],
     ),
     "completion_request": (
-        _read_completion_request,
+        functools.partial(_read_request, openai.parse_completion),
         [
             b'{"prompt": ["a", "b"], "max_tokens": 9, "temperature": 0.5, "n": 2, "best_of": 3}',
             b'{"prompt": "a", "stream": true, "stream_options": {"include_usage": true}, "stop": "."}',
         ],
     ),
     "chat_request": (
-        _read_chat_request,
+        functools.partial(_read_request, openai.parse_chat),
         [
             b'{"messages": [{"role": "system", "content": "a"}], "max_completion_tokens": 9, "tools": []}',
             b'{"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}], "top_k": 2}',
         ],
     ),
     "embedding_request": (
-        _read_embedding_request,
+        functools.partial(_read_request, openai.parse_embedding),
         [b'{"model": "t5", "input": ["a", "b"], "encoding_format": "base64", "dimensions": 8}'],
     ),
     "stop_sequences": (

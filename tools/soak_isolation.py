@@ -89,7 +89,7 @@ def cases() -> Iterator[Case]:
     yield Case("10,000 vectors as tensors", "/predict", vectors, patience=30)
     labels = {"inputs": ["a"] * 1000, "parameters": {"candidate_labels": [*map(str, range(1000))]}}
     yield Case("1,000 labels for 1,000 rows", "/", labels)
-    yield Case("1 MB to tokenize", "/tokenize", {"inputs": _repeated(_SENTENCE, 10**6)}, 8)
+    yield Case("131 kB to tokenize", "/tokenize", {"inputs": _repeated(_SENTENCE, 2**17)}, 8)
 
 
 def _usage(server: Server) -> tuple[float, int]:

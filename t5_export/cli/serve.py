@@ -6,7 +6,7 @@ from typing import Any
 from t5_export.cli.flags import Flag
 from t5_export.errors import InputError
 from t5_export.runtime.server import settings
-from t5_export.runtime.server.errors import CannotServe
+from t5_export.runtime.server.settings import CannotServe
 
 __doc__ = settings.SUMMARY  # The command's help.
 PATH_VARIABLE = settings.PATH_VARIABLE

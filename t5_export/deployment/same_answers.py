@@ -13,8 +13,8 @@ from tensorflow.python.saved_model import loader_impl
 from t5_export.errors import CheckFailed, InputError
 from t5_export.runtime.api.calls import Arrays
 from t5_export.runtime.api.signatures import Signature, TensorSpec
-from t5_export.runtime.server.protocols import tf_serving_json
-from t5_export.runtime.server.protocols.tf_serving_json import Request
+from t5_export.runtime.server.protocols.tf_serving import Tensors, read_tensors
+from t5_export.runtime.server.wire import BadRequest
 from t5_export.system import files
 from t5_export.tf_files import saved_model_files, tf_checkpoint
 from t5_export.verification.report import Check, Report
@@ -30,12 +30,12 @@ _TOLERANCE = 1e-5
 Answer = Arrays | str  # The outputs, or why there are none.
 
 
-def read_requests(paths: Sequence[str], signatures: Mapping[str, Signature]) -> list[Request]:
+def read_requests(paths: Sequence[str], signatures: Mapping[str, Signature]) -> list[Tensors]:
     requests = []
     for path in paths:
         try:
-            requests.append(tf_serving_json.parse_request(files.read_bytes(path), signatures))
-        except tf_serving_json.BadRequest as error:
+            requests.append(read_tensors(files.read_bytes(path), signatures))
+        except BadRequest as error:
             raise InputError(f"{path}: {error}.\nWrite it as the body of a predict request.") from error
     return requests
 
@@ -45,7 +45,7 @@ def compare(
     graph: saved_model_files.MetaGraph,
     repaired: str,
     texts: Sequence[str],
-    own_requests: Sequence[Request],
+    own_requests: Sequence[Tensors],
 ) -> Report:
     requests = [*_probes(graph.signatures, (*_TEXTS, *texts)), *own_requests]
     # One at a time, so that memory need hold only one model.
@@ -73,7 +73,7 @@ def compare(
     return Report("the original SavedModel", tuple(checks), caveat if untried else "", refusals)
 
 
-def _probes(signatures: Mapping[str, Signature], texts: Sequence[str]) -> Iterator[Request]:
+def _probes(signatures: Mapping[str, Signature], texts: Sequence[str]) -> Iterator[Tensors]:
     """Requests of one row, which even a fixed batch size takes."""
     generator = np.random.default_rng(0)
     for name, signature in signatures.items():
@@ -83,7 +83,7 @@ def _probes(signatures: Mapping[str, Signature], texts: Sequence[str]) -> Iterat
                     tensor: _made_up(spec, "" if tensor == "options" else text, generator)
                     for tensor, spec in signature.inputs.items()
                 }
-                yield Request(name, inputs, by_row=True)
+                yield Tensors(name, inputs)
 
 
 def _made_up(spec: TensorSpec, text: str, generator: np.random.Generator) -> np.ndarray:
@@ -95,13 +95,13 @@ def _made_up(spec: TensorSpec, text: str, generator: np.random.Generator) -> np.
     return (generator.random(shape) if dtype.kind == "f" else generator.integers(0, 2, shape)).astype(dtype)
 
 
-def _whole_batch(signatures: Mapping[str, Signature], texts: Sequence[str]) -> Request:
+def _whole_batch(signatures: Mapping[str, Signature], texts: Sequence[str]) -> Tensors:
     name, signature = next(iter(signatures.items()))
     column = np.array([text.encode() for text in (*_TEXTS, *texts)], dtype=object)
-    return Request(name, dict.fromkeys(signature.inputs, column), by_row=True)
+    return Tensors(name, dict.fromkeys(signature.inputs, column))
 
 
-def _batch_check(request: Request, answer: Answer) -> Check:
+def _batch_check(request: Tensors, answer: Answer) -> Check:
     rows = len(next(iter(request.inputs.values())))
     if isinstance(answer, str):
         return Check("batch", False, answer)
@@ -110,7 +110,7 @@ def _batch_check(request: Request, answer: Answer) -> Check:
 
 
 def _answers(
-    directory: str, tags: Sequence[str], requests: Sequence[Request], ignore_pins: bool
+    directory: str, tags: Sequence[str], requests: Sequence[Tensors], ignore_pins: bool
 ) -> list[Answer]:
     config = tf.compat.v1.ConfigProto(allow_soft_placement=ignore_pins)
     session = tf.compat.v1.Session(graph=tf.Graph(), config=config)

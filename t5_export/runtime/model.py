@@ -1,6 +1,7 @@
 """Opens an export. The ONNX model puts the text side, the scheduler and a back end together."""
 
 import contextlib
+import contextvars
 import functools
 import os
 import queue
@@ -145,7 +146,8 @@ class OnnxT5(LoadedModel):
         if is_quick:
             work()
         else:
-            threading.Thread(target=work, name="t5 call").start()
+            # With the caller's checkpoint, at which a server's busy threads take turns.
+            threading.Thread(target=contextvars.copy_context().run, args=(work,), name="t5 call").start()
         return future
 
     def answer(self, call: Call) -> list[Result]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from .api import limits
 from .api.calls import Call, Kind, Output, Result, Row, Text, Token, TopToken
+from .api.cancellation import cancellable
 from .api.errors import OptionError, RowError
 from .api.languages import Direction
 from .api.options import Options
@@ -109,7 +110,7 @@ class CallState:
     def tasks(self, numbers: Iterable[int]) -> list[Task]:
         """Tokenizes those rows."""
         tasks = []
-        for number in sorted(numbers):
+        for number in cancellable(sorted(numbers)):
             if self.is_over.is_set():
                 raise CancelledError
             try:
@@ -124,7 +125,7 @@ class CallState:
 
     def finish(self, tasks: Sequence[Task] | None = None) -> None:
         """Makes the results of those tasks, or of all that are left."""
-        for task in sorted(self._rows, key=self._rows.__getitem__) if tasks is None else tasks:
+        for task in cancellable(sorted(self._rows, key=self._rows.__getitem__) if tasks is None else tasks):
             number = self._rows.pop(task)
             if task.error:
                 self._fail(number, task.error)

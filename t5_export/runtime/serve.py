@@ -10,8 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from .server import settings
-from .server.errors import CannotServe
-from .server.log import say
+from .server.settings import CannotServe, say
 
 _OWN_EXPORT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _SAGEMAKER_ARGUMENT, _SAGEMAKER_MODEL = "serve", "/opt/ml/model"

@@ -20,6 +20,7 @@ _TO_RUN = (
 _ON_A_GPU = ("torch>=2.9", "triton>=3.5")
 _TO_SERVE = (
     "aiohttp>=3.9,<4",
+    "msgspec>=0.19",
     "prometheus-client>=0.17",
     "pyromark>=0.10",
     "sentencex>=1.0.32,<2",

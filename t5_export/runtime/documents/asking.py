@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..api.calls import Call, Kind, Result, Row
@@ -21,6 +21,7 @@ _LONGEST_OUTPUT = 256  # No sentence that is sent needs more, so a model that re
 # A model that learned from sentences ends its output near their greatest length, as if it were done.
 # T5-Small never writes more than 114 tokens.
 _TRUSTED_OUTPUT = 100
+_CHARACTERS_AT_ONCE = 2**16  # A set holds the GIL while it fills.
 _CHARACTERS_IN_A_ROW = 16
 LANGUAGES = ("source_language", "target_language")
 
@@ -49,9 +50,12 @@ class Asker:
         self._target = mending.language_named_in(f"{policy.prefix} {prefix} {target}")
         self._outputs: dict[str, Output] = {}
 
-    def lacking(self, characters: Iterable[str]) -> set[str]:
-        """Those that do not survive the export's tokenizer, which shows in the input that it echoes."""
-        every = sorted(x for x in set(characters) if not x.isspace() and x not in MARKS)
+    def lacking(self, text: str) -> set[str]:
+        """The characters that do not survive the tokenizer, as the input that the model echoes shows."""
+        characters: set[str] = set()
+        for start in cancellable(range(0, len(text), _CHARACTERS_AT_ONCE)):
+            characters.update(text[start : start + _CHARACTERS_AT_ONCE])
+        every = sorted(x for x in characters if not x.isspace() and x not in MARKS)
         rows = [
             " ".join(every[i : i + _CHARACTERS_IN_A_ROW]) for i in range(0, len(every), _CHARACTERS_IN_A_ROW)
         ]

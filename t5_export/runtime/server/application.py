@@ -1,47 +1,47 @@
 """What every request passes through, whatever its protocol: the key, the queue, the clock and the record."""
 
 import asyncio
+import base64
+import contextlib
 import functools
+import hmac
+import html
+import importlib.resources
+import secrets
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from aiohttp import web
 
-from . import access, page
-from .connection import ReaderWatch
-from .errors import Refusal
-from .exchange import Exchange
-from .inbox import Inbox
-from .log import say
+from . import protocols
+from .concurrency import Queue, Workers
+from .context import RequestContext, Route, SlowReaderGuard, plain_error, read_body
+from .loading import Versions
 from .monitoring import Monitor
-from .protocols import huggingface, libretranslate, openai, sagemaker, tgi, vertex
-from .protocols.tf_serving import TfServing
-from .queueing import Queue, Workers
-from .reloading import Models
-from .routes import Route, plain_error
-from .settings import Settings
+from .settings import Settings, say
+from .wire import BadRequest, HttpError
 
+MAX_BODY_WITH_KEY = 2**18  # The most that is read for a client that has not yet shown a key.
 DRAIN_SECONDS = 25.0  # Kubernetes kills a container 30 s after SIGTERM.
 STUCK_STEP_SECONDS = 60.0
 STUCK_BATCH_SECONDS = 600.0  # Where one call decodes a whole batch to its end.
 _HUNG_UP = 499  # nginx's status for it.
 _SHUTTING_DOWN = "the server is shutting down"
+# Read now: with --reload, this version's directory may be deleted while its code still runs.
+_PAGE = importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8")
 
 
 class Application:
     """Make it inside the event loop that will run it."""
 
-    def __init__(self, models: Models, settings: Settings) -> None:
-        self._models = models
+    def __init__(self, versions: Versions, settings: Settings) -> None:
+        self._versions = versions
         self._settings = settings
-        self._inbox = Inbox()
-        self._tf_serving = TfServing()
-        self._queue, self._workers = Queue(settings.max_queue), Workers(self._inbox)
-        self._in_flight: set[Exchange] = set()  # Let in, and not yet delivered.
+        self._queue, self._workers = Queue(settings.max_queue), Workers()
+        self._in_flight: set[RequestContext] = set()  # Let in, and not yet delivered.
         self._clocks: set[asyncio.Timeout] = set()  # Of those that are not yet answered.
         self._idle = asyncio.Event()
-        self._is_draining = False
-        self.monitor = Monitor(models)
+        self.monitor = Monitor(versions)
         self.monitor.in_flight.set_function(lambda: len(self._in_flight))
         self._routes = self._all_routes()
 
@@ -52,8 +52,7 @@ class Application:
 
     async def drain(self) -> None:
         """Lets no more requests in, and waits until the others have their replies, or at worst an error."""
-        self._is_draining = True
-        self._tf_serving.state = "UNLOADING"
+        self._queue.is_closed = True
         if not self._in_flight:
             return
         say(f"Finishing {len(self._in_flight)} requests ...")
@@ -66,16 +65,11 @@ class Application:
     def _all_routes(self) -> list[Route]:
         wanted = [
             Route("GET", self._settings.health_route, self._health, needs_key=False, is_recorded=False),
-            *vertex.routes(self._settings.predict_route),
-            Route("GET", sagemaker.PING, self._health, needs_key=False, is_recorded=False),
+            Route.post(self._settings.predict_route, protocols.parse_vertex),
+            Route("GET", protocols.SAGEMAKER_PING, self._health, needs_key=False, is_recorded=False),
             Route("GET", "/metrics", self.monitor.scrape, is_recorded=False),
-            Route("GET", "/", page.show),
-            *self._tf_serving.routes(),
-            *tgi.routes(),
-            *huggingface.routes(),
-            *openai.routes(),
-            *libretranslate.routes(),
-            *sagemaker.routes(),
+            Route("GET", "/", _page),
+            *protocols.routes(),
         ]
         # Vertex AI may choose any paths for its two, and they then win.
         routes: dict[tuple[str, str], Route] = {}
@@ -91,8 +85,8 @@ class Application:
         if error is None:
             return await handler(request)
 
-        async def refuse(_: Exchange) -> web.StreamResponse:
-            refusal = Refusal(error.status, f"{error.reason}: {request.method} {request.path}")
+        async def refuse(_: RequestContext) -> web.StreamResponse:
+            refusal = HttpError(error.status, f"{error.reason}: {request.method} {request.path}")
             refusal.headers = {name: error.headers[name] for name in ("Allow",) if name in error.headers}
             raise refusal
 
@@ -100,86 +94,119 @@ class Application:
         return await self._handle(Route("*", "other", refuse, describe), request)
 
     async def _handle(self, route: Route, request: web.Request) -> web.StreamResponse:
-        exchange = Exchange(
-            request, self._models.acquire(), self._settings, self._inbox, self._queue, self._workers
+        context = RequestContext(
+            request, self._versions.acquire(), self._settings, self._queue, self._workers
         )
         recorded_status = _HUNG_UP
         try:
-            with ReaderWatch(request):
-                status, response = await self._outcome(route, exchange)
-                await exchange.deliver(response)
+            with SlowReaderGuard(request):
+                status, response = await self._outcome(route, context)
+                await context.deliver(response)
             recorded_status = status
             return response
         except ConnectionError:  # A write noticed the hang-up before aiohttp did.
             return web.Response(status=_HUNG_UP)
         finally:
-            self._in_flight.discard(exchange)
+            self._in_flight.discard(context)
             if not self._in_flight:
                 self._idle.set()
             if route.is_recorded or recorded_status == web.HTTPUnauthorized.status_code:
-                self.monitor.record(exchange, route, recorded_status)
+                self.monitor.record(context, route, recorded_status)
 
-    async def _outcome(self, route: Route, exchange: Exchange) -> tuple[int, web.StreamResponse]:
+    async def _outcome(self, route: Route, context: RequestContext) -> tuple[int, web.StreamResponse]:
         """The status is not the response's own where a stream ends in an error."""
         try:
-            response = await self._answer(route, exchange)
+            response = await self._answer(route, context)
             return response.status, response
         except ConnectionError:
             raise
         except Exception as error:
-            return _refuse(exchange, route, self._as_refusal(error))
+            return _refuse(context, route, self._as_http_error(error))
         finally:
-            exchange.abandon_work()
-            self._models.release(exchange.model)
+            context.stop_work()
+            self._versions.release(context.version)
 
-    async def _answer(self, route: Route, exchange: Exchange) -> web.StreamResponse:
+    async def _answer(self, route: Route, context: RequestContext) -> web.StreamResponse:
         if self._settings.api_keys and route.needs_key:
-            await access.require_key(exchange.request, route, self._settings.api_keys)
-        if not route.runs_model:
-            return await route.handler(exchange)
-        if self._is_draining:
-            raise Refusal(503, _SHUTTING_DOWN)
+            await _require_key(context.request, route, self._settings.api_keys)
+        if route.method != "POST":
+            return await route.handler(context)
+        if self._queue.is_closed:
+            raise HttpError(503, _SHUTTING_DOWN)
         self._queue.require_room()  # Spares the upload of a request that would find none.
-        self._in_flight.add(exchange)
+        self._in_flight.add(context)
         async with asyncio.timeout(self._settings.request_timeout) as clock:
             self._clocks.add(clock)
             try:
-                return await route.handler(exchange)
+                return await route.handler(context)
             finally:
                 self._clocks.discard(clock)
 
-    def _as_refusal(self, error: Exception) -> Refusal:
-        if isinstance(error, Refusal):
+    def _as_http_error(self, error: Exception) -> HttpError:
+        if isinstance(error, HttpError):
             return error
         if isinstance(error, TimeoutError) and (seconds := self._settings.request_timeout):
-            return Refusal(
+            return HttpError(
                 504, f"the request was stopped at the server's timeout of {seconds:g} s: ask for less"
             )
-        if isinstance(error, TimeoutError) and self._is_draining:
-            return Refusal(503, _SHUTTING_DOWN)
+        if isinstance(error, TimeoutError) and self._queue.is_closed:
+            return HttpError(503, _SHUTTING_DOWN)
         if isinstance(error, ValueError):
-            return Refusal(400, str(error))
+            return HttpError(400, str(error))
         say(traceback.format_exc())
-        return Refusal(500, f"the model failed: {type(error).__name__}: {error}".splitlines()[0])
+        return HttpError(500, f"the model failed: {type(error).__name__}: {error}".splitlines()[0])
 
-    async def _health(self, exchange: Exchange) -> web.Response:
-        if self._is_draining:
-            raise Refusal(503, _SHUTTING_DOWN)
-        stalled = exchange.model.service.activity().stalled_seconds
-        if stalled > (STUCK_STEP_SECONDS if exchange.model.gives_tokens else STUCK_BATCH_SECONDS):
-            raise Refusal(503, f"the model is stuck: it has made no progress for {stalled:.0f} s")
+    async def _health(self, context: RequestContext) -> web.Response:
+        if self._queue.is_closed:
+            raise HttpError(503, _SHUTTING_DOWN)
+        stalled = context.model.activity().stalled_seconds
+        if stalled > (STUCK_STEP_SECONDS if context.model.gives_tokens else STUCK_BATCH_SECONDS):
+            raise HttpError(503, f"the model is stuck: it has made no progress for {stalled:.0f} s")
         return web.json_response({})
 
 
-def _refuse(exchange: Exchange, route: Route, refusal: Refusal) -> tuple[int, web.StreamResponse]:
-    status, body = route.describe(refusal)
-    if exchange.stream is not None:  # The status line has gone, so the error is the last event.
-        return status, exchange.end_stream([body])
-    response = web.json_response(body, status=status, headers=refusal.headers)
+def _refuse(context: RequestContext, route: Route, error: HttpError) -> tuple[int, web.StreamResponse]:
+    status, body = route.describe(error)
+    if context.stream is not None:  # The status line has gone, so the error is the last event.
+        return status, context.end_stream(body)
+    response = web.json_response(body, status=status, headers=error.headers)
     if status in (429, 503):
         response.headers["Retry-After"] = "1"
     if status == 401:
         # Basic makes a browser ask for the key, as a password.
-        is_page = route.handler is page.show
+        is_page = route.handler is _page
         response.headers["WWW-Authenticate"] = 'Basic realm="t5_export"' if is_page else "Bearer"
     return status, response
+
+
+async def _require_key(request: web.Request, route: Route, keys: Sequence[bytes]) -> None:
+    shown, remedy = _key_in_headers(request.headers), "send the header `Authorization: Bearer KEY`"
+    if route.key_in_body and not shown:
+        remedy += f", or api_key in the address or an uncompressed body of at most {MAX_BODY_WITH_KEY} bytes"
+        query = request.rel_url.raw_query_string
+        with contextlib.suppress(BadRequest):
+            shown = route.key_in_body(b"", query).encode()
+            if not shown and request.content_length and "Content-Encoding" not in request.headers:
+                shown = route.key_in_body(await read_body(request, MAX_BODY_WITH_KEY), "").encode()
+    if not any(hmac.compare_digest(shown, key) for key in keys):
+        raise HttpError(401, f"the API key is missing or wrong: {remedy}")
+
+
+def _key_in_headers(headers: Mapping[str, str]) -> bytes:
+    scheme, _, value = headers.get("Authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return value.strip().encode(errors="replace")
+    # A browser can only ask for a password, and then adds it even to requests that other sites make.
+    if scheme.lower() == "basic" and headers.get("Sec-Fetch-Site", "none") in ("none", "same-origin"):
+        try:
+            return base64.b64decode(value).partition(b":")[2]
+        except ValueError:
+            return b""
+    return b""
+
+
+async def _page(context: RequestContext) -> web.Response:
+    nonce = secrets.token_hex(16)
+    page = _PAGE.replace("$nonce", nonce).replace("$model", html.escape(context.settings.shown_name))
+    policy = f"default-src 'none'; connect-src 'self'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'"
+    return web.Response(text=page, content_type="text/html", headers={"Content-Security-Policy": policy})

@@ -1,29 +1,34 @@
-"""Text in, text out, whole or as it is written: what the APIs for generating have in common."""
+"""What TGI's and OpenAI's APIs add to a call that generates: copies, stop sequences and a stream."""
 
-import asyncio
 import dataclasses
 import enum
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NamedTuple
 
-from ..api.calls import Token
-from ..api.cancellation import cancellable, checkpoint
-from ..api.limits import MAX_ROWS
-from ..api.options import HAS_CHOICES, ONNX_ONLY
-from ..api.signatures import KEY, Signature
-from ..instance_key import with_key
-from ..service import Reply, Service, Usage
+from msgspec import Meta
+
+from ..api.calls import Call, Kind, Result, Row, Token
+from ..api.cancellation import cancellable
+from ..api.limits import MAX_ROWS, MAX_SEED, MAX_TOP_TOKENS
+from ..api.model import Model
+from ..api.options import HAS_CHOICES, Options
 from . import parameters
-from .errors import BadRequest, TooLarge, naming_the_row
-from .exchange import Exchange
-from .parameters import Decoding
+from .parameters import Chosen
 from .settings import MAX_BODY_BYTES
-from .stop_sequences import StopFilter, until_stop
+from .wire import BadRequest, TooLarge
 
 MAX_COPIES = 128
+MAX_STOPS = 4  # In both APIs.
+MAX_STOP_LENGTH = 256
 
-# Takes a row's number, a token, and the text that may be shown now that it has come.
-TokenSender = Callable[[int, Token, str], Awaitable[None]]
+Copies = Annotated[int, Meta(ge=1, le=MAX_COPIES, description=f"from 1 to {MAX_COPIES}")]
+TopTokens = Annotated[int, Meta(ge=0, le=MAX_TOP_TOKENS)]
+_Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
+Stops = Annotated[
+    _Stop | Annotated[tuple[_Stop, ...], Meta(max_length=MAX_STOPS)],
+    Meta(description=f"up to {MAX_STOPS} texts of 1 to {MAX_STOP_LENGTH} characters"),
+]
 
 
 class Finish(enum.Enum):
@@ -32,203 +37,150 @@ class Finish(enum.Enum):
     STOP_SEQUENCE = enum.auto()
 
 
-@dataclasses.dataclass(frozen=True)
-class Prompt:
+class Prompt(NamedTuple):
     text: str
-    decoding: Decoding
-    stops: tuple[str, ...] = ()
-    keeps_stop: bool = False
-    was_cut: bool = False  # Already, as the client asked.
+    chosen: Chosen
+    stops: str | Sequence[str] = ()
 
 
-@dataclasses.dataclass(frozen=True)
-class TextJob:
-    prompts: Sequence[Prompt]
-    copies: int = 1  # Rows for each prompt.
-    wants_tokens: bool = False  # With their log-probabilities.
-
-    def __post_init__(self) -> None:
-        rows = len(self.prompts) * self.copies
-        if rows > MAX_ROWS:
-            raise TooLarge(f"the request asks for over {MAX_ROWS} outputs: split it")
-        if (
-            self.copies > 1
-            and sum(len(prompt.text) for prompt in self.prompts) * self.copies > MAX_BODY_BYTES
-        ):
-            raise TooLarge(f"the prompts are too long for {self.copies} outputs each: ask for fewer")
-        decodings = {id(prompt.decoding): prompt.decoding for prompt in self.prompts}.values()
-        parameters.limit_repetition(rows, sum(x.text_size for x in decodings) // len(decodings))
-
-
-@dataclasses.dataclass(frozen=True)
-class Completion:
-    text: str
-    unsent: str  # The end of `text` that no sent token has carried.
+class Completion(NamedTuple):
+    result: Result
+    text: str  # Up to any stop sequence.
+    unsent: str  # The end of `text` that no streamed token has carried.
     finish: Finish
-    usage: Usage | None  # None where the model does not tell.
-    tokens: Sequence[Token]  # None were asked for, or the model gives none, if this is empty.
+    seed: int | None
+    tokens: Sequence[Token]  # Empty if none were asked for, or the model gives none.
     last_token: Token | None  # A stream's final token is not sent, but left for the event that ends it.
-    mean_log_prob: float
-    probabilities: dict[str, float]  # Of an export's choices, best first.
+
+    @property
+    def mean_log_prob(self) -> float:
+        """TGI and OpenAI both choose the best of several samples by it."""
+        return self.result.outputs[0].score / (self.result.output_tokens or 1)
 
 
-class _Follower:
-    """Follows one row's tokens, on the model's thread."""
+class StopFilter:
+    """Ends a text at a stop sequence, with the same result however the text is cut into pieces."""
 
-    def __init__(self, prompt: Prompt) -> None:
-        self.prompt = prompt
-        self.filter = StopFilter(prompt.stops, prompt.keeps_stop)
-        self.tokens: list[Token] = []
-        self.shown: list[str] = []  # For each token.
-        self.last_token: Token | None = None
+    def __init__(self, stops: Sequence[str], keeps_stop: bool) -> None:
+        self.stops, self._keeps_stop = stops, keeps_stop
+        self._tail = ""  # The end of the text, as far as it may be the start of a stop sequence.
+        self.has_stopped = False
 
-    def take(self, token: Token) -> None:
-        self.tokens.append(token)
-        self.shown.append(self.filter.feed(token.text) if self.prompt.stops else token.text)
-        if token.is_last or self.filter.has_stopped:
-            self.last_token = token
+    def feed(self, piece: str) -> str:
+        """What may be shown now. Text that might yet turn out to be a dropped stop sequence is held back."""
+        if not self.stops:
+            return piece
+        text, earlier = self._tail + piece, len(self._tail)
+        # The first to be complete wins, as it would if the text came one character at a time.
+        found = [(start + len(stop), start) for stop in self.stops if (start := text.find(stop)) >= 0]
+        if found:
+            end, start = min(found)
+            self.has_stopped = True
+            return text[earlier:end] if self._keeps_stop else text[:start]
+        starts = range(max(len(text) - max(map(len, self.stops)), 0), len(text))
+        held_from = next((i for i in starts if any(x.startswith(text[i:]) for x in self.stops)), len(text))
+        self._tail = text[held_from:]
+        return piece if self._keeps_stop else text[:held_from]
 
 
-async def complete(exchange: Exchange, job: TextJob, send: TokenSender | None = None) -> list[Completion]:
-    """One completion for each row, a prompt's copies side by side."""
-    service = exchange.model.service
-    name = _signature_for(job, service)
-    signature = service.signatures[name]
-    rows = [_Follower(prompt) for prompt in job.prompts for _ in range(job.copies)]
-    written: asyncio.Queue[tuple[int, Token, str] | None] = asyncio.Queue()
+def until_stop(text: str, stops: Sequence[str], keeps_stop: bool) -> tuple[str, bool]:
+    """Of a whole text: what is left of it, and whether it held a stop sequence."""
+    whole = StopFilter(stops, keeps_stop)
+    shown = whole.feed(text)
+    return (shown, True) if whole.has_stopped else (text, False)
 
-    def listen(index: int, token: Token) -> bool:
-        row = rows[index]
+
+@dataclasses.dataclass
+class _Progress:
+    """Of one row, on the model's thread."""
+
+    filter: StopFilter
+    tokens: list[Token] = dataclasses.field(default_factory=list)
+    shown: list[str] = dataclasses.field(default_factory=list)  # For each token.
+    last_token: Token | None = None
+
+
+class Generation:
+    """A request's prompts, each with `copies` rows side by side. `keeps_stop` leaves a stop in the text."""
+
+    def __init__(self, prompts: Sequence[Prompt], copies: int, keeps_stop: bool, model: Model) -> None:
+        self._copies, self._keeps_stop, self._has_choices = copies, keeps_stop, bool(model.policy.choices)
+        distinct = {id(prompt.chosen): prompt.chosen for prompt in prompts}
+        if (count := len(prompts) * copies) > MAX_ROWS:
+            raise TooLarge(f"the request asks for over {MAX_ROWS} outputs: split it")
+        if copies > 1 and sum(len(prompt.text) for prompt in prompts) * copies > MAX_BODY_BYTES:
+            raise TooLarge(f"the prompts are too long for {copies} outputs each: ask for fewer")
+        parameters.limit_repetition(count, sum(x.text_size for x in distinct.values()) // len(distinct))
+        stops = [[x.stops] if isinstance(x.stops, str) else x.stops for x in prompts]
+        if self._has_choices and any(stops):
+            raise BadRequest(HAS_CHOICES.format(name="stop"), "stop")
+        options = {
+            key: [_for_copy(chosen.options, copy) for copy in range(copies)]
+            for key, chosen in cancellable(distinct.items())
+        }
+        self._rows = [Row(prompt.text, own) for prompt in prompts for own in options[id(prompt.chosen)]]
+        self._progress = [_Progress(StopFilter(x, keeps_stop)) for x in stops for _ in range(copies)]
+
+    def call(
+        self,
+        wants_tokens: bool,
+        on_token: Callable[[int, Token, str], None] | None = None,
+        top_tokens: int = 0,
+    ) -> Call:
+        """`on_token` takes a row's number, a token, and the text that may be shown now that it has come."""
+        listens = on_token or wants_tokens or any(row.filter.stops for row in self._progress)
+        return Call(
+            Kind.GENERATE,
+            self._rows,
+            log_probs=wants_tokens or self._copies > 1,
+            listener=functools.partial(self._take, on_token) if listens and not self._has_choices else None,
+            top_tokens=top_tokens,
+        )
+
+    def completions(self, results: Sequence[Result]) -> list[list[Completion]]:
+        """For each prompt, those of its copies."""
+        rows = zip(self._rows, self._progress, results, strict=True)
+        found = [self._completion(*row) for row in cancellable(rows)]
+        return [found[start : start + self._copies] for start in range(0, len(found), self._copies)]
+
+    def _take(self, on_token: Callable[[int, Token, str], Any] | None, number: int, token: Token) -> bool:
+        row = self._progress[number]
         if row.last_token is None:
-            row.take(token)
-            if send and row.last_token is None:
-                exchange.inbox.post(written.put_nowait, (index, token, row.shown[-1]))
+            row.tokens.append(token)
+            row.shown.append(row.filter.feed(token.text))
+            if token.is_last or row.filter.has_stopped:
+                row.last_token = token
+            elif on_token:
+                on_token(number, token, row.shown[-1])
         return row.filter.has_stopped
 
-    call: dict[str, Any] = {}
-    if name != "generate":
-        call["options"] = job.prompts[0].decoding.reading
-    elif not job.wants_tokens and job.copies == 1:
-        call["only"] = ("outputs",)
-    if name == "generate" and (send or job.wants_tokens or any(prompt.stops for prompt in job.prompts)):
-        call["listener"] = listen
-    call["may_have_rules"] = any(
-        name in prompt.decoding.given for prompt in job.prompts for name in ONNX_ONLY
-    )
-    try:
-        inputs = await exchange.compute(lambda: _inputs(job, signature))
-        ended = await exchange.submit(name, inputs, len(rows), **call)
-        ended.add_done_callback(lambda _: written.put_nowait(None))
-        if send:  # The client may be far behind the model.
-            ended.add_done_callback(lambda _: exchange.leave_place())
-        while item := await written.get():
-            assert send is not None
-            await send(*item)
-        reply = exchange.result()
-    except ValueError as error:
-        raise job.prompts[0].decoding.refusal(naming_the_row(error, len(job.prompts), job.copies)) from None
-    if any(prompt.was_cut for prompt in job.prompts):
-        pairs = zip(reply.usage, rows, strict=True)
-        usage = (dataclasses.replace(x, was_cut=x.was_cut or row.prompt.was_cut) for x, row in pairs)
-        exchange.replies = [reply := dataclasses.replace(reply, usage=tuple(usage))]
-    output, choices = _text_output(signature), service.policy.choices if service.policy else ()
-    return await exchange.compute(
-        lambda: [_completion(reply, output, choices, i, row) for i, row in enumerate(cancellable(rows))]
-    )
+    def _completion(self, row: Row, progress: _Progress, result: Result) -> Completion:
+        if progress.filter.has_stopped:  # A beam search has written on past it.
+            text, has_stopped = "".join(progress.shown), True
+            result = dataclasses.replace(result, output_tokens=len(progress.tokens))
+        else:
+            text, has_stopped = until_stop(result.text, progress.filter.stops, self._keeps_stop)
+        sent = sum(map(len, progress.shown[:-1] if progress.last_token else progress.shown))
+        finish = (
+            Finish.STOP_SEQUENCE if has_stopped else Finish.END_TOKEN if result.finished else Finish.LENGTH
+        )
+        seed = row.options.seed if row.options.temperature and row.options.seed >= 0 else None
+        return Completion(result, text, text[sent:], finish, seed, progress.tokens, progress.last_token)
+
+
+def require_tokens(model: Model, parameter: str) -> None:
+    if not model.gives_tokens or model.policy.choices:
+        raise BadRequest(f"{parameter} need an ONNX export without choices: leave them out", parameter)
 
 
 def best_first(completions: Sequence[Completion]) -> list[Completion]:
-    """TGI and OpenAI both define the best of several samples by its log-probability per token."""
     return sorted(completions, key=lambda completion: -completion.mean_log_prob)
 
 
-def writes_text(service: Service) -> bool:
-    default = service.signatures.get("serving_default")
-    return _takes_options(service) or bool(default and _text_input(default) and _text_output(default))
-
-
-def has_choices(service: Service) -> bool:
-    return bool(service.policy and service.policy.choices)
-
-
-def _takes_options(service: Service) -> bool:
-    generate = service.signatures.get("generate")
-    return generate is not None and {"inputs", "options"} <= generate.inputs.keys()
-
-
-def _signature_for(job: TextJob, service: Service) -> str:
-    if not writes_text(service):
-        raise BadRequest("this model does not turn text into text: use /v1/embeddings or /predict")
-    if has_choices(service):
-        if any(prompt.stops for prompt in job.prompts):
-            raise BadRequest(HAS_CHOICES.format(name="stop"), "stop")
-        if any(prompt.decoding.reading != job.prompts[0].decoding.reading for prompt in job.prompts):
-            raise BadRequest("with choices, all instances must have the same truncate and languages")
-    elif _takes_options(service):
-        return "generate"
-    elif name := next((name for x in job.prompts for name in x.decoding.client_names.values()), None):
-        raise BadRequest(
-            f"{name} is not supported by this model, whose decoding is fixed: leave it out", name
-        )
-    return "serving_default"
-
-
-def _text_input(signature: Signature) -> str:
-    """The name of the only input besides the key, if that is a column of text."""
-    names = [name for name in signature.inputs if name != KEY]
-    return names[0] if len(names) == 1 and signature.inputs[names[0]].dtype == "string" else ""
-
-
-def _text_output(signature: Signature) -> str:
-    names = [name for name, spec in signature.outputs.items() if spec.dtype == "string" and name != KEY]
-    if "outputs" in names:
-        return "outputs"
-    return names[0] if len(names) == 1 and names[0] not in signature.inputs else ""
-
-
-def _inputs(job: TextJob, signature: Signature) -> dict[str, Any]:
-    texts = [text for text in (prompt.text.encode() for prompt in job.prompts) for _ in range(job.copies)]
-    if "options" not in signature.inputs:
-        return with_key({_text_input(signature): texts}, signature.inputs)
-    # Rows with the same options get the same object, which the model then checks only once.
-    decodings = {id(prompt.decoding): prompt.decoding for prompt in job.prompts}
-    copies = {
-        key: [*map(decoding.for_copy, range(job.copies))] for key, decoding in cancellable(decodings.items())
-    }
-    options = [own for prompt in job.prompts for own in copies[id(prompt.decoding)]]
-    return with_key({"inputs": texts, "options": options}, signature.inputs)
-
-
-def _completion(reply: Reply, output: str, choices: Sequence[str], index: int, row: _Follower) -> Completion:
-    usage = reply.usage[index] if reply.usage else None
-    if row.filter.has_stopped:
-        text, has_stopped = "".join(row.shown), True
-        usage = usage and dataclasses.replace(usage, output_tokens=len(row.tokens))
-    else:
-        text, has_stopped = _first(reply.outputs[output], index).decode(errors="replace"), False
-        if row.prompt.stops:
-            text, has_stopped = until_stop(text, row.prompt.stops, row.prompt.keeps_stop)
-    natural_finish = Finish.LENGTH if usage and usage.hit_limit else Finish.END_TOKEN
-    sent = sum(map(len, row.shown[:-1] if row.last_token else row.shown))
-    log_prob = float(_first(reply.outputs["scores"], index)) if "scores" in reply.outputs else 0.0
-    probabilities = reply.outputs.get("probabilities") if choices else None
-    return Completion(
-        text,
-        unsent=text[sent:],
-        finish=Finish.STOP_SEQUENCE if has_stopped else natural_finish,
-        usage=usage,
-        tokens=row.tokens,
-        last_token=row.last_token,
-        mean_log_prob=log_prob / max(usage.output_tokens if usage else 1, 1),
-        probabilities={} if probabilities is None else labelled(choices, probabilities[index]),
+def _for_copy(options: Options, copy: int) -> Options:
+    """One output. A prompt's copies take consecutive seeds, or they would be alike."""
+    seed = (
+        (options.seed + copy) % (MAX_SEED + 1) if options.temperature and options.seed >= 0 else options.seed
     )
-
-
-def labelled(labels: Sequence[str], probabilities: Any) -> dict[str, float]:
-    """Best first."""
-    checkpoint()
-    return dict(sorted(zip(labels, probabilities.tolist(), strict=True), key=lambda pair: -pair[1]))
-
-
-def _first(column: Any, index: int) -> Any:
-    return column[index : index + 1].flat[0]
+    is_same = (seed, options.n_best) == (options.seed, 1)
+    return options if is_same else dataclasses.replace(options, n_best=1, seed=seed)

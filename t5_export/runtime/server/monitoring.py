@@ -7,16 +7,15 @@ import time
 import prometheus_client as prometheus
 from aiohttp import web
 
-from .exchange import Exchange
-from .log import say
-from .reloading import Models
-from .routes import Route
+from .context import RequestContext, Route
+from .loading import Versions
+from .settings import say
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 
 class Monitor:
-    def __init__(self, models: Models) -> None:
+    def __init__(self, versions: Versions) -> None:
         # A registry of its own, since a process may run several servers.
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
@@ -41,60 +40,56 @@ class Monitor:
         )
         self.in_flight = gauge("requests_in_flight", "Requests that have been let in and not yet answered.")
         gauge("queue_depth", "Rows that wait for a slot.").set_function(
-            lambda: sum(model.service.activity().waiting_rows for model in models.loaded)
+            lambda: sum(x.model.activity().waiting_rows for x in versions.loaded)
         )
         gauge("slots_in_use", "Slots that the model is working on.").set_function(
-            lambda: sum(model.service.activity().slots_in_use for model in models.loaded)
+            lambda: sum(x.model.activity().slots_in_use for x in versions.loaded)
         )
         gauge("model_version", "The version that new requests go to.").set_function(
-            lambda: models.current.version
+            lambda: versions.current.number
         )
 
-    async def scrape(self, exchange: Exchange) -> web.Response:
-        encode, content_type = prometheus.exposition.choose_encoder(
-            exchange.request.headers.get("Accept", "")
-        )
+    async def scrape(self, context: RequestContext) -> web.Response:
+        encode, content_type = prometheus.exposition.choose_encoder(context.request.headers.get("Accept", ""))
         return web.Response(body=encode(self._registry), headers={"Content-Type": content_type})
 
     def count_reload(self, result: str) -> None:
         self._reloads.labels(result).inc()
 
-    def record(self, exchange: Exchange, route: Route, status: int) -> None:
-        seconds = time.monotonic() - exchange.started
+    def record(self, context: RequestContext, route: Route, status: int) -> None:
+        seconds = time.monotonic() - context.started
         label = route.label or route.path
         self._requests.labels(label, status).inc()
-        replies = exchange.replies if status == web.HTTPOk.status_code else []
-        usage = exchange.usage if replies else []
-        read, written = sum(row.input_tokens for row in usage), sum(row.output_tokens for row in usage)
-        cut = sum(row.was_cut for row in usage)
-        first_token_seconds = None
-        if replies:
+        results = context.results if status == web.HTTPOk.status_code else []
+        read, written = sum(x.input_tokens or 0 for x in results), sum(x.output_tokens or 0 for x in results)
+        cut = sum(x.truncated for x in results)
+        first_token_time = min((x.first_token_time for x in results if x.first_token_time), default=None)
+        if results:
             self._duration.observe(seconds)
             self._input_tokens.inc(read)
             self._output_tokens.inc(written)
             self._cut_inputs.inc(cut)
-            if replies[0].first_token_time is not None:
-                first_token_seconds = replies[0].first_token_time - exchange.started
-                self._first_token.observe(first_token_seconds)
-        if not exchange.settings.log_requests:
+        if first_token_time:
+            self._first_token.observe(first_token_time - context.started)
+        if not context.settings.log_requests:
             return
         # Neither the path nor an error's message is here, since both can hold a user's text.
         line = {
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
-            "id": exchange.id,
-            "method": exchange.request.method,
+            "id": context.id,
+            "method": context.request.method,
             "route": label,
             "status": status,
             "seconds": round(seconds, 4),
-            "version": exchange.model.version,
+            "version": context.version.number,
         }
-        if usage:
+        if any(x.input_tokens is not None for x in results):
             line |= {
-                "rows": len(usage),
+                "rows": len(results),
                 "input_tokens": int(read),
                 "output_tokens": int(written),
                 "truncated_inputs": int(cut),
             }
-        if first_token_seconds is not None:
-            line["first_token_seconds"] = round(first_token_seconds, 4)
+        if first_token_time:
+            line["first_token_seconds"] = round(first_token_time - context.started, 4)
         say(json.dumps(line))

@@ -10,13 +10,10 @@ from collections.abc import Callable
 from aiohttp import http_exceptions, web
 
 from .. import versions
-from . import heap
+from . import concurrency
 from .application import Application
-from .errors import CannotServe
-from .loading import Loader, Model
-from .log import say
-from .reloading import Models, Watcher
-from .settings import Settings
+from .loading import Loader, Version, Versions, Watcher
+from .settings import CannotServe, Settings, say
 
 _FLUSH_SECONDS = 1.0  # For the refusals of requests that came too late.
 _EXIT_SECONDS = 2.0
@@ -33,15 +30,15 @@ _http_logger.addFilter(_is_our_fault)
 
 
 class Server:
-    def __init__(self, model: Model, settings: Settings, watcher: Watcher | None = None) -> None:
-        self.models = Models(model)
+    def __init__(self, version: Version, settings: Settings, watcher: Watcher | None = None) -> None:
+        self.versions = Versions(version)
         self._settings = settings
         self._watcher = watcher
         self.stopping = asyncio.Event()
 
     async def run(self, on_ready: Callable[[str], None]) -> None:
         """Serves until `stopping` is set, then answers the requests that it has let in."""
-        application = Application(self.models, self._settings)
+        application = Application(self.versions, self._settings)
         runner = web.AppRunner(
             application.for_aiohttp(),
             access_log=None,
@@ -56,7 +53,7 @@ class Server:
             on_ready(await self._listen(runner))
             if self._watcher:
                 watching = asyncio.create_task(
-                    self._watcher.run(self.models, application.monitor.count_reload)
+                    self._watcher.run(self.versions, application.monitor.count_reload)
                 )
             await self.stopping.wait()
             if watching:
@@ -77,15 +74,15 @@ class Server:
         return f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
 
 
-def _arithmetic(model: Model) -> str:
+def _arithmetic(version: Version) -> str:
     """The instruction set, and why a better one was passed over."""
-    name, note = (getattr(model.service, x, None) for x in ("instruction_set", "instruction_set_note"))
+    name, note = version.model.instruction_set, version.model.instruction_set_note
     return f" with {name}" + f" ({note})" * bool(note) if name else ""
 
 
 def serve(path: str, settings: Settings, loader: Loader) -> None:
     """Prints the address and serves until SIGTERM or Ctrl-C. A second signal does not wait."""
-    heap.share_among_threads()
+    concurrency.share_heap_among_threads()
     path = path.removeprefix("file://")
     version = loader.find(path if "://" in path else os.path.abspath(path))
     if settings.reload and versions.number_of(version) is None:
@@ -109,10 +106,10 @@ def serve(path: str, settings: Settings, loader: Loader) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
         try:
-            await server.run(lambda url: say(f"Serving on {url}{_arithmetic(server.models.current)}"))
+            await server.run(lambda url: say(f"Serving on {url}{_arithmetic(server.versions.current)}"))
             last_resort.start()
         finally:
-            await server.models.close()
+            await server.versions.close()
 
     try:
         asyncio.run(main())

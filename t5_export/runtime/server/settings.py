@@ -1,14 +1,16 @@
-"""The flags of `t5-export serve` and of `python -m t5_runtime.serve`, and their checks."""
+"""What `t5-export serve` and `python -m t5_runtime.serve` need before a server exists: flags and the log."""
 
+import contextlib
 import dataclasses
 import json
 import math
 import os
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .errors import CannotServe
+from ..api.calls import Placement
 
 SUMMARY = """\
 Serves an export over HTTP to the clients of TensorFlow Serving, Vertex AI, SageMaker, Hugging Face,
@@ -20,8 +22,18 @@ PATH_VARIABLE = "AIP_STORAGE_URI"
 # Each is a variable that names the port, and the port without it.
 USUAL_PORT, SAGEMAKER_PORT = ("AIP_HTTP_PORT", 8501), ("SAGEMAKER_BIND_TO_PORT", 8080)
 MAX_BODY_BYTES = 10 * 2**20  # Just above the most that Vertex AI forwards.
-DEFAULT_BATCH_ROWS = 32  # Of a SavedModel.
 _MAX_KEY_FILE_BYTES = 2**16
+
+
+class CannotServe(Exception):
+    """A flag, an address or a version is unusable. The message names the cause and the fix."""
+
+
+def say(message: str) -> None:
+    # One write, so that threads cannot mix their lines. A full disk must not fail the requests.
+    with contextlib.suppress(OSError):
+        sys.stderr.write(f"{message}\n")
+        sys.stderr.flush()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +60,8 @@ class Settings:
         return self.model_name or "t5"
 
     @property
-    def placement(self) -> dict[str, Any]:
-        return {"device": self.device, "dtype": self.dtype, "backend": self.backend}
+    def placement(self) -> Placement:
+        return Placement(self.threads, self.device, self.dtype, self.backend, batch_rows=self.max_batch_size)
 
 
 class Flag(NamedTuple):

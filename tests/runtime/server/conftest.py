@@ -2,7 +2,7 @@ import pytest
 
 import t5_export
 from t5_export.artifacts.serving import AnyExportLoader
-from t5_export.runtime.server.loading import Model
+from t5_export.runtime.server.loading import Version
 from t5_export.runtime.server.settings import Settings
 from tests.fixtures.exports import LENGTH, no_workers
 from tests.runtime.server.harness import InThread, Typist
@@ -14,7 +14,7 @@ def start():
     running = []
 
     def run(model=None, watcher=None, **settings):
-        running.append(InThread(model or Model(Typist()), Settings(port=0, **settings), watcher))
+        running.append(InThread(model or Version(Typist()), Settings(port=0, **settings), watcher))
         return running[-1]
 
     yield run

@@ -16,21 +16,21 @@ import time
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from t5_export.runtime.api.calls import Activity, Token
+from t5_export.runtime.api.calls import Activity, Kind, Output, Result, Token
 from t5_export.runtime.api.languages import Language, Languages, Pair
 from t5_export.runtime.api.options import Policy
-from t5_export.runtime.api.signatures import Signature, TensorSpec
-from t5_export.runtime.interface import LoadedExport
-from t5_export.runtime.server.batching import BatchingService
-from t5_export.runtime.server.loading import Model
+from t5_export.runtime.api.signatures import Signature, TensorSpec, as_str
+from t5_export.runtime.model import LoadedModel
+from t5_export.runtime.server.loading import Version
 from t5_export.runtime.server.process import Server
-from t5_export.runtime.service import Reply, Service, Usage
+from t5_export.tf_files.batching import Batcher
 
 TEXT = TensorSpec("string", (None,))
 PREDICT = "/v1/models/t5:predict"
 GENERATE = Signature(
     {"inputs": TEXT, "options": TEXT},
     {"outputs": TensorSpec("string", (None, None)), "scores": TensorSpec("float32", (None, None))},
+    Kind.GENERATE,
 )
 
 
@@ -82,9 +82,9 @@ class StoppedClock(asyncio.SelectorEventLoop):
 
 
 class InThread(Client):
-    def __init__(self, model, settings, watcher=None):
-        self.service = model.service
-        self.server = Server(model, settings, watcher)
+    def __init__(self, version, settings, watcher=None):
+        self.model = version.model
+        self.server = Server(version, settings, watcher)
         self.pool = concurrent.futures.ThreadPoolExecutor(16)
         self.loop, ready = StoppedClock(), queue.Queue()
         self.finished = self.pool.submit(self._run, ready.put)
@@ -120,7 +120,7 @@ class InThread(Client):
             with contextlib.suppress(RuntimeError):
                 self.loop.call_soon_threadsafe(int)  # Wakes it.
         self.finished.result()
-        self.pool.submit(asyncio.run, self.server.models.close()).result(60)
+        self.pool.submit(asyncio.run, self.server.versions.close()).result(60)
 
 
 class Process(Client):
@@ -155,27 +155,56 @@ def serving(*arguments, **environment):
     )
 
 
-class Typist(Service):
+class StandIn(LoadedModel):
+    signatures = {
+        "serving_default": Signature({"inputs": TEXT}, {"outputs": TEXT}, Kind.GENERATE),
+        "generate": GENERATE,
+    }
+    policy, kinds = Policy(), frozenset({Kind.GENERATE, Kind.TOKENIZE, Kind.TENSORS})
+    backend, instruction_set, instruction_set_note = "none", None, ""
+
+    def served(self, number=1):
+        return Version(self, number)
+
+
+class Batching(StandIn):
+    """Runs whole batches, as a SavedModel does. A subclass has `results(kind, rows)`."""
+
+    gives_tokens = False
+
+    def __init__(self, batch_rows=32):
+        self._batcher = Batcher(lambda kind, rows, _: self.results(kind, rows), batch_rows)
+
+    def submit(self, call):
+        return self._batcher.submit(call, [call.kind] * len(call.rows))
+
+    def activity(self):
+        return self._batcher.activity()
+
+    def close(self):
+        self._batcher.close(lambda: None)
+
+
+class Typist(StandIn):
     """Writes its input back, a character to a token. At a `~` it waits for `go`, and at a `!` it fails."""
 
-    signatures = {"serving_default": Signature({"inputs": TEXT}, {"outputs": TEXT}), "generate": GENERATE}
-    policy = Policy(max_input_length=60)
+    policy, gives_tokens = Policy(max_input_length=60), True
 
     def __init__(self):
         self.go = threading.Event()
         self.futures = []
-        self.options = []  # Of each row that it has generated.
+        self.seen_options = []  # Of each row.
         self.stalled_seconds = 0.0
 
-    def submit(self, signature, inputs, *, listener=None, **_):
-        self.options += map(self.policy.options, inputs.get("options", ()))
+    def submit(self, call):
+        self.seen_options += [row.options for row in call.rows]
         future = concurrent.futures.Future()
         self.futures.append(future)
-        threading.Thread(target=self._type, args=(signature, inputs, listener, future), daemon=True).start()
+        threading.Thread(target=self._type, args=(call, future), daemon=True).start()
         return future
 
-    def _type(self, signature, inputs, listener, future):
-        [text] = [x.decode() if isinstance(x, bytes) else x for x in inputs["inputs"]]
+    def _type(self, call, future):
+        [text], listener = [as_str(row.text) for row in call.rows], call.listener
         kept, first_token_time = text[: self.policy.max_input_length], time.monotonic()
         for position, character in enumerate(kept, 1):
             while character == "~" and not self.go.wait(0.005):
@@ -186,11 +215,10 @@ class Typist(Service):
                 return
             if listener and listener(0, Token(ord(character), character, -1.0, False, position == len(kept))):
                 break
-        outputs = {"outputs": np.array([kept.encode()], object)}
-        if signature == "generate":
-            outputs = {"outputs": outputs["outputs"][None], "scores": np.float32([[-1]])}
+        result = Result([Output(kept, -1.0)], truncated=kept != text, first_token_time=first_token_time)
+        result.input_tokens = result.output_tokens = len(kept)
         with contextlib.suppress(concurrent.futures.InvalidStateError):
-            future.set_result(Reply(outputs, (Usage(len(kept), len(kept), kept != text),), first_token_time))
+            future.set_result([result])
 
     def activity(self):
         return Activity(0, sum(not future.done() for future in self.futures), self.stalled_seconds)
@@ -200,10 +228,9 @@ class Typist(Service):
             future.cancel()
 
 
-class Interpreter(LoadedExport):
+class Interpreter(Batching):
     """Its German is English in capitals, and its French is English in small letters."""
 
-    signatures = Typist.signatures
     policy = Policy(
         languages=Languages(
             tuple(
@@ -219,27 +246,20 @@ class Interpreter(LoadedExport):
     )
 
     def __init__(self):
+        super().__init__()
         self.asked = []
         self.go = threading.Event()
         self.go.set()
 
-    def served(self):
-        return Model(BatchingService(self, 32, self.policy), gives_tokens=False)
-
-    def answer(self, signature, inputs, *, options=None, **_):
-        texts = [x.decode() if isinstance(x, bytes) else x for x in inputs["inputs"]]
-        if signature == "serving_default":
-            return Reply({"inputs": np.array([text.encode() for text in texts], object)})
+    def results(self, kind, rows):
+        texts = [as_str(row.text) for row in rows]
+        if kind is Kind.TOKENIZE:
+            return [Result(echo=text) for text in texts]
         self.asked += texts
         assert self.go.wait(60)
-        targets = (self.policy.options({**options, **dict(own)}).target_language for own in inputs["options"])
-        written = [
-            [(x.upper() if to[:2] == "de" else x.lower()).encode()]
-            for x, to in zip(texts, targets, strict=True)
-        ]
-        counts, flags = np.ones(len(texts), np.int32), np.ones(len(texts), bool)
-        outputs = {"outputs": np.array(written, object), "truncated": ~flags, "finished": flags}
-        return Reply(outputs | {"input_tokens": counts, "output_tokens": counts})
+        cases = (str.upper if row.options.target_language[:2] == "de" else str.lower for row in rows)
+        written = (case(text) for case, text in zip(cases, texts, strict=True))
+        return [Result([Output(text)], input_tokens=1, output_tokens=1) for text in written]
 
 
 def with_options(text, **options):

@@ -5,10 +5,12 @@ import json
 import huggingface_hub
 import numpy as np
 import pytest
+import torch
 from huggingface_hub.errors import ValidationError
 
 from tests.builders.huggingface import PROMPTS
 from tests.fixtures.exports import LENGTH
+from tests.runtime.server.harness import with_options
 
 openai = pytest.importorskip("openai")
 text_generation = pytest.importorskip("text_generation")
@@ -173,6 +175,47 @@ def test_openais_logprobs_are_transformers(onnx_server, reference, long_case):
         assert "".join(x.token for x in reply.choices[0].logprobs.content) == text
 
 
+@pytest.mark.parametrize("options", [{}, {"temperature": 3, "seed": 1}, {"num_beams": 3}], ids=str)
+def test_the_likeliest_tokens_in_each_place_are_transformers(onnx_server, reference, long_case, options):
+    prompt, _ = long_case
+    body = {"inputs": prompt, "parameters": {"details": True, "top_n_tokens": 3, **options}}
+    details = onnx_server.call("/generate", body)[1]["details"]
+    written = torch.tensor([[token["id"] for token in details["tokens"]]])
+    logits = reference.model(**reference.encode([prompt]), labels=written).logits[0].detach()
+    expected = logits.log_softmax(-1).topk(3)
+    assert [[x["id"] for x in top] for top in details["top_tokens"]] == expected.indices.tolist()
+    found = [[x["logprob"] for x in top] for top in details["top_tokens"]]
+    np.testing.assert_allclose(found, expected.values, atol=1e-3)
+
+    chat = {"model": "t5", "messages": [{"role": "user", "content": prompt}], "extra_body": options}
+    reply = openai_client(onnx_server).chat.completions.create(**chat, logprobs=True, top_logprobs=3)
+    found = [[x.logprob for x in entry.top_logprobs] for entry in reply.choices[0].logprobs.content]
+    np.testing.assert_allclose(found, expected.values[written[0] > 2], atol=1e-3)
+    if not options:
+        events = tgi_client(onnx_server).text_generation(prompt, stream=True, details=True, top_n_tokens=3)
+        assert [[x.id for x in event.top_tokens] for event in events] == expected.indices.tolist()
+
+
+def test_ids_and_confidence_are_transformers_and_no_loss_is_silent(server, reference, long_case):
+    prompt, _ = long_case
+    _, found = reference.generate([prompt])
+    [scores] = reference.model.compute_transition_scores(found.sequences, found.scores, normalize_logits=True)
+    ids, confidence = found.sequences[0, 1:].tolist(), pytest.approx(float(scores.mean().exp()), abs=1e-3)
+    details = server.call("/generate", {"inputs": prompt, "parameters": {"details": True}})[1]["details"]
+    assert ([token["id"] for token in details["tokens"]], details["confidence"]) == (ids, confidence)
+    [row] = server.call("/predict", {"instances": [prompt], "parameters": {"n_best": 1}})[1]["predictions"]
+    assert (row["output_ids"], row["confidence"]) == ([ids], [confidence])
+
+    header, lossy = "X-Inputs-With-Unknown-Tokens", "a 日 fox 本"
+    assert reference.tokenizer(lossy).input_ids.count(reference.tokenizer.unk_token_id) == 2
+    for path, body, _ in with_options(lossy):
+        assert server.raw(path, body)[0].headers[header] == "1", path
+    assert header not in server.raw("/generate", {"inputs": "a fox"})[0].headers
+    *_, last = server.events("/generate_stream", {"inputs": lossy, "parameters": {"details": True}})
+    *_, ended, _ = server.events("/v1/completions", {"prompt": lossy, "stream": True})
+    assert last["details"]["unknown_tokens"] == ended["choices"][0]["unknown_tokens"] == 2
+
+
 def test_a_savedmodel_refuses_what_only_an_onnx_export_can_do(saved_model_server):
     with pytest.raises(openai.BadRequestError, match="logprobs need an ONNX export"):
         openai_client(saved_model_server).completions.create(model="t5", prompt="a", logprobs=0)
@@ -246,7 +289,7 @@ def test_a_grammar_or_a_response_format_is_kept_to(onnx_server):
     [
         {"watermark": True},
         {"truncate": 0},
-        {"top_n_tokens": 2},
+        {"top_n_tokens": 21},
         {"grammar": {"type": "lark", "value": "a"}},
         {"best_of": 2},
         {"max_new_tokens": 0},
@@ -263,7 +306,7 @@ def test_tgi_names_what_it_cannot_honour(onnx_server, given):
 @pytest.mark.parametrize(
     "given",
     [
-        {"logprobs": 2},
+        {"logprobs": 21},
         {"presence_penalty": 0.5},
         {"logit_bias": {"5": 1}},
         {"suffix": "a"},

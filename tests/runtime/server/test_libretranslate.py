@@ -11,7 +11,7 @@ import pytest
 import t5_export
 from t5_export.artifacts.serving import AnyExportLoader
 from t5_export.runtime.documents import sentences
-from t5_export.runtime.server import access, queueing
+from t5_export.runtime.server import application, concurrency
 from t5_export.runtime.server.protocols import libretranslate
 from t5_export.runtime.server.settings import Settings
 from tests.fixtures.exports import LENGTH, no_workers
@@ -36,7 +36,7 @@ def test_a_document_comes_back_whole_in_the_language_that_was_asked_for(start):
 
 
 def test_a_real_export_gives_what_its_translate_method_does(server, exports, onnx_export):
-    is_onnx = server.server.models.current.gives_tokens
+    is_onnx = server.server.versions.current.model.gives_tokens
     model = t5_export.load(onnx_export if is_onnx else exports["saved_model"].path)
     document = "The house is wonderful. Why does it rain?\n\nA fox."
     assert server.call("/translate", {"q": document}) == (
@@ -103,7 +103,7 @@ def test_json_may_hold_several_texts_markup_and_a_glossary(start):
         ("q=a&q=b&target=de", "each field once"),
         ("q=%ff&target=de", "UTF-8"),
         ("q=a&target=de&format=pdf", "format must be"),
-        ('{"q": 7}', "takes text"),
+        ('{"q": 7}', "q: expected text or a list, got a whole number"),
     ],
 )
 def test_a_bad_request_gets_its_cause(start, body, cause):
@@ -114,7 +114,7 @@ def test_a_bad_request_gets_its_cause(start, body, cause):
 def test_the_key_may_come_in_a_small_body(start):
     server = start(Interpreter().served(), api_keys=(b"key",))
     assert client_of(server, "key").translate("a", "en", "de") == "A" and client_of(server, "key").languages()
-    for key, text in ((None, "a"), ("ke", "a"), ("key", "a" * access.MAX_BODY_WITH_KEY)):
+    for key, text in ((None, "a"), ("ke", "a"), ("key", "a" * application.MAX_BODY_WITH_KEY)):
         with pytest.raises(urllib.error.HTTPError, match="401"):
             client_of(server, key).translate(text, "en", "de")
     assert server.call(PREDICT, {"instances": ["a"], "api_key": "key"})[0] == 401
@@ -131,8 +131,8 @@ def test_many_documents_wait_together_and_a_hang_up_stops_their_work(start):
             connection = stack.enter_context(contextlib.closing(server.connect()))
             connection.request("POST", "/translate", json.dumps({"q": "Gone.", "target": "de"}))
         until(lambda: server.metric("t5_requests_in_flight") == 41)
-        until(lambda: server.service.activity().waiting_rows >= 40)
-    until(lambda: server.metric("t5_requests_in_flight") == 1 and not server.service.activity().waiting_rows)
+        until(lambda: server.model.activity().waiting_rows >= 40)
+    until(lambda: server.metric("t5_requests_in_flight") == 1 and not server.model.activity().waiting_rows)
     model.go.set()
     assert first.result() == "FIRST." and "Gone." not in model.asked
 
@@ -159,7 +159,7 @@ def test_a_document_keeps_its_place_until_its_work_has_stopped_after_a_hang_up(s
 
 def test_large_documents_are_bounded_alone_and_together(start, monkeypatch):
     monkeypatch.setattr(libretranslate, "MAX_CHARACTERS", 30_000)
-    monkeypatch.setattr(queueing, "MAX_DOCUMENT_CHARACTERS", 30_000)
+    monkeypatch.setattr(concurrency, "MAX_DOCUMENT_CHARACTERS", 30_000)
     model = Interpreter()
     model.go.clear()
     server, body = start(model.served()), {"q": "One." + " " * 29_996, "target": "de"}

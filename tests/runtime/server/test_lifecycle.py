@@ -15,9 +15,8 @@ import t5_export
 from t5_export.artifacts.serving import AnyExportLoader
 from t5_export.runtime import serve
 from t5_export.runtime.server import settings
-from t5_export.runtime.server.errors import CannotServe
 from tests.builders import huggingface
-from tests.runtime.server.harness import PREDICT, started, until
+from tests.runtime.server.harness import PREDICT, Typist, started, until
 
 PROMPT = huggingface.PROMPTS[0]
 
@@ -48,7 +47,7 @@ def test_a_damaged_export_does_not_start(copy, capsys, command):
 
 def test_damaged_weights_are_named_though_the_back_end_finds_them(copy):
     flip_a_bit(copy / "weights.bin")
-    with pytest.raises(CannotServe, match="is damaged: weights.bin has changed"):
+    with pytest.raises(t5_export.InputError, match="is damaged: weights.bin has changed"):
         AnyExportLoader().load(str(copy), settings.Settings(threads=1))
 
 
@@ -59,6 +58,13 @@ def test_the_back_end_can_be_chosen_and_a_wrong_choice_is_named(copy, exports, s
     assert "dtype=bfloat16 is for a GPU" in capsys.readouterr().err
     with pytest.raises(t5_export.InputError, match="is a SavedModel.*device=cuda cannot apply"):
         command("serve", exports["saved_model"].path, port=0, device="cuda")
+
+
+def test_the_instruction_set_is_shown_with_its_note(start):
+    typist = Typist()
+    typist.instruction_set, typist.instruction_set_note = "avx2", "the compiler is too old for amx"
+    info = start(typist.served()).call("/info")[1]
+    assert (info["instruction_set"], info["instruction_set_note"]) == ("avx2", typist.instruction_set_note)
 
 
 def test_sagemakers_port_is_8080(monkeypatch):
@@ -158,12 +164,14 @@ from t5_export.runtime.server import loading, process, settings
 from tests.runtime.server.harness import Typist
 
 class Stuck(Typist):
+    instruction_set, instruction_set_note = "avx2", "no tiles"
+
     def close(self):
         threading.Event().wait()
 
 class Loader(loading.Loader):
     find = lambda self, path: path
-    load = lambda self, version, settings: loading.Model(Stuck())
+    load = lambda self, version, settings: Stuck().served()
 
 process.serve(".", settings.Settings(port=0), Loader())
 """
@@ -171,6 +179,7 @@ process.serve(".", settings.Settings(port=0), Loader())
 
 def test_a_stuck_model_does_not_keep_the_process_alive(pytestconfig):
     with started([sys.executable, "-c", STUCK_SERVER], cwd=pytestconfig.rootpath) as server:
+        server.wait_for(r"Serving on \S+ with avx2 \(no tiles\)")
         server.process.terminate()
         assert server.process.wait(60) == 0
 

@@ -9,31 +9,26 @@ import threading
 import tracemalloc
 import zlib
 
-import numpy as np
 import pytest
 
-from t5_export.runtime.interface import LoadedExport
-from t5_export.runtime.server import connection, json_body
-from t5_export.runtime.server.batching import BatchingService
-from t5_export.runtime.server.errors import TooLarge
-from t5_export.runtime.server.loading import Model
-from t5_export.runtime.service import Reply
-from tests.runtime.server.harness import PREDICT, Typist, until
+from t5_export.runtime.api.calls import Output, Result
+from t5_export.runtime.server import context, wire
+from t5_export.runtime.server.loading import Version
+from t5_export.runtime.server.wire import TooLarge
+from tests.runtime.server.harness import PREDICT, Batching, Typist, until
 
 LONG = 24 * 2**20  # More than the system's buffers hold.
 ROWS, TEXT = ["a"] * 10_000, "x" * 4000
 
 
-class Windbag(LoadedExport):
-    signatures = {"serving_default": Typist.signatures["serving_default"]}
-
-    def answer(self, signature, inputs, **_):
-        return Reply({"outputs": np.array([b"x" * (LONG if inputs["inputs"][0] == b"all" else 1)], object)})
+class Windbag(Batching):
+    def results(self, kind, rows):
+        return [Result([Output("x" * (LONG if row.text in (b"all", "all") else 1))]) for row in rows]
 
 
 @pytest.fixture
 def windbag(start):
-    return start(Model(BatchingService(Windbag(), 1)), max_queue=2)
+    return start(Windbag().served(), max_queue=2)
 
 
 @contextlib.contextmanager
@@ -122,7 +117,7 @@ def test_clients_that_stop_reading_keep_nobody_out_and_are_dropped(windbag):
         assert windbag.call(PREDICT, {"instances": ["a"]}) == (200, {"predictions": ["x"]})
         assert windbag.metric("t5_requests_in_flight") == 2
         windbag.wait_until(lambda: not windbag.metric("t5_requests_in_flight"))
-        assert windbag.loop.now >= connection.UNREAD_SECONDS
+        assert windbag.loop.now >= context.UNREAD_SECONDS
         for response in (whole, stream):
             with pytest.raises((http.client.IncompleteRead, ConnectionError)):
                 response.read()
@@ -132,7 +127,7 @@ def test_clients_that_stop_reading_keep_nobody_out_and_are_dropped(windbag):
 def test_a_stream_gives_up_its_place_when_the_model_is_done(start):
     typist = Typist()
     typist.policy = type(typist.policy)(max_input_length=10**6)
-    server = start(Model(typist), max_queue=1)
+    server = start(Version(typist), max_queue=1)
     with unread(server, "/v1/completions", {"prompt": "a" * 40_000, "stream": True}):
         until(lambda: server.call(PREDICT, {"instances": ["a"]})[0] == 200)
         assert server.metric("t5_requests_in_flight") == 1
@@ -144,7 +139,7 @@ def test_stalled_uploads_keep_nobody_out_and_end(start):
         stalled.request("POST", PREDICT, "{", {"Content-Length": "2"})
         until(lambda: server.metric("t5_requests_in_flight"))
         assert server.call(PREDICT, {"instances": ["a"]})[0] == 200
-        server.wait(connection.UPLOAD_SECONDS + 1)
+        server.wait(context.UPLOAD_SECONDS + 1)
         assert stalled.getresponse().status == 408
 
 
@@ -157,7 +152,7 @@ def test_stopping_waits_for_a_slow_client_to_read_its_whole_reply(windbag, path,
         until(lambda: windbag.call("/health")[0] == 503)
         content = b""
         for _ in range(2):  # In all, for longer than any of the server's bounds.
-            windbag.wait(connection.UNREAD_SECONDS - 5)
+            windbag.wait(context.UNREAD_SECONDS - 5)
             content += response.read(LONG // 3)
         assert (content + response.read()).count(b"x") >= LONG
     windbag.finished.result(60)
@@ -174,14 +169,14 @@ def test_stopping_waits_for_a_slow_client_to_read_its_whole_reply(windbag, path,
 )
 def test_json_of_too_many_parts_is_refused_before_they_are_made(items, cause, monkeypatch):
     text = items.decode() + '\\"[' * 40 + "\\"
-    assert json_body.load(json.dumps({"a": text, "b": text}).encode("utf-16")) == {"a": text, "b": text}
-    monkeypatch.delattr(json_body.json, "loads")
+    assert wire.load(json.dumps({"a": text, "b": text}).encode("utf-16")) == {"a": text, "b": text}
+    monkeypatch.delattr(wire.json, "loads")
     with pytest.raises(TooLarge, match=cause):
-        json_body.load(b'{"\\\\": "\\"", "instances": [' + items + b"0]}")
+        wire.load(b'{"\\\\": "\\"", "instances": [' + items + b"0]}")
 
 
 def test_a_hang_up_stops_the_tokenizing_of_many_rows(onnx_server, monkeypatch):
-    tokenizer, read, go = onnx_server.service.tokenizer, [], threading.Event()
+    tokenizer, read, go = onnx_server.model.tokenizer, [], threading.Event()
     encode = tokenizer.encode_whole
 
     def held(*arguments, **options):

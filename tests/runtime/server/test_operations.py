@@ -8,9 +8,9 @@ import json
 import pytest
 
 from t5_export.runtime.server import application, settings
-from t5_export.runtime.server.errors import CannotServe
-from t5_export.runtime.server.loading import Model
+from t5_export.runtime.server.loading import Version
 from t5_export.runtime.server.process import Server
+from t5_export.runtime.server.settings import CannotServe
 from tests.runtime.server.harness import PREDICT, Typist, until
 
 
@@ -30,7 +30,7 @@ def test_a_client_that_hangs_up_stops_its_work(start, path, body):
     with contextlib.closing(server.connect()) as connection:
         connection.request("POST", path, json.dumps(body))
         until(lambda: server.metric("t5_slots_in_use") == 1)
-    until(server.service.futures[0].cancelled)
+    until(server.model.futures[0].cancelled)
     until(lambda: server.metric("t5_requests_total", status="499") == 1)
     assert server.metric("t5_requests_in_flight") == server.metric("t5_slots_in_use") == 0
 
@@ -41,7 +41,7 @@ def test_a_stream_arrives_while_it_is_being_written(start):
         connection.request("POST", "/generate_stream", json.dumps({"inputs": "a~b"}))
         response = connection.getresponse()
         assert json.loads(response.readline().removeprefix(b"data: "))["token"]["text"] == "a"
-        server.service.go.set()
+        server.model.go.set()
         assert b'"generated_text": "a~b"' in response.read()
 
 
@@ -52,16 +52,16 @@ def test_a_timeout_stops_the_work_and_takes_each_protocols_shape(start):
     with contextlib.closing(server.connect()) as connection:
         connection.request("POST", "/v1/completions", json.dumps({"prompt": "a~", "stream": True}))
         begun = connection.getresponse()
-        until(lambda: len(server.service.futures) == 3)
+        until(lambda: len(server.model.futures) == 3)
         server.wait(9)
-        assert not any(future.done() for future in server.service.futures)
+        assert not any(future.done() for future in server.model.futures)
         server.wait(2)
         assert json.loads(begun.read().split(b"data: ")[-1])["error"]["code"] == "timeout"
     status, reply = rows.result()
     assert (status, "timeout of 10 s" in reply["error"]) == (504, True)
     status, reply = unbegun.result()
     assert (status, reply["error_type"]) == (504, "incomplete_generation")
-    assert all(future.cancelled() for future in server.service.futures)
+    assert all(future.cancelled() for future in server.model.futures)
     assert server.metric("t5_requests_total", status="504") == 3
 
 
@@ -75,23 +75,23 @@ def test_a_failure_in_mid_stream_is_the_last_event(start):
 
 def test_health_fails_while_the_engine_is_stuck(start):
     server = start()
-    server.service.stalled_seconds = application.STUCK_STEP_SECONDS + 1
+    server.model.stalled_seconds = application.STUCK_STEP_SECONDS + 1
     status, reply = server.call("/health")
     assert (status, "stuck" in reply["error"]) == (503, True)
-    server.service.stalled_seconds = 0
+    server.model.stalled_seconds = 0
     assert server.call("/health") == (200, {})
 
 
 def test_draining_has_a_bound(start):
     server = start()
     endless = server.pool.submit(server.call, PREDICT, {"instances": ["~"]})
-    until(lambda: server.service.futures)
+    until(lambda: server.model.futures)
     server.stop()
     until(lambda: server.call("/health")[0] == 503)
     server.loop.call_soon_threadsafe(setattr, server.loop, "now", application.DRAIN_SECONDS + 1)
     assert endless.result() == (503, {"error": "the server is shutting down"})
     server.finished.result(60)
-    assert server.service.futures[0].cancelled()
+    assert server.model.futures[0].cancelled()
 
 
 def test_a_key_guards_every_route_but_health(start):
@@ -149,7 +149,7 @@ def test_the_metrics_and_the_log_add_up_to_what_was_sent_and_hold_no_text(start,
 
 
 def test_every_reply_names_its_version(start):
-    server = start(Model(Typist(), version=7, identity="abc"))
+    server = start(Version(Typist(), number=7, identity="abc"))
     for path, body in [*requests_for("a"), ("/generate", {}), ("/health", None)]:
         assert server.raw(path, body)[0].headers["X-Model-Version"] == "7"
     assert server.call("/v1/completions", {"prompt": "a"})[1]["system_fingerprint"] == "version-7-abc"
@@ -166,4 +166,4 @@ def test_vertex_ais_routes_win_over_ours(start):
 def test_a_port_in_use_is_named(start):
     port = int(start().address.rpartition(":")[2])
     with pytest.raises(CannotServe, match=f"cannot listen on 127.0.0.1:{port}"):
-        asyncio.run(Server(Model(Typist()), settings.Settings(port=port)).run(print))
+        asyncio.run(Server(Version(Typist()), settings.Settings(port=port)).run(print))

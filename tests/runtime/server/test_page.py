@@ -54,7 +54,7 @@ def test_it_streams_stops_counts_and_keeps_text_as_text_behind_a_key(browser, st
     playwright.expect(entry.locator(".output")).to_have_text("so far", timeout=60_000)
     page.get_by_role("button", name="Stop").click()
     entry.get_by_text("Stopped.").wait_for()
-    until(server.service.futures[-1].cancelled)
+    until(server.model.futures[-1].cancelled)
     assert answer(page, "again")[0] == "again"
 
 

@@ -8,7 +8,7 @@ import pytest
 import t5_export
 from t5_export.artifacts.serving import AnyExportLoader
 from t5_export.runtime.api.options import Options, Policy
-from t5_export.runtime.server.loading import Model
+from t5_export.runtime.server.loading import Version
 from t5_export.runtime.server.settings import Settings
 from tests.builders.huggingface import PROMPTS
 from tests.runtime.server.harness import PREDICT, Typist, with_options
@@ -35,11 +35,11 @@ CHOICES = ["the house", "a fox"]
 def test_one_set_of_rules_serves_every_route(start, given, changes):
     typist = Typist()
     typist.policy = Policy(SEARCHING)
-    server = start(Model(typist))
+    server = start(Version(typist))
     for path, body, text_in in with_options("a", **given):
         status, reply = server.call(path, body)
         assert status == 200 and text_in(reply) == "a", (path, reply)
-        assert typist.options.pop() == dataclasses.replace(SEARCHING, **changes), path
+        assert typist.seen_options.pop() == dataclasses.replace(SEARCHING, **changes), path
 
 
 @pytest.mark.parametrize("given", [{"beams": 2}, {"num_beams": 0}, {"top_p": 2}, {"seed": True}], ids=str)
@@ -56,7 +56,7 @@ def test_every_route_refuses_an_unknown_key(start):
     for path, body, _ in [*with_options("a"), *others]:
         status, reply = server.call(path, body | {"paramaters": {"num_beams": 2}})
         assert status in (400, 422) and "unknown parameter 'paramaters'" in str(reply["error"]), (path, reply)
-    assert not server.service.futures
+    assert not server.model.futures
 
 
 def test_an_option_beside_the_parameters_is_told_where_it_belongs(start):
@@ -67,7 +67,7 @@ def test_an_option_beside_the_parameters_is_told_where_it_belongs(start):
 
 
 def test_no_route_cuts_an_input_unasked(server):
-    text, is_onnx = "a fox " * 1100, server.server.models.current.gives_tokens
+    text, is_onnx = "a fox " * 1100, server.server.versions.current.model.gives_tokens
     reading = [
         ("/v1/embeddings", lambda given: {"input": ["a", text], **given}),
         ("/pipeline/feature-extraction", lambda given: {"inputs": text, **given}),

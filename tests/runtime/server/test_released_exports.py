@@ -38,7 +38,7 @@ def test_text_comes_whole_and_streamed(serve, name):
         "/v1/completions", {"prompt": inputs[0], "min_new_tokens": 2, "max_tokens": 2}
     )
     if name == "estimator":
-        assert (status, "decoding is fixed" in reply["error"]["message"]) == (400, True)
+        assert (status, "does not take" in reply["error"]["message"]) == (400, True)
     else:
         assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == ("length", 2)
 

@@ -11,8 +11,7 @@ import pytest
 from t5_export.artifacts import manifest, publishing
 from t5_export.artifacts.serving import AnyExportLoader
 from t5_export.runtime.api.signatures import Signature
-from t5_export.runtime.server.loading import Loader, Model
-from t5_export.runtime.server.reloading import Watcher
+from t5_export.runtime.server.loading import Loader, Version, Watcher
 from t5_export.runtime.server.settings import Settings
 from tests.runtime.server.harness import GENERATE, PREDICT, TEXT, Typist, until
 
@@ -40,7 +39,7 @@ class Typists(Loader):
         typist.word = pathlib.Path(version, "word").read_text()
         typist.signatures = SIGNATURES.get(typist.word, Typist.signatures)
         self.loads.append(typist.word)
-        return Model(typist, int(pathlib.Path(version).name), self.identity(version))
+        return Version(typist, int(pathlib.Path(version).name), self.identity(version))
 
 
 @pytest.fixture
@@ -61,7 +60,7 @@ def reloading(start, publish):
     server = start(loader.load(first, None), Watcher(first, loader, Settings()))
     server.loads = loader.loads
     server.wait_for = lambda word: server.wait_until(
-        lambda: server.server.models.current.service.word == word
+        lambda: server.server.versions.current.model.word == word
     )
     return server
 
@@ -105,13 +104,13 @@ def test_a_version_that_would_break_clients_is_refused(reloading, publish, capsy
 
 def test_a_request_ends_on_the_version_that_it_began_on(reloading, publish):
     closed = threading.Event()
-    reloading.service.close = closed.set
+    reloading.model.close = closed.set
     slow = reloading.pool.submit(reloading.raw, PREDICT, {"instances": ["a~"]})
-    until(lambda: reloading.service.futures)
+    until(lambda: reloading.model.futures)
     publish("second")
     reloading.wait_for("second")
     assert not closed.is_set()
-    reloading.service.go.set()
+    reloading.model.go.set()
     assert (slow.result()[0].status, slow.result()[0].headers["X-Model-Version"]) == (200, "1")
     assert closed.wait(60)
 
@@ -120,9 +119,9 @@ def test_an_earlier_version_is_freed(onnx_export, tmp_path, start):
     first = shutil.copytree(onnx_export, tmp_path / "1")
     chosen, loader = Settings(threads=1), AnyExportLoader()
     server = start(loader.load(str(first), chosen), Watcher(str(first), loader, chosen))
-    del server.service
+    del server.model
     for version in (2, 3):
-        earlier = weakref.ref(server.server.models.current.service)
+        earlier = weakref.ref(server.server.versions.current.model)
         assert server.events("/generate_stream", {"inputs": "a"})
         assert server.call("/translate", {"q": "a"})[0] == 200
         assert server.call("/predict", {"instances": ["a fox " * 200]})[0] == 400

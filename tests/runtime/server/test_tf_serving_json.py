@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from t5_export.runtime.api.limits import MAX_ROWS
 from t5_export.runtime.api.signatures import Signature, TensorSpec
-from t5_export.runtime.server import json_body
-from t5_export.runtime.server.errors import BadRequest, TooLarge
-from t5_export.runtime.server.protocols import tf_serving, tf_serving_json
+from t5_export.runtime.server import wire
+from t5_export.runtime.server.protocols import tf_serving
+from t5_export.runtime.server.wire import BadRequest, TooLarge
+from tests.runtime.server.harness import PREDICT
 
 TEXT = TensorSpec("string", (None,))
 SIGNATURES = {
@@ -25,7 +26,7 @@ seeded = settings(derandomize=True, deadline=None, max_examples=200, database=No
 
 def parse(fields):
     body = fields if isinstance(fields, bytes) else json.dumps(fields).encode()
-    return tf_serving.parse_request(json_body.Fields(json_body.load(body)), SIGNATURES, None)
+    return tf_serving.read_tensors(body, SIGNATURES)
 
 
 @pytest.mark.parametrize(
@@ -43,10 +44,15 @@ def test_every_form_gives_the_same_tensor(fields):
     assert parse(fields).inputs["inputs"].tolist() == [b"a", "é".encode()]
 
 
-def test_vertex_parameters_become_options():
-    request = parse({"instances": ["a", "b"], "parameters": {"beam_size": 4, "n_best": 2}})
-    assert request.signature == "generate"
-    assert request.inputs["options"].tolist() == [{"beam_size": 4, "n_best": 2}] * 2
+def test_vertex_parameters_become_options_where_they_can_apply(onnx_server):
+    body = {"instances": ["a", "b"], "parameters": {"beam_size": 4, "n_best": 2}}
+    assert [len(row["outputs"]) for row in onnx_server.call(PREDICT, body)[1]["predictions"]] == [2, 2]
+    for more, cause in (
+        ({"beam_size": 4}, "unknown parameter 'beam_size'"),
+        ({"parameters": {"seed": "1,beam_size=4"}}, "seed must be a whole number"),
+        ({"signature_name": "embed"}, "does not decode"),
+    ):
+        assert cause in onnx_server.call(PREDICT, body | more)[1]["error"]
 
 
 @pytest.mark.parametrize(
@@ -62,9 +68,9 @@ def test_vertex_parameters_become_options():
         (["a"], "must be a JSON object"),
         ({}, "either"),
         ({"instances": ["a"], "inputs": ["a"]}, "not both"),
-        ({"instances": "a"}, "must be a list, not text"),
+        ({"instances": "a"}, "instances: expected a list, got text"),
         ({"instances": []}, "empty"),
-        ({"instances": ["a"], "beam_size": 4}, "unknown parameter 'beam_size'.*put it in"),
+        ({"instances": ["a"], "beam_size": 4}, "unknown parameter 'beam_size'"),
         ({"instances": [1]}, "takes text.*not a number"),
         ({"instances": ["a", None]}, "not null"),
         ({"instances": [["a"]]}, r"shape \[None\], not \[1, 1\]"),
@@ -72,11 +78,9 @@ def test_vertex_parameters_become_options():
         ({"instances": [{"text": "a"}]}, "unknown input 'text'"),
         ({"instances": [{"b64": "not base64"}]}, "bad base64"),
         ({"instances": ["a"], "signature_name": "nope"}, "'nope' not found"),
-        ({"instances": ["a"], "signature_name": []}, "takes text"),
+        ({"instances": ["a"], "signature_name": []}, "signature_name: expected text, got a list"),
         ({"instances": [{"inputs": "a"}], "signature_name": "generate"}, "options is missing"),
-        ({"instances": ["a"], "parameters": {"beams": 2}}, "unknown parameter"),
-        ({"instances": ["a"], "parameters": {"seed": "1,beam_size=4"}}, "seed must be a whole number"),
-        ({"instances": [[1, 2]], "signature_name": "ids", "parameters": {"seed": 1}}, "does not decode"),
+        ({"instances": ["a"], "parameters": {"seed": 1}}, "parameters are not part"),
         ({"instances": [[1, 2], [3]], "signature_name": "ids"}, "ragged"),
         ({"instances": [[1, 2.5]], "signature_name": "ids"}, "whole numbers, not 2.5"),
         ({"instances": [[1, True]], "signature_name": "ids"}, "not true or false"),
@@ -103,7 +107,7 @@ def test_replies_have_tensorflow_servings_shapes():
     two = one | {"raw_bytes": np.array([b"\xff", b"a"], dtype=object)}
 
     def reply(outputs, by_row):
-        return json.loads(json_body.dump(tf_serving_json.format_reply(outputs, by_row)))
+        return json.loads(wire.dump(tf_serving.format_reply(outputs, by_row)))
 
     assert reply(one, True) == {"predictions": [1, 2]}
     assert reply(one, False) == {"outputs": [1, 2]}
@@ -148,6 +152,6 @@ def test_bytes_survive_the_round_trip(rows):
     instances = [{"b64": base64.b64encode(row).decode()} for row in rows]
     tensor = parse({"instances": instances}).inputs["inputs"]
     assert tensor.tolist() == rows
-    assert json.loads(json_body.dump(tf_serving_json.format_reply({"echo_bytes": tensor}, True))) == {
+    assert json.loads(wire.dump(tf_serving.format_reply({"echo_bytes": tensor}, True))) == {
         "predictions": instances
     }

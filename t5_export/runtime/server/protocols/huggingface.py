@@ -4,253 +4,269 @@ The client posts every task to the one address that it is given, so at `/` the r
 task. `/pipeline/TASK` names it.
 """
 
-import dataclasses
-import functools
-import itertools
 import re
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
-from aiohttp import web
+from msgspec import Meta, Struct
 
+from ...api.calls import Call, Kind, Result, Row
 from ...api.limits import MAX_CHOICES
-from ...instance_key import with_key
-from ...service import Service
-from .. import embedding, generation, parameters
-from ..errors import BadRequest, Refusal
-from ..exchange import Exchange
-from ..json_body import BELONGS_IN_PARAMETERS, Fields, checked_text, quoted
-from ..parameters import Decoding
-from ..routes import Route, taking_json
+from ...api.model import Model
+from .. import parameters, wire
+from ..context import Job, RequestContext, Route
+from ..wire import BELONGS_IN_PARAMETERS, BadRequest, Fields, HttpError, Texts
 from . import tgi
-
-Answer = Callable[[Exchange], Awaitable[web.StreamResponse]]
 
 # translation(), summarization() and text_generation() can send the very same bytes, so a reply has all three.
 _TEXT_FIELDS = ("generated_text", "translation_text", "summary_text")
-_TRUNCATIONS = {"do_not_truncate": False, "longest_first": True, "only_first": True, False: False, True: True}
+_EMBEDDING_FIELDS = {"normalize", "truncate", "truncation_direction", "prompt_name"}
 # Releases of InferenceClient.
 _OLDEST_HUB = "0.33.1"  # Earlier ones ask for a vector and for a translation with the very same bytes.
 _HUB_WITH_PARAMETERS = (0, 28, 0)  # From here on, a request for text has parameters, if only empty ones.
 _HUB_WITH_LISTS = (1, 1, 5)  # Zero-shot's reply went from one object with two lists to a list of objects.
-_EMBEDDING_FIELDS = ("normalize", "truncate", "truncation_direction", "prompt_name")
+
+_Own = TypeVar("_Own", bound="_Parameters")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Inputs:
-    texts: list[str]
-    is_list: bool
+class _Body(Struct):
+    inputs: Texts
+    parameters: Fields = {}
 
-    @classmethod
-    def of(cls, fields: Fields) -> "_Inputs":
-        is_list = isinstance(fields.peek("inputs"), list)
-        return cls(fields.rows("inputs"), is_list)
 
-    def shaped(self, results: Iterator[Any]) -> Any:
-        return results if self.is_list else next(results)
+class _TextBody(_Body):
+    stream: bool = False
+
+
+class _Sentences(Struct):
+    source_sentence: str
+    sentences: Texts
+
+
+class _SimilarityBody(Struct):
+    inputs: Fields
+    parameters: Fields = {}
+
+
+class _Parameters(Struct, kw_only=True):
+    """Every task takes these, besides our own options for reading an input."""
+
+    src_lang: str | None = None
+    tgt_lang: str | None = None
+    truncation: Annotated[
+        Literal["do_not_truncate", "longest_first", "only_first"] | bool | None,
+        Meta(description="do_not_truncate, longest_first or only_first"),
+    ] = None
+
+    def options(self) -> list[parameters.Derived]:
+        cuts = self.truncation and self.truncation != "do_not_truncate"
+        return [
+            ("src_lang", "source_language", self.src_lang),
+            ("tgt_lang", "target_language", self.tgt_lang),
+            ("truncation", "truncate", cuts),
+        ]
+
+
+class _TextParameters(_Parameters):
+    max_length: int | None = None
+    min_length: int | None = None
+    clean_up_tokenization_spaces: bool | None = None
+    use_cache: Any = None
+
+
+class _ZeroShotParameters(_Parameters):
+    candidate_labels: Texts
+    hypothesis_template: str = ""
+
+
+class _ClassificationParameters(_Parameters):
+    top_k: Annotated[int, Meta(ge=1)] | None = None
+
+
+class _FeatureParameters(_Parameters):
+    normalize: bool = False
 
 
 def routes() -> list[Route]:
-    handler = taking_json(parse_request, lambda exchange, answer: answer(exchange))
     return [
-        Route("POST", "/", handler, tgi.describe),
-        Route("POST", "/pipeline/{task}", handler, tgi.describe, label="/pipeline/TASK"),
+        Route.post("/", parse, describe=tgi.describe),
+        Route.post("/pipeline/{task}", parse, describe=tgi.describe, label="/pipeline/TASK"),
     ]
 
 
-def parse_request(fields: Fields, exchange: Exchange) -> Answer:
-    fields.ignore(["options"])  # For Hugging Face's own hosting: its cache, and waiting for a model to load.
-    task = exchange.request.match_info.get("task") or _task_of(fields, exchange)
+def parse(fields: Fields, context: RequestContext) -> Job:
+    task = context.request.match_info.get("task") or _task_of(fields, context)
     if task not in _TASKS:
-        raise Refusal(404, f"there is no task {quoted(task)}: choose from {', '.join(_TASKS)}")
-    answer = _TASKS[task](fields, exchange)
-    fields.refuse_the_rest(BELONGS_IN_PARAMETERS)
-    return answer
+        raise HttpError(404, f"there is no task {wire.quoted(task)}: choose from {', '.join(_TASKS)}")
+    # `options` is for Hugging Face's own hosting: its cache, and waiting for a model to load.
+    return _TASKS[task](wire.without(fields, ["options"]), context)
 
 
-def _task_of(fields: Fields, exchange: Exchange) -> str:
-    given = fields.peek("parameters")
-    if isinstance(fields.peek("inputs"), dict):
+def _task_of(fields: Fields, context: RequestContext) -> str:
+    given, kinds, hub = fields.get("parameters"), context.model.kinds, _hub_version(context)
+    if isinstance(fields.get("inputs"), dict):
         return "sentence-similarity"
     if isinstance(given, dict) and "candidate_labels" in given:
         return "zero-shot-classification"
     if isinstance(given, dict) and "function_to_apply" in given:
         return "text-classification"
-    # Of InferenceClient's methods, only feature_extraction() sends no parameters, not even empty ones.
-    is_bare = given is None and "stream" not in fields
-    service, hub = exchange.model.service, _hub_version(exchange)
-    only_embeds = embedding.embeds(service) and not generation.writes_text(service)
-    if fields.among(_EMBEDDING_FIELDS) or (only_embeds and not given and "stream" not in fields):
+    if "stream" in fields:
+        return "text-generation"
+    if fields.keys() & _EMBEDDING_FIELDS or (
+        not given and Kind.EMBED in kinds and Kind.GENERATE not in kinds
+    ):
         return "feature-extraction"
-    if is_bare and () < hub < _HUB_WITH_PARAMETERS:
+    if given is None and () < hub < _HUB_WITH_PARAMETERS:
         raise BadRequest(
             f"this InferenceClient does not say which task it wants: use huggingface_hub {_OLDEST_HUB} or "
             "later, or add /pipeline/TASK to the address"
         )
-    return "feature-extraction" if is_bare and hub else "text-generation"
+    # Of InferenceClient's methods, only feature_extraction() sends no parameters, not even empty ones.
+    return "feature-extraction" if given is None and hub else "text-generation"
 
 
-def _hub_version(exchange: Exchange) -> tuple[int, ...]:
+def _hub_version(context: RequestContext) -> tuple[int, ...]:
     """Empty for any other client."""
-    agent = exchange.request.headers.get("User-Agent", "")
+    agent = context.request.headers.get("User-Agent", "")
     found = re.search(r"\bhf_hub/([0-9]{1,4})\.([0-9]{1,4})\.([0-9]{1,4})", agent)
     return tuple(map(int, found.groups())) if found else ()
 
 
-def _text(fields: Fields, exchange: Exchange) -> Answer:
-    inputs, policy = _Inputs.of(fields), exchange.model.service.policy
-    given = fields.object("parameters")
-    given.absorb(given.object("generate_parameters"))
-    given.ignore(["use_cache"])
-    cleans_up = given.flag("clean_up_tokenization_spaces")
-    if cleans_up is not None and cleans_up != bool(policy and policy.clean_up_spaces):
+def _text(fields: Fields, context: RequestContext) -> Job:
+    body, model = wire.typed(fields, _TextBody, BELONGS_IN_PARAMETERS), context.model
+    inner = body.parameters.pop("generate_parameters", None) or {}
+    if not isinstance(inner, dict):
+        raise BadRequest("generate_parameters must be an object", "generate_parameters")
+    given = wire.joined(body.parameters, inner)
+    others = wire.without(given, _TextParameters.__struct_fields__)
+    own = wire.typed(wire.without(given, others), _TextParameters)
+    if own.clean_up_tokenization_spaces not in (None, model.policy.clean_up_spaces):
         raise BadRequest(
             "clean_up_tokenization_spaces is fixed by the export's clean_up_spaces: leave it out"
         )
-    found = _reading_in(given)
-    for name, option in (("max_length", "max_decode_length"), ("min_length", "min_decode_length")):
-        if (length := given.whole_number(name)) is not None:  # transformers counts the start token too.
-            found.append((name, option, max(length - 1, 0)))
-    chosen = tgi.read_parameters(given, policy, found)
-    request = tgi.Request([(text, chosen) for text in inputs.texts], bool(fields.flag("stream")))
-    return functools.partial(tgi.stream if request.streams else _texts, request=request)
+    lengths = (
+        ("max_length", "max_decode_length", own.max_length),
+        ("min_length", "min_decode_length", own.min_length),
+    )
+    # transformers counts the start token too.
+    derived = [(name, option, max(length - 1, 0)) for name, option, length in lengths if length is not None]
+    read = tgi.read_parameters(others, model, [*own.options(), *derived])
+    inputs = [tgi.Input(text, *read) for text in wire.rows(body.inputs, "inputs")]
+    return tgi.streamed(inputs, context) if body.stream else tgi.whole(inputs, model, _with_every_name)
 
 
-async def _texts(exchange: Exchange, request: tgi.Request) -> web.StreamResponse:
-    def with_all_names(reply: dict[str, Any], completion: generation.Completion) -> dict[str, Any]:
+def _with_every_name(replies: tgi.Replies) -> Iterator[dict[str, Any]]:
+    for reply, result in replies:
         reply |= dict.fromkeys(_TEXT_FIELDS, reply["generated_text"])
-        if found := completion.probabilities:
-            reply |= {"label": completion.text, "score": found[completion.text], **_columns(found)}
-        return reply
-
-    replies = await tgi.whole(exchange, request)
-    return await exchange.json_reply(lambda: itertools.starmap(with_all_names, replies))
+        if ranking := result.ranking:
+            reply |= {"label": result.text, "score": ranking[result.text], **_columns(ranking)}
+        yield reply
 
 
-def _reading_in(given: Fields) -> list[tuple[str, str, Any]]:
-    names = {"src_lang": "source_language", "tgt_lang": "target_language"}
-    found = [(name, names[name], given.required(name)) for name in given.among(names)]
-    if "truncation" in given:
-        how = given.required("truncation")
-        if not isinstance(how, str | bool) or how not in _TRUNCATIONS:
-            raise BadRequest("truncation must be do_not_truncate, longest_first or only_first", "truncation")
-        found.append(("truncation", "truncate", _TRUNCATIONS[how]))
-    return found
+def _read(given: Fields, own_kind: type[_Own], model: Model, kind: Kind) -> tuple[_Own, parameters.Chosen]:
+    own = wire.typed(wire.without(given, parameters.READING), own_kind)
+    return own, parameters.read(given, model, kind, parameters.READING, own.options())
 
 
-def _reading(given: Fields, service: Service) -> Decoding:
-    """Takes the last of the fields."""
-    reading = parameters.read(given, service.policy, parameters.READING, _reading_in(given))
-    given.refuse_the_rest()
-    return reading
+def _job(
+    kind: Kind,
+    texts: Sequence[str],
+    chosen: parameters.Chosen,
+    reply: Callable[[list[Result]], Any],
+    choices: Sequence[str] = (),
+) -> Job:
+    return Job(Call(kind, [Row(text, chosen.options, choices) for text in texts]), reply, chosen.client_names)
 
 
-def _zero_shot(fields: Fields, exchange: Exchange) -> Answer:
-    inputs, given, service = _Inputs.of(fields), fields.object("parameters"), exchange.model.service
-    if "rank" not in service.signatures:
-        raise BadRequest("this model has no rank signature, so it cannot choose among labels")
-    labels = _labels(given)
-    template = given.text("hypothesis_template") or "{}"
+def _zero_shot(fields: Fields, context: RequestContext) -> Job:
+    body = wire.typed(fields, _Body, BELONGS_IN_PARAMETERS)
+    given = wire.supported(body.parameters, {"multi_label": (False,)})
+    own, chosen = _read(given, _ZeroShotParameters, context.model, Kind.RANK)
+    texts, labels, template = wire.rows(body.inputs, "inputs"), _labels(own), own.hypothesis_template or "{}"
     if template.count("{}") != 1 or "\t" in template:
         raise BadRequest("hypothesis_template must have one {} for the label, and no tab")
     parameters.limit_repetition(len(labels), len(template))
-    choices = "\t".join(template.replace("{}", label) for label in labels)
-    parameters.limit_repetition(len(inputs.texts), len(choices) + sum(map(len, labels)))
-    given.refuse_unsupported({"multi_label": (False,)})
-    reading = _reading(given, service)
-    wants_list = _hub_version(exchange) >= _HUB_WITH_LISTS
+    choices = {template.replace("{}", label): label for label in labels}
+    parameters.limit_repetition(len(texts), sum(map(len, (*choices, *labels))) + len(labels))
+    wants_list = _hub_version(context) >= _HUB_WITH_LISTS
 
-    async def answer(exchange: Exchange) -> web.StreamResponse:
-        rows = await _ranked(exchange, inputs.texts, labels, choices, reading)
-        results = (
-            _entries(found) if wants_list else {"sequence": text, **_columns(found)}
-            for text, found in zip(inputs.texts, rows, strict=True)
-        )
-        return await exchange.json_reply(lambda: inputs.shaped(results))
+    def shaped(text: str, result: Result) -> Any:
+        ranking = {choices[choice]: probability for choice, probability in result.ranking.items()}
+        return _entries(ranking) if wants_list else {"sequence": text, **_columns(ranking)}
 
-    return answer
+    def reply(results: list[Result]) -> Any:
+        return map(shaped, texts, results) if isinstance(body.inputs, list) else shaped(texts[0], results[0])
+
+    return _job(Kind.RANK, texts, chosen, reply, list(choices))
 
 
-def _labels(given: Fields) -> list[str]:
-    value = given.required("candidate_labels")
-    if isinstance(value, str):
-        value = [label.strip() for label in value.split(",", MAX_CHOICES)]
-    if not isinstance(value, list) or not 1 <= len(value) <= MAX_CHOICES:
+def _labels(own: _ZeroShotParameters) -> list[str]:
+    labels = own.candidate_labels
+    if isinstance(labels, str):
+        labels = [label.strip() for label in labels.split(",", MAX_CHOICES)]
+    if not 1 <= len(labels) <= MAX_CHOICES:
         raise BadRequest(f"candidate_labels must be a list of 1 to {MAX_CHOICES} texts")
-    labels = [checked_text(label, "candidate_labels") for label in value]
     if len(set(labels)) < len(labels) or not all(label and "\t" not in label for label in labels):
         raise BadRequest("candidate_labels must all differ, and none may be empty or hold a tab")
     return labels
 
 
-def _classification(fields: Fields, exchange: Exchange) -> Answer:
-    inputs, given, service = _Inputs.of(fields), fields.object("parameters"), exchange.model.service
-    if not (service.policy and service.policy.choices):
+def _classification(fields: Fields, context: RequestContext) -> Job:
+    body = wire.typed(fields, _Body, BELONGS_IN_PARAMETERS)
+    if not context.model.policy.choices:
         raise BadRequest("this export has no choices: export with --choice, or send candidate_labels")
-    given.refuse_unsupported({"function_to_apply": ("softmax",)})
-    most = given.count("top_k", MAX_CHOICES)
-    reading = _reading(given, service)
-    choices = service.policy.choices
-
-    async def answer(exchange: Exchange) -> web.StreamResponse:
-        rows = await _ranked(exchange, inputs.texts, choices, "\t".join(choices), reading)
-        return await exchange.json_reply(lambda: (_entries(found)[:most] for found in rows))
-
-    return answer
+    given = wire.supported(body.parameters, {"function_to_apply": ("softmax",)})
+    own, chosen = _read(given, _ClassificationParameters, context.model, Kind.GENERATE)
+    texts = wire.rows(body.inputs, "inputs")
+    return _job(
+        Kind.GENERATE, texts, chosen, lambda results: (_entries(x.ranking)[: own.top_k] for x in results)
+    )
 
 
-async def _ranked(
-    exchange: Exchange, texts: list[str], labels: Sequence[str], choices: str, reading: Decoding
-) -> Iterator[dict[str, float]]:
-    """`choices` is what the model scores for the labels, with tabs between."""
-    columns = {"inputs": texts, "choices": [choices.encode()] * len(texts)}
-    inputs = with_key(columns, exchange.model.service.signatures["rank"].inputs)
-    rows = len(texts) * len(labels)
-    reply = await exchange.run("rank", inputs, rows, options=reading.reading, only=("probabilities",))
-    return (generation.labelled(labels, row) for row in reply.outputs["probabilities"])
+def _columns(ranking: dict[str, float]) -> dict[str, list[Any]]:
+    return {"labels": list(ranking), "scores": list(ranking.values())}
 
 
-def _columns(probabilities: dict[str, float]) -> dict[str, list[Any]]:
-    return {"labels": list(probabilities), "scores": list(probabilities.values())}
+def _entries(ranking: dict[str, float]) -> list[dict[str, Any]]:
+    return [{"label": label, "score": score} for label, score in ranking.items()]
 
 
-def _entries(probabilities: dict[str, float]) -> list[dict[str, Any]]:
-    return [{"label": label, "score": score} for label, score in probabilities.items()]
+def _features(fields: Fields, context: RequestContext) -> Job:
+    """Its parameters may stand beside the inputs."""
+    beside = wire.without(fields, _Body.__struct_fields__)
+    body = wire.typed(wire.without(fields, beside), _Body)
+    unsupported = {"prompt_name": (), "truncation_direction": ("Right", "right")}
+    given = wire.supported(wire.joined(beside, body.parameters), unsupported)
+    own, chosen = _read(given, _FeatureParameters, context.model, Kind.EMBED)
+
+    def reply(results: list[Result]) -> Any:
+        vectors = _vectors(results, own.normalize)
+        return vectors if isinstance(body.inputs, list) else vectors[0]
+
+    return _job(Kind.EMBED, wire.rows(body.inputs, "inputs"), chosen, reply)
 
 
-def _features(fields: Fields, exchange: Exchange) -> Answer:
-    inputs = _Inputs.of(fields)
-    fields.absorb(fields.object("parameters"))
-    fields.refuse_unsupported({"prompt_name": (), "truncation_direction": ("Right", "right")})
-    normalizes, reading = fields.flag("normalize"), _reading(fields, exchange.model.service)
+def _similarity(fields: Fields, context: RequestContext) -> Job:
+    body = wire.typed(fields, _SimilarityBody, BELONGS_IN_PARAMETERS)
+    given = wire.typed(body.inputs, _Sentences)
+    _, chosen = _read(body.parameters, _Parameters, context.model, Kind.EMBED)
 
-    async def answer(exchange: Exchange) -> web.StreamResponse:
-        vectors = await embedding.embed(exchange, inputs.texts, reading)
-        vectors = _normalized(vectors) if normalizes else vectors
-        return await exchange.json_reply(lambda: vectors if inputs.is_list else vectors[0])
+    def reply(results: list[Result]) -> np.ndarray:
+        vectors = _vectors(results, normalizes=True)
+        return vectors[1:] @ vectors[0]
 
-    return answer
+    return _job(Kind.EMBED, [given.source_sentence, *wire.rows(given.sentences, "sentences")], chosen, reply)
 
 
-def _similarity(fields: Fields, exchange: Exchange) -> Answer:
-    given = fields.object("inputs")
-    texts = [checked_text(given.required("source_sentence"), "source_sentence"), *given.rows("sentences")]
-    given.refuse_the_rest()
-    reading = _reading(fields.object("parameters"), exchange.model.service)
-
-    async def answer(exchange: Exchange) -> web.StreamResponse:
-        vectors = _normalized(await embedding.embed(exchange, texts, reading))
-        return await exchange.json_reply(lambda: vectors[1:] @ vectors[0])
-
-    return answer
+def _vectors(results: list[Result], normalizes: bool) -> np.ndarray:
+    vectors = np.array([result.vector for result in results], np.float32)
+    return (
+        vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12) if normalizes else vectors
+    )
 
 
-def _normalized(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-
-
-_TASKS: dict[str, Callable[[Fields, Exchange], Answer]] = {
+_TASKS: dict[str, Callable[[Fields, RequestContext], Job]] = {
     **dict.fromkeys(("text-generation", "text2text-generation", "translation", "summarization"), _text),
     "zero-shot-classification": _zero_shot,
     "text-classification": _classification,

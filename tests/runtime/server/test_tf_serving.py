@@ -5,59 +5,39 @@ import gzip
 import json
 import threading
 
-import numpy as np
 import pytest
 
-from t5_export.runtime.api.options import Policy
-from t5_export.runtime.api.signatures import NO_SCORE, Signature, TensorSpec
-from t5_export.runtime.interface import LoadedExport
-from t5_export.runtime.server.batching import BatchingService
-from t5_export.runtime.server.loading import Model
+from t5_export.runtime.api.calls import Output, Result
+from t5_export.runtime.api.errors import OptionError
+from t5_export.runtime.api.signatures import Signature, TensorSpec, as_str
 from t5_export.runtime.server.settings import Settings
-from t5_export.runtime.service import Reply
-from tests.runtime.server.harness import GENERATE, PREDICT, TEXT, InThread, until
+from tests.runtime.server.harness import PREDICT, TEXT, Batching, InThread, until
 
 
-class Shouter(LoadedExport):
-    signatures = {
-        "serving_default": Signature({"inputs": TEXT}, {"outputs": TEXT}),
-        "generate": GENERATE,
-        "codes": Signature({"inputs": TEXT}, {"codes": TensorSpec("int32", (None, None))}),
+class Shouter(Batching):
+    signatures = Batching.signatures | {
+        "codes": Signature({"inputs": TEXT}, {"codes": TensorSpec("int32", (None, None))})
     }
 
-    def __init__(self):
+    def __init__(self, batch_rows):
+        super().__init__(batch_rows)
         self.batches = []
         self.open = threading.Event()
         self.open.set()
 
-    def answer(self, signature, inputs, **settings):
-        return Reply(self.outputs(signature, inputs))
-
-    def outputs(self, signature, inputs):
-        texts = list(inputs["inputs"])
-        self.batches.append(texts)
+    def results(self, kind, rows):
+        self.batches.append(texts := [row.text for row in rows])
         assert self.open.wait(60)
         if b"bad" in texts:
-            raise ValueError("bad is not a word")
+            raise OptionError("bad is not a word")
         if b"crash" in texts:
             raise MemoryError("no room")
-        if signature == "codes":
-            return {"codes": np.int32([list(text.ljust(max(map(len, texts)), b"\0")) for text in texts])}
-        if signature == "serving_default":
-            return {"outputs": np.array([text.upper() for text in texts], dtype=object)}
-        counts = np.array([Policy().options(options).n_best for options in inputs["options"]])
-        is_used = np.arange(counts.max()) < counts[:, None]
-        outputs = np.where(is_used, np.array(texts, dtype=object)[:, None], b"")
-        return {
-            "outputs": outputs,
-            "scores": np.where(is_used, 2 * NO_SCORE, NO_SCORE),
-        }  # A real score may be lower.
+        return [Result([Output(as_str(row.text).upper())] * row.options.n_best) for row in rows]
 
 
 class Shouting(InThread):
     def __init__(self, version=1, max_rows=32, **settings):
-        self.model = Shouter()
-        super().__init__(Model(BatchingService(self.model, max_rows), version), Settings(port=0, **settings))
+        super().__init__(Shouter(max_rows).served(version), Settings(port=0, **settings))
 
     def hold(self, *bodies):
         """Keeps the model busy with one request while the others line up behind it."""
@@ -66,9 +46,9 @@ class Shouting(InThread):
         until(lambda: self.model.batches)
         replies = []
         for body in bodies:
-            before = self.service.activity().waiting_rows
+            before = self.model.activity().waiting_rows
             replies.append(self.pool.submit(self.call, PREDICT, body))
-            until(lambda before=before: self.service.activity().waiting_rows > before)
+            until(lambda before=before: self.model.activity().waiting_rows > before)
         return replies
 
     def together(self, *bodies):
@@ -139,8 +119,6 @@ def test_no_reply_is_padded_for_a_neighbour(shouting):
     bodies = [
         {"instances": ["a"], "parameters": {"beam_size": 4, "n_best": 3}},
         {"instances": ["b"], "parameters": {"beam_size": 4}},
-        {"instances": ["c"], "signature_name": "codes"},
-        {"instances": ["longer"], "signature_name": "codes"},
     ]
     assert running.together(*bodies) == [running.call(PREDICT, body) for body in bodies]
     assert [b"a", b"b"] in running.model.batches
@@ -174,8 +152,8 @@ def test_a_request_whose_client_has_gone_is_not_run(shouting):
     running.hold()
     with contextlib.closing(running.connect()) as connection:
         connection.request("POST", PREDICT, json.dumps({"instances": ["gone"]}))
-        until(lambda: running.service.activity().waiting_rows)
-    until(lambda: not running.service.activity().waiting_rows)
+        until(lambda: running.model.activity().waiting_rows)
+    until(lambda: not running.model.activity().waiting_rows)
     running.model.open.set()
     assert running.first.result()[0] == 200
     assert running.model.batches == [[b"first"]]
@@ -206,20 +184,17 @@ def test_a_request_that_times_out_in_the_queue_is_not_run(shouting):
     running.wait(1001)
     assert late.result()[0] == running.first.result()[0] == 504
     running.model.open.set()
-    until(lambda: not running.service.activity().slots_in_use)
+    until(lambda: not running.model.activity().slots_in_use)
     assert running.model.batches == [[b"first"]]
 
 
-def test_a_model_without_options_speaks_the_other_protocols_as_far_as_it_can(shouting):
+def test_a_model_without_tokens_or_counts_speaks_the_other_protocols_as_far_as_it_can(shouting):
     running = shouting()
-    running.service.signatures = {"serving_default": Shouter.signatures["serving_default"]}
     assert running.call("/generate", {"inputs": "a. b", "parameters": {"stop": ["."]}}) == (
         200,
         {"generated_text": "A."},
     )
     [event] = running.events("/generate_stream", {"inputs": "ab"})
     assert event["token"]["text"] == event["generated_text"] == "AB"
-    status, reply = running.call("/v1/completions", {"prompt": "a", "max_tokens": 3})
-    assert (status, reply["error"]["param"]) == (400, "max_tokens")
     assert running.call("/v1/completions", {"prompt": "a"})[1]["usage"]["prompt_tokens"] is None
-    assert "no embed signature" in running.call("/v1/embeddings", {"input": "a"})[1]["error"]["message"]
+    assert "no signature 'embed'" in running.call("/v1/embeddings", {"input": "a"})[1]["error"]["message"]

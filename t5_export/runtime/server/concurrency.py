@@ -1,14 +1,16 @@
-"""How requests share the server: places in the queue, and turns at the interpreter."""
+"""How requests share the process: places in the queue, turns at the interpreter, and the heap."""
 
+import asyncio
+import collections
 import concurrent.futures
+import ctypes
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..api.cancellation import ON_CHECKPOINT, checkpoint
-from .errors import Refusal
-from .inbox import Inbox
+from .wire import HttpError
 
 _Result = TypeVar("_Result")
 
@@ -16,6 +18,8 @@ _Result = TypeVar("_Result")
 MAX_DOCUMENT_CHARACTERS = 10_000_000
 _SMALL_DOCUMENT = 10_000  # It is let in all the same, so that large ones cannot shut everyone out.
 _TURN_SECONDS = 0.005  # The interpreter's own switch interval.
+_TRIM_SECONDS = 0.5
+_M_ARENA_MAX = -8
 
 
 class Queue:
@@ -26,11 +30,12 @@ class Queue:
 
     def __init__(self, places: int) -> None:
         self._places = places
+        self.is_closed = False  # The server is shutting down.
         self._characters: dict[object, int] = {}  # Of each holder's documents.
 
     def require_room(self) -> None:
         if len(self._characters) >= self._places:
-            raise Refusal(429, f"{len(self._characters)} requests are waiting: try again")
+            raise HttpError(429, f"{len(self._characters)} requests are waiting: try again")
 
     def enter(self, holder: object) -> None:
         self.require_room()
@@ -39,7 +44,7 @@ class Queue:
     def add_documents(self, holder: object, characters: int) -> None:
         held = sum(self._characters.values())
         if characters > _SMALL_DOCUMENT and held + characters > MAX_DOCUMENT_CHARACTERS:
-            raise Refusal(429, f"documents of {held} characters are being translated: try again")
+            raise HttpError(429, f"documents of {held} characters are being translated: try again")
         self._characters[holder] = characters
 
     def leave(self, holder: object) -> None:
@@ -58,10 +63,25 @@ class Workers:
     begins only once the loop has done what it had to do. It lapses, so a thread that blocks holds up nobody.
     """
 
-    def __init__(self, inbox: Inbox) -> None:
-        self._inbox = inbox
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._posted: collections.deque[tuple[Callable[[Any], object], Any]] = collections.deque()
+        self._is_due = False
         self._line = threading.Lock()  # Its holder is the next to have a turn.
         self._turn = _Turn(0.0, threading.Event())
+
+    def post(self, function: Callable[[Any], object], argument: Any) -> None:
+        """Has the event loop call it. A whole step's tokens wake the loop only once."""
+        self._posted.append((function, argument))
+        if not self._is_due and not self._loop.is_closed():
+            self._is_due = True
+            self._loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._is_due = False
+        while self._posted:
+            function, argument = self._posted.popleft()
+            function(argument)
 
     def start(self, job: Callable[[], _Result], stop: threading.Event) -> concurrent.futures.Future[_Result]:
         """Once `stop` is set, the job's next checkpoint raises."""
@@ -92,7 +112,24 @@ class Workers:
             if stop.is_set():
                 return _Turn(0.0, threading.Event())
             self._turn.given_up.wait(self._turn.ends - time.monotonic())
-            self._inbox.post(threading.Event.set, loop_is_free := threading.Event())
+            self.post(threading.Event.set, loop_is_free := threading.Event())
             loop_is_free.wait(1)  # It may have ended.
             self._turn = _Turn(time.monotonic() + _TURN_SECONDS, threading.Event())
             return self._turn
+
+
+def share_heap_among_threads() -> None:
+    """Under glibc, each thread that comes and goes would leave freed memory behind in a heap of its own."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_ARENA_MAX, 1)
+
+
+def trim_heap() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def trim_heap_soon() -> None:
+    """After a large request. Its data is freed only once its reply has gone."""
+    loop = asyncio.get_running_loop()
+    loop.call_later(_TRIM_SECONDS, loop.run_in_executor, None, trim_heap)
