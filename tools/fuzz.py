@@ -272,7 +272,7 @@ def _hostile_model(signature: str, prompts: list[str], options: dict[str, Any]) 
     rows = []
     for prompt in prompts:
         chooser = random.Random(prompt)
-        words = re.findall(r"\w+|\S", prompt.upper())
+        words = re.findall(r"\w+|\S", prompt.upper()) or ["A"]
         for _ in range(chooser.randrange(4)):
             moved = words.pop(chooser.randrange(len(words)))
             added = chooser.choice([f"{_LIVE}>", f"<{_LIVE}>", *chooser.sample(_MARKUP, 2)])
