@@ -57,6 +57,8 @@ def test_the_runtime_needs_only_what_its_requirements_name():
     packages = {name.partition(".")[0] for layer, name in imports_by_layer() if layer == "runtime"}
     assert packages - sys.stdlib_module_names == {
         "aiohttp",
+        "babel",
+        "cffi",
         "google",
         "llguidance",
         "numpy",

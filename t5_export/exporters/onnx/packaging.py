@@ -11,6 +11,7 @@ from t5_export.system import files
 
 # The bounds are setup.py's, where CI tries them.
 _TO_RUN = (
+    "babel>=2.14",
     "cffi>=1.17,<3",
     "llguidance>=1.9,<2",
     "numpy>=1.26,<3",

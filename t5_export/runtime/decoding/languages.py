@@ -12,13 +12,19 @@ from .refusals import OptionError
 Side = Literal["source", "target"]
 ANY = ""  # As a pair's source: the model reads several languages, and need not be told which.
 UNTAGGED = "none"  # The target of a multilingual model that was fine-tuned without naming one.
-NO_LANGUAGES = "this model names no languages: leave source_language and target_language out"
+NO_LANGUAGES = (
+    "this model names no languages: leave source_language and target_language out, "
+    "or give them at export to say what it translates"
+)
 OTHER_TAG = "which is not the target_language: drop one of the two"
 MISSPELLED = "which this model spells "
 LONGEST_SPELLING = 64
 TAG, TAG_BYTES = "(?s)^>>(.*?)<<", LONGEST_SPELLING + len(">><<")
 # Letter case aside, this is all that two spellings of a language may differ in. RE2 reads it too.
 SPELLING_RULES = ((r"[ \t\r\n<>]", ""), ("-", "_"), ("^__|__$", ""))
+# Makes pt_br the key pt_*, which stands for every region that has no key of its own.
+ANY_REGION = (r"_([a-z]{2}|[0-9]{3})$", "_*")
+_KOREAN = ("kore", "hang")  # CLDR names Hangul with Han where NLLB names Hangul.
 _MOST_LISTED = 12
 
 
@@ -112,14 +118,25 @@ class Languages:
             table |= {folded(language.code): [language] for language in self.of(side)}
         return tables
 
+    def regional_spellings(self, side: Side) -> Mapping[str, Sequence[Language]]:
+        """As `spellings`, for codes with a script or a region. None fits a script that the model lacks."""
+        return self._regional_spellings[side]
+
+    @functools.cached_property
+    def _regional_spellings(self) -> dict[Side, dict[str, list[Language]]]:
+        return {side: _regional_spellings(self.of(side)) for side in ("source", "target")}
+
     def find(self, spelling: str, side: Side) -> Language:
-        """Takes the model's own code, or a plain code or an English name that only one language fits."""
+        """Takes the model's own code, or a BCP 47 code or an English name that only one language fits."""
         if not self:
             raise OptionError(NO_LANGUAGES)
         if side == "target" and self.is_required and folded(spelling[:LONGEST_SPELLING]) == UNTAGGED:
             return NO_TARGET
         table, shown = self.spellings(side), spelling[:LONGEST_SPELLING]
         fitting = table.get(spelling) or table.get(folded(shown), ())
+        if not fitting:
+            regional, key = self.regional_spellings(side), folded(shown)
+            fitting = regional.get(key, regional.get(re.sub(*ANY_REGION, key), ()))
         if len(fitting) == 1:
             return fitting[0]
         if fitting:
@@ -127,7 +144,7 @@ class Languages:
         import difflib
 
         close = difflib.get_close_matches(folded(shown), table, _MOST_LISTED // 2, cutoff=0.6)
-        bare = folded(shown).partition("_")[0]  # By its letters, de-DE is nearer to npi_Deva than to de.
+        bare = folded(shown).partition("_")[0]  # By its letters, de-Deva is nearer to npi_Deva than to de.
         nearest = table.get(bare) or [language for key in close for language in table[key]]
         raise OptionError(f"unknown {side}_language {shown!r}: {self.advice(nearest, side)}")
 
@@ -220,6 +237,7 @@ class Languages:
         ]
 
     def _shortest(self, language: Language) -> str:
+        """The language's plain code if that is its alone, and else the model's own."""
         tables = [self.spellings(side) for side in ("source", "target")]
         for code in language.plain_codes:
             if {other for table in tables for other in table.get(folded(code), ())} == {language}:
@@ -233,6 +251,42 @@ class Languages:
         usual = [x for code in ("en", "de", "fr", "ro") for x in self.spellings("source").get(code, ())]
         codes = [language.code for language in dict.fromkeys([*usual, *self.known])]
         return list(zip(codes, codes[1:] + codes[:1], strict=True))[:count]
+
+
+def _regional_spellings(languages: Sequence[Language]) -> dict[str, list[Language]]:
+    # By plain code and script. A code that names the script beats a bare one, and that one with a region.
+    ranked: dict[str, dict[str, dict[int, list[Language]]]] = {}
+    scripts: dict[str, Mapping[str, str]] = {}
+    for language in languages:
+        codes = [folded(code) for code in language.plain_codes if "-" not in code]
+        usual = next(filter(None, map(_usual_scripts().get, codes)), {"*": ""})
+        variant = folded(language.code).partition("_")[2].partition("_")[0]
+        names_script = len(variant) == len("latn")
+        script = variant if names_script else usual.get(variant, usual["*"])
+        for code in codes:
+            scripts[code] = usual
+            for name in _KOREAN if script in _KOREAN else [script]:
+                ranks = ranked.setdefault(code, {}).setdefault(name, {})
+                ranks.setdefault(0 if names_script else 2 if variant else 1, []).append(language)
+    table: dict[str, list[Language]] = {}
+    for code, by_script in ranked.items():
+        best = {script: ranks[min(ranks)] for script, ranks in by_script.items()}
+        table |= {f"{code}_{region}": best.get(script, []) for region, script in scripts[code].items()}
+        table |= {f"{code}_{x}{end}": best[x] for x in best if x for end in ("", "_*")}
+    return table
+
+
+@functools.cache
+def _usual_scripts() -> dict[str, dict[str, str]]:
+    """CLDR's script for each language: by region where that matters, and under * for all others."""
+    from babel.core import get_global
+
+    found: dict[str, dict[str, str]] = {}
+    for given, likely in get_global("likely_subtags").items():
+        language, _, region = given.lower().partition("_")
+        if language != "und" and len(region) < len("latn"):
+            found.setdefault(language, {"*": ""})[region or "*"] = likely.lower().split("_")[1]
+    return found
 
 
 def ambiguity(fitting: Sequence[Language]) -> str:

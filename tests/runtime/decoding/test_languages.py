@@ -1,5 +1,6 @@
 """How a row's languages are understood, in Python and in a graph alike."""
 
+import contextlib
 import dataclasses
 import json
 
@@ -10,7 +11,7 @@ import t5_export
 from t5_export.errors import InputError
 from t5_export.exporters.saved_model.native import faults
 from t5_export.exporters.saved_model.native.languages import GraphLanguages
-from t5_export.models import language_names
+from t5_export.models import decoding, language_names
 from t5_export.runtime.decoding.languages import Languages, Pair
 from t5_export.runtime.decoding.options import OptionError
 from t5_export.runtime.text.special_tokens import SpecialTokens
@@ -56,11 +57,38 @@ def test_a_language_has_many_spellings(languages, spellings, code):
 
 
 @pytest.mark.parametrize(
-    ("spelling", "code"), [("de-DE", "deu_Latn"), ("pt-BR", "por_Latn"), ("zh-TW", "zho_Hant")]
+    ("languages", "codes"),
+    [
+        (NLLB, {"de-DE": "deu_Latn", "es-419": "spa_Latn", "ko-KR": "kor_Hang", "ar-EG": "arb_Arab"}),
+        (NLLB, {"zh-TW": "zho_Hant", "zh-SG": "zho_Hans", "zh-Hans-HK": "zho_Hans", "zh-HK": "zho_Hant"}),
+        (NLLB, {"sr-RS": "srp_Cyrl", "sr-ME": None, "sr-Latn": None, "pa-PK": None, "de-Cyrl-DE": None}),
+        (MBART_50, {"pt-BR": "pt_XX", "zh-Hans": "zh_CN", "zh-Hant": None, "zh-TW": None, "xx-DE": None}),
+        (M2M, {"zh-Hans": "zh", "zh_cn": "zh", "zh-TW": None, "deu_Latn": "de", "ja-JP": "ja"}),
+        (T5, {"de-AT": "de", "fr-Latn-CA": "fr", "de-Cyrl": None, "de-": None}),
+        (TAGGED, {"zh-CN": "cmn_Hans", "zh-TW": "cmn_Hant", "de-CH": "deu"}),
+        (with_tokens(["pt", "pt_BR", "zh", "zh_TW"]), {"pt-BR": "pt_BR", "pt-PT": "pt", "zh-Hant": "zh_TW"}),
+    ],
 )
-def test_a_code_with_a_region_is_pointed_to_its_language(spelling, code):
-    with pytest.raises(OptionError, match=f"the nearest are .*{code}"):
-        NLLB.find(spelling, "target")
+def test_a_region_means_its_usual_script_and_a_script_that_the_model_lacks_is_refused(languages, codes):
+    def found(spelling):
+        with contextlib.suppress(OptionError):
+            return languages.find(spelling, "target").code
+
+    assert {spelling: found(spelling) for spelling in codes} == codes
+    graph = GraphLanguages(languages, "", SpecialTokens())
+    places, errors = graph._find(tf.constant(list(codes)), "target")
+    known = [None, *(language.code for language in languages.of("target"))]
+    assert [known[place] for place in places] == list(codes.values())
+    assert [bool(error) for error in errors.numpy()] == [code is None for code in codes.values()]
+
+
+@pytest.mark.parametrize(
+    ("labels", "cause"),
+    [({"source_language": "en"}, "Give target_language"), ({"target_language": "x y"}, "code")],
+)
+def test_a_senseless_label_is_refused(labels, cause):
+    with pytest.raises(InputError, match=cause):
+        decoding.resolve(decoding.Decoding(**labels))
 
 
 @pytest.mark.parametrize("languages", [NLLB, MBART_50, M2M, T5, TAGGED])

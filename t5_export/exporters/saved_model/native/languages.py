@@ -125,7 +125,10 @@ class GraphLanguages:
     def _find(self, spellings: tf.Tensor, side: Side) -> tuple[tf.Tensor, tf.Tensor]:
         """Each language's place among those of the side, from 1, and 0 for none or an error."""
         places = {language: place for place, language in enumerate(self._languages.of(side), 1)}
-        table, keys = self._languages.spellings(side), _folded(spellings)
+        table = {**self._languages.regional_spellings(side), **self._languages.spellings(side)}
+        keys = _folded(spellings)
+        is_listed = look_up([(key, 1) for key in table], keys, 0) > 0
+        keys = tf.where(is_listed, keys, rewrite(keys, [rules.ANY_REGION]))
         found = look_up([(key, places[x[0]]) for key, x in table.items() if len(x) == 1], keys, 0)
         ambiguous = {key: rules.ambiguity(fitting) for key, fitting in table.items() if len(fitting) > 1}
         advice = [
