@@ -9,7 +9,6 @@ onnx-int8@../old is that export as another checkout makes and runs it.
 import argparse
 import contextlib
 import json
-import os
 import platform
 import re
 import statistics
@@ -24,6 +23,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from t5_export import sources  # noqa: E402
 from t5_export.models.text import TextModel  # noqa: E402
+from t5_export.runtime import machine  # noqa: E402
 from t5_export.runtime.text.tokenizer import Tokenizer  # noqa: E402
 from t5_export.sources.request import SourceRequest  # noqa: E402
 from t5_export.system import files  # noqa: E402
@@ -150,7 +150,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="*", choices=columns, default=_USUAL_COLUMNS)
     parser.add_argument("--rounds", type=int, default=5, help="timings of each contender on a workload")
     parser.add_argument("--file_rounds", type=int, default=3, help="the same for file, load and export")
-    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for each contender")
+    parser.add_argument("--threads", type=int, default=machine.usable_cores(), help="for each contender")
     parser.add_argument(
         "--work_dir", default="exports/benchmark", help="keeps each contender's files between runs"
     )
