@@ -6,7 +6,7 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, Protocol
 
 MANIFEST = "t5_export.json"
@@ -79,9 +79,7 @@ class Contents:
     def checked(cls, directory: str) -> "Contents":
         """Checks every file but the weights, which take long enough to be checked as they load."""
         listed = (read_manifest(directory) or {}).get("files", {})
-        contents = cls(
-            directory, {name: value for name, value in listed.items() if _is_read(directory, name)}
-        )
+        contents = cls(directory, {name: listed[name] for name in _read_by_a_load(directory, listed)})
         small = {name: value for name, value in contents.hashes.items() if not name.startswith(_WEIGHTS)}
         if damaged_files(directory, small, LocalFiles()):
             contents.check()  # So that the error names them all.
@@ -107,12 +105,14 @@ class Contents:
                 check.result()
 
 
-def _is_read(directory: str, name: str) -> bool:
-    if not name.startswith(_CODE):
-        return name not in _ADAPTABLE
-    is_running = os.path.realpath(__file__).startswith(os.path.join(os.path.realpath(directory), ""))
-    # A library that was left out is built again.
-    return is_running and (not name.endswith(".so") or os.path.exists(os.path.join(directory, name)))
+def _read_by_a_load(directory: str, names: Iterable[str]) -> Iterator[str]:
+    runs_its_code = os.path.realpath(__file__).startswith(os.path.join(os.path.realpath(directory), ""))
+    for name in names:
+        if name in _ADAPTABLE or (name.startswith(_CODE) and not runs_its_code):
+            continue
+        # A library that was left out is built again.
+        if not name.endswith(".so") or os.path.exists(os.path.join(directory, name)):
+            yield name
 
 
 def read_manifest(directory: str) -> dict[str, Any] | None:
