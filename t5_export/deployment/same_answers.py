@@ -59,7 +59,7 @@ def compare(
             detail = f"the same outputs for {len(answered) - len(differences)} requests"
             if differences:
                 detail += f" of {len(answered)}"
-            checks.append(Check(name, not differences, detail, *differences[:1]))
+            checks.append(Check(name, not differences, detail, next(iter(differences), "")))
         else:
             untried[name] = pairs[0][0] if pairs else "no inputs could be made up"
     if batch:

@@ -69,7 +69,7 @@ class Row:
             try:
                 bits = np.unpackbits(rules.mask().view(np.uint8), count=len(scores), bitorder="little")
             except OptionError:  # A dead end.
-                bits = np.zeros(len(scores))
+                bits = np.zeros(len(scores), np.uint8)
             scores[bits == 0] = -np.inf
         return scores
 

@@ -80,7 +80,9 @@ def test_token_tables_of_two_sizes(tmp_path, in_process):
         encoder.embed_tokens.weight[: len(tokenizer)].clone()
     )
     network.save_pretrained(directory)
-    result = t5_export.export(directory, tmp_path / "out", target="onnx", max_decode_length=LENGTH)
+    result = t5_export.export(
+        directory, tmp_path / "out", target="onnx", max_decode_length=LENGTH, oracle="numpy"
+    )
     written = network.generate(**tokenizer(TEXTS, padding=True, return_tensors="pt"), max_new_tokens=LENGTH)
     assert t5_export.load(result.path).predict(TEXTS) == tokenizer.batch_decode(
         written, skip_special_tokens=True
