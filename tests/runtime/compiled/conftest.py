@@ -14,14 +14,17 @@ VOCABULARY = 8201
 WIDE = {"vocab_size": VOCABULARY, "d_model": 136, "d_kv": 32, "d_ff": 200, "tie_word_embeddings": False}
 
 
-def hard_projection():
-    """As in trained ones, tokens share a direction, and many have a few large weights, which 4 bits clip."""
-    random, width = np.random.default_rng(0), WIDE["d_model"]
+def make_hard_to_estimate(model):
+    """Tokens share a direction, and their large weights, which 4 bits clip, meet loud channels."""
+    random, width, loud = np.random.default_rng(0), WIDE["d_model"], 32
     weights = random.normal(size=(VOCABULARY, width))
+    weights[1::2, :loud] *= 2
     for token in weights[::2]:
         token *= 0.1
-        token[random.choice(width, 6, replace=False)] = 5.2
-    return (weights + random.normal(size=width)) * 4 / width**0.5
+        token[random.choice(loud, 6, replace=False)] = 5.2
+    head = model.lm_head.weight.data
+    head[:] = head.new_tensor((weights + random.normal(size=width)) * 4 / width**0.5)
+    model.decoder.final_layer_norm.weight.data[loud:] *= 0.1
 
 
 def wide_t5(directory):
@@ -32,7 +35,7 @@ def wide_t5(directory):
     for number in range(VOCABULARY - 110 - len(pieces.pieces)):
         pieces.pieces.add(piece=f"▁word{number}", score=-20)
     model = huggingface.tiny_model(**WIDE)
-    model.lm_head.weight.data[:] = model.lm_head.weight.new_tensor(hard_projection())
+    make_hard_to_estimate(model)
     model.save_pretrained(directory)
     (directory / "spiece.model").write_bytes(pieces.SerializeToString())
     transformers.T5TokenizerFast.from_pretrained(directory, legacy=True).save_pretrained(directory)

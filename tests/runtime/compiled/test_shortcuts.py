@@ -115,19 +115,19 @@ def test_samples_are_the_whole_projections(wide_exports, cuts):
     assert exact_share(work) < 0.3
 
 
-def test_a_draw_of_a_very_unlikely_token_is_the_whole_projections(wide_exports):
-    backend, one = opened(wide_exports["int8"]), np.ones(1000, np.float32)
-    handles = backend.encode(IDS[:3], ints([3]))
-    ranked = backend.advance(
-        rows_of(handles, candidates=VOCABULARY, edits=with_every_score_exact(1), renormalizes=True), 1
-    )
-    weights = np.exp(ranked.scores[0, np.argsort(ranked.ids[0])], dtype=float)
+def test_a_very_unlikely_token_is_drawn_from_exact_scores(wide_exports):
+    backend, one = opened(wide_exports["int8"]), np.ones(20, np.float32)
+    handles, edits = backend.encode(IDS[:3], ints([3])), with_every_score_exact(1)
+    ranked = backend.advance(rows_of(handles, candidates=VOCABULARY, edits=edits), 1)
+    ids, scores = ranked.ids[0], ranked.scores[0]
+    unlikely = ids[scores < scores[0] - 10.5][: len(one)]
+    weights = np.exp(scores[np.argsort(ids)], dtype=float)
     middles = (weights.cumsum() - weights / 2) / weights.sum()
-    sampling = Sampling(one, ints(0 * one), one, one, middles[ranked.ids[0, -len(one) :], None])
+    sampling = Sampling(one, ints(0 * one), one, one, middles[unlikely, None])
     rows = rows_of(handles.repeat(len(one)), slot=range(len(one)), sampling=sampling)
-    expected = backend.advance(dataclasses.replace(rows, edits=with_every_score_exact(len(one))), 1)
-    # A few draws fall so near a likely token that rounding gives them to it.
-    assert np.mean(backend.advance(rows, 1).ids == expected.ids) > 0.95
+    found, work = tallied(backend, backend.advance, rows, 1)
+    np.testing.assert_array_equal(found.ids[:, 0], unlikely)
+    assert exact_share(work) == 1
 
 
 @pytest.mark.parametrize("precision", ["none", "int8"])
