@@ -114,7 +114,8 @@ class Carrier:
         is_simple = all(
             [self._partners.get(self._positions[i])] == self._positions[i + 1 : i + 2] for i in turns
         )
-        return [self._texts[i + 1] for i in turns] if is_simple and 2 * len(turns) == len(self._tags) else []
+        phrases = [self._texts[i + 1].strip() for i in turns]
+        return phrases if is_simple and all(phrases) and 2 * len(turns) == len(self._tags) else []
 
     def with_tags_around(self, translations: Sequence[str], output: str) -> Sequenced | None:
         """`output` has no tags, and gets them where it has each of the `phrases`, translated or not."""

@@ -372,3 +372,9 @@ def test_markdown_that_is_nested_without_end_is_refused(mark):
     assert Scripted(str.upper)(f"{mark * 100}go\n\n{' ' * 900}a", "markdown").startswith(f"{mark * 100}GO")
     with pytest.raises(ValueError, match="nest it less"):
         Scripted()(mark * 300 + "go", "markdown")
+
+
+def test_tags_around_a_space_make_no_empty_prompt():
+    model = Scripted(str.upper)
+    assert model("Go <b>\xa0</b> on <i> </i> now", "html").count("<b>") == 1
+    assert all(prompt.strip() for prompt in model.prompts)
