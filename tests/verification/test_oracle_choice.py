@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("in_process")
 
 
 def export(source, directory, **options):
-    return t5_export.export(source, directory / "out", target="onnx", max_decode_length=4, **options)
+    return t5_export.export(source, directory / "out", target="onnx", **{"max_decode_length": 4} | options)
 
 
 def failing(error):
@@ -159,7 +159,9 @@ def test_a_misread_sentence_length_is_found_by_transformers_alone(
 ):
     version = packages.version
     monkeypatch.setattr(packages, "version", lambda x: None if x == "sentence-transformers" else version(x))
-    assert str(export(sentence_encoder, tmp_path).report).startswith("Checked only against transformers")
+    assert str(export(sentence_encoder, tmp_path, max_decode_length=None).report).startswith(
+        "Checked only against transformers"
+    )
     monkeypatch.setattr(sentence_modules, "_length", lambda *_: misread)
     with pytest.raises(t5_export.CheckFailed, match="FAIL  embeddings"):
-        export(sentence_encoder, tmp_path)
+        export(sentence_encoder, tmp_path, max_decode_length=None)
