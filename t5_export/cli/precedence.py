@@ -15,9 +15,8 @@ def combine(layers: Sequence[Sequence[Binding]], flags: Sequence[Binding]) -> li
     for layer in (*layers, flags):
         # Within one layer, a contradiction is a mistake, and is left to be reported.
         overruled = decoding.overruled(_decoding(kept), _decoding(layer))
-        earlier = [binding for binding in kept if binding.configurable == "Decoding"]
-        kept = [x for x in kept if x not in earlier or x.argument not in overruled]
-        kept += [dataclasses.replace(earlier[-1], argument=name, value=x) for name, x in overruled.items()]
+        kept = [x for x in kept if x.configurable != "Decoding" or x.argument not in overruled]
+        kept += [Binding("", "Decoding", name, x) for name, x in overruled.items()]
         for binding in layer:
             kept = [standing for earlier in kept for standing in _what_stands(earlier, binding)] + [binding]
     # In gin, a scoped binding would beat a flag's unscoped one.

@@ -200,13 +200,14 @@ def test_t5s_span_objective_gives_the_length_that_it_spells_out():
     ("params", "flags", "expected"),
     [
         (["Bitransformer.decode.beam_size = 'x'"], {"beam_size": 2}, {"beam_size": 2}),
-        (["Decoding.beam_size = 4"], {"temperature": 0.5}, {"beam_size": None, "temperature": 0.5}),
+        (["Decoding.beam_size = 4"], {"temperature": 0.5}, {"beam_size": 1, "temperature": 0.5}),
         (
             ["Decoding.temperature = 1\nDecoding.top_k = 5"],
             {"beam_size": 3},
-            {"temperature": None, "top_k": None},
+            {"temperature": 0, "beam_size": 3},
         ),
-        (["Decoding.temperature = 1\nDecoding.top_p = 0.5"], {"temperature": 0.0}, {"top_p": None}),
+        (["Decoding.temperature = 1\nDecoding.top_p = 0.5"], {"temperature": 0.0}, {"temperature": 0}),
+        (["Decoding.beam_size = 4\nDecoding.n_best = 3"], {"beam_size": 8}, {"n_best": 3}),
         (["Decoding.min_decode_length = 9"], {"max_decode_length": 4}, {"min_decode_length": 4}),
         (["export.decoding = @a/Decoding()", "a/Decoding.beam_size = 4"], {"beam_size": 2}, {"beam_size": 2}),
         (["Decoding.choices = ['a', 'b']"], {"choice": ["c", "d"]}, {"choices": ["c", "d"]}),

@@ -238,7 +238,8 @@ def test_a_rows_result_does_not_depend_on_its_company(loaded, rows):
     together = run_rows(loaded, *map(list, zip(*rows, strict=True)))
     for (text, options), found in zip(rows, together, strict=True):
         (alone,) = run_rows(loaded, [text], [options])
-        assert found.pop("scores") == pytest.approx(alone.pop("scores"), abs=1e-3)
+        for name in ("scores", "confidence", "token_log_probs"):
+            np.testing.assert_allclose(np.hstack(found.pop(name)), np.hstack(alone.pop(name)), atol=1e-3)
         assert found == alone
 
 
@@ -318,7 +319,10 @@ def test_an_output_starts_with_its_rows_own_prefix_and_the_model_goes_on(loaded,
 )
 def test_a_senseless_option_is_named(loaded, options, named):
     with pytest.raises(ValueError, match=named):
-        run_rows(loaded, TEXTS[:2], ["", options])
+        run_rows(loaded, TEXTS[:1], [options])
+    with pytest.raises(ValueError, match=named) as raised:
+        loaded.run("generate", {"inputs": TEXTS[:2], "options": ["", options]})
+    assert raised.value.row == 1
 
 
 def test_options_may_be_typed_loosely(loaded):

@@ -17,7 +17,7 @@ from t5_export.runtime.api.limits import MAX_PADDING
 from t5_export.runtime.api.signatures import NO_SCORE
 from tests.builders.huggingface import CORPUS, PROMPTS
 from tests.exporters.saved_model.test_native import read_meta_graphs
-from tests.fixtures.exports import LENGTH, no_workers
+from tests.fixtures.exports import no_workers
 
 CHOICES = ("the", "The", "very quiet")
 TOO_MUCH_PADDING = limits.TOO_MUCH_PADDING.format(limit=MAX_PADDING)
@@ -41,7 +41,6 @@ def path(checkpoint, tmp_path_factory):
             decoding=t5_export.Decoding(choices=CHOICES, decode_length_limit=LONG),
             max_input_length=LONG,
             truncate=False,
-            max_decode_length=LENGTH,
         ).path
 
 
