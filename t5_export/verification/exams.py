@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from t5_export.models.text import TextModel, require_seq2seq
-from t5_export.runtime.api.options import READING_OPTIONS, Options
+from t5_export.runtime.api.options import CUTS, READING_OPTIONS, TABLE, Options
 from t5_export.runtime.text.tokenizer import Tokenizer
 from t5_export.verification import comparison, consistency, oracle_choice, quality, ranking
 from t5_export.verification.artifact import Artifact, Call, Outputs, Place, best_texts
@@ -62,7 +62,7 @@ class EstimatorExam(Exam):
         options = self._policy.defaults
         if options.temperature:
             options = dataclasses.replace(
-                consistency.as_greedy(options), top_k=0, top_p=1.0, typical_p=1.0, seed=-1
+                consistency.as_greedy(options), seed=-1, **{name: TABLE[name].default for name in CUTS}
             )
             self.weakness = (
                 "An estimator graph's samples cannot be compared, so only their presence was checked."

@@ -80,8 +80,7 @@ def _ragged(lists: Ragged, count: int, vocab_size: int) -> None:
 
 
 def _sampling(sampling: Sampling, count: int, steps: int) -> None:
-    cuts = [sampling.top_ks, sampling.top_ps, sampling.typical_ps]
-    _one_each(count, [sampling.temperatures, sampling.uniforms, *cuts])
+    _one_each(count, [sampling.temperatures, sampling.uniforms, *sampling.cuts.values()])
     if sampling.uniforms.shape[1] < steps:
         raise ValueError(f"{steps} steps need as many uniforms, not {sampling.uniforms.shape[1]}")
 

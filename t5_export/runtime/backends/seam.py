@@ -6,6 +6,7 @@ for greedy decoding, and one for each beam or sample. `tests/runtime/backends/` 
 
 import abc
 import dataclasses
+from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -48,9 +49,7 @@ class Sampling:
     """The cuts are transformers', in its order, and keep ties. What is left is drawn from in id order."""
 
     temperatures: np.ndarray  # float32 [rows]. 0 takes the best token.
-    top_ks: np.ndarray  # int32 [rows]. 0 is off.
-    top_ps: np.ndarray  # float32 [rows]. 1 is off.
-    typical_ps: np.ndarray  # float32 [rows]. 1 is off.
+    cuts: Mapping[str, np.ndarray]  # float32 [rows], for each of the options' CUTS. At its default it is off.
     uniforms: np.ndarray  # float64 [rows, steps], below 1: one for each token that a row writes in the call.
 
 

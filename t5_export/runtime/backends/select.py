@@ -80,19 +80,20 @@ def _written(scores: np.ndarray, sampling: Sampling | None, row: int, step: int)
     if sampling is None or not sampling.temperatures[row] or not np.isfinite(scores[best]):
         return best
     ids = np.arange(len(scores))
-    if 0 < sampling.top_ks[row] < len(scores):
-        ids = np.flatnonzero(scores >= _kth_largest(scores, sampling.top_ks[row]))
+    cuts = {name: column[row] for name, column in sampling.cuts.items()}
+    if 0 < cuts["top_k"] < len(scores):
+        ids = np.flatnonzero(scores >= _kth_largest(scores, int(cuts["top_k"])))
     with np.errstate(over="ignore"):
         logs = (scores[ids] - scores[best]) / sampling.temperatures[row]
     weights = np.exp(logs)
     kept = weights > 0
     ids, logs, weights = ids[kept], logs[kept], weights[kept].astype(np.float64)
-    if sampling.top_ps[row] < 1:
-        kept = _nucleus(-logs, weights, sampling.top_ps[row])
+    if cuts["top_p"] < 1:
+        kept = _nucleus(-logs, weights, cuts["top_p"])
         ids, logs, weights = ids[kept], logs[kept], weights[kept]
-    if sampling.typical_ps[row] < 1:
+    if cuts["typical_p"] < 1:
         # A token's surprise less the entropy. The softmax's total is in both, and cancels.
-        kept = _nucleus(np.abs(logs - np.average(logs, weights=weights)), weights, sampling.typical_ps[row])
+        kept = _nucleus(np.abs(logs - np.average(logs, weights=weights)), weights, cuts["typical_p"])
         ids, weights = ids[kept], weights[kept]
     running = np.cumsum(weights)
     return int(ids[np.searchsorted(running[:-1], sampling.uniforms[row, step] * running[-1], side="right")])

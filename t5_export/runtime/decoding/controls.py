@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..api.options import CUTS
 from ..backends.seam import NO_MASK, Edits, Ragged, Sampling
 from ..text.special_tokens import SpecialTokens
 from . import randomness
@@ -162,9 +163,7 @@ def sampling(slots: Slots, steps: int) -> Sampling:
     places = slots.length[:, None] + np.arange(steps, dtype=np.int64)
     return Sampling(
         slots.temperature.astype(np.float32),
-        slots.top_k,
-        slots.top_p.astype(np.float32),
-        slots.typical_p.astype(np.float32),
+        {name: column.astype(np.float32) for name, column in zip(CUTS, slots.cuts, strict=True)},
         randomness.draw(slots.key.astype(np.int64)[:, None], places) / randomness.DRAW_RANGE,
     )
 

@@ -25,6 +25,7 @@ _STREAM_SECONDS = 0.002  # How long a token may wait for its listener.
 _MOST_ENTRIES, _MOST_RANDOM_NUMBERS = 8192, 1024
 # Rules may take this long at once, and this much more for each token, before their task gets a batch apart.
 _RULE_SECONDS, _RULE_SECONDS_A_TOKEN = 0.05, 0.002
+_RULE_SECONDS_A_STEP = 0.1  # Of all rows together. Past it the rest go apart too, and there they take turns.
 NO_WAY_ON = "no output can keep the rules together with the other options: loosen one of them"
 
 
@@ -72,6 +73,7 @@ class SearchBatch(EncodingBatch[Search]):
         ruled = self._masks() if slots.needs & RULED else {}
         if self._left:
             slots.remove(self._left)
+        if self._left or ruled is None:
             return
         if slots.needs & TOP:
             self._note_top_tokens()
@@ -210,33 +212,42 @@ class SearchBatch(EncodingBatch[Search]):
             except Exception as error:  # A listener's fault is kept from its neighbours.
                 task.error, leaving[task] = error, None
 
-    def _masks(self) -> dict[int, np.ndarray]:
-        """Of each ruled row. A task whose rules fail or are slow leaves instead."""
-        slots, clock, masks = self._slots, self._context.clock, {}
+    def _masks(self) -> dict[int, np.ndarray] | None:
+        """Of each ruled row, or None to go on after others' turns. A task that fails or is slow leaves."""
+        slots, clock, seconds = self._slots, self._context.clock, 0.0
         leaving: dict[Search, None] = {}
-        for row in np.flatnonzero(slots.wants & RULED).tolist():
-            line = int(slots.line[row])
-            task, began = slots.tasks[line], clock()
-            if line not in slots.rules or task in leaving:
+        lines = {row: int(slots.line[row]) for row in np.flatnonzero(slots.wants & RULED).tolist()}
+        for row, line in lines.items():
+            task = slots.tasks[line]
+            if line not in slots.rules or line in slots.masks or task in leaving:
                 continue
+            if seconds > _RULE_SECONDS_A_STEP:
+                if task.kind == SLOW_SEARCH:
+                    self._left += leaving
+                    return None
+                task.kind, task.was_preempted, leaving[task] = SLOW_SEARCH, True, None
+                continue
+            began = clock()
             try:
-                masks[row] = slots.rules[line].mask()
+                slots.masks[line] = slots.rules[line].mask()
             except ValueError as error:
                 if slots.candidates[row]:  # Only this beam has met a dead end.
                     slots.total[row] = -np.inf
+                    del slots.rules[line]
                 else:
                     task.error, leaving[task] = RowError(str(error)), None
-            task.rule_seconds += (clock() - began) / task.slots
+            seconds += (spent := clock() - began)
+            task.rule_seconds += spent / task.slots
             allowed = _RULE_SECONDS + _RULE_SECONDS_A_TOKEN * slots.length[row]
             if task.kind == SEARCH and task.rule_seconds > allowed and not task.error:
                 task.kind, task.was_preempted = SLOW_SEARCH, True
                 leaving[task] = None
         self._left += leaving
-        return masks
+        return {row: slots.masks[line] for row, line in lines.items() if line in slots.masks}
 
     def _follow_rules(self, leaving: dict[Search, None]) -> None:
         slots, before = self._slots, self._slots.rules
-        slots.rules = {}
+        slots.rules, slots.masks = {}, {}
         rows = np.flatnonzero(slots.wants & RULED)
         is_dead = (slots.candidates[rows] > 0) & (slots.total[rows] == -np.inf)
         rows = rows[~is_dead & (slots.length[rows] < slots.limit[rows])]

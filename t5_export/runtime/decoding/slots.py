@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..api.limits import MAX_SEED
+from ..api.options import CUTS
 from . import randomness
 from .tasks import Hypothesis, Search
 
@@ -34,8 +35,9 @@ class Slots:
         self.sources = np.zeros((0, 0), np.int32)  # The input and then -1, where n-grams of it are banned.
         self.tasks: dict[int, Search] = {}
         self.rules: dict[int, Rules] = {}
+        self.masks: dict[int, np.ndarray] = {}  # Of the rules, for the coming step.
         self._free: list[int] = []
-        self._set(np.zeros((17, 0), np.int32), np.zeros((9, 0)))
+        self._set(np.zeros((16, 0), np.int32), np.zeros((7 + len(CUTS), 0)))
 
     def _set(self, whole: np.ndarray, real: np.ndarray) -> None:
         self._whole, self._real, self.count = whole, real, whole.shape[1]
@@ -56,18 +58,16 @@ class Slots:
             self.minimum,
             self.ngram,
             self.source_ngram,
-            self.top_k,
         ) = whole
         (
             self.key,  # Of the random numbers.
             self.total,  # A beam's score so far.
             self.bar,  # What a search's best beam must be able to beat. NaN until enough have ended.
             self.temperature,
-            self.top_p,
-            self.typical_p,
             self.penalty,
             self.length_penalty,
             self.early_stopping,
+            *self.cuts,
         ) = real
         self.needs = int(np.bitwise_or.reduce(self.wants))
 
@@ -115,6 +115,7 @@ class Slots:
         for line in lines:
             del self.tasks[line]
             self.rules.pop(line, None)
+            self.masks.pop(line, None)
         self._free += lines
 
     def widen(self, width: int) -> None:
@@ -147,11 +148,17 @@ class Slots:
         # Mesh-TF lets each beam offer two tokens. Otherwise one beam's must be able to fill all beams.
         candidates = min(2 if self._is_mesh else beams + self._stops, self._vocabulary) if beams > 1 else 0
         ngrams = (options.no_repeat_ngram_size, options.encoder_no_repeat_ngram_size)
-        cuts = (options.temperature, options.top_p, options.typical_p)
+        cuts = [getattr(options, name) for name in CUTS]
         return (
             sum([bit for bit, is_on in switches.items() if is_on]),
-            (candidates, task.params.is_scored, beams, options.min_decode_length, *ngrams, options.top_k),
-            (*cuts, options.repetition_penalty, options.length_penalty, options.early_stopping),
+            (candidates, task.params.is_scored, beams, options.min_decode_length, *ngrams),
+            (
+                options.temperature,
+                options.repetition_penalty,
+                options.length_penalty,
+                options.early_stopping,
+                *cuts,
+            ),
         )
 
     def _fill_tables(self, task: Search, forced: list[int] | tuple[int, ...]) -> None:

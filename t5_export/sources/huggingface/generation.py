@@ -7,6 +7,7 @@ from typing import Any
 from t5_export.errors import InputError
 from t5_export.models.decoding import Decoding
 from t5_export.runtime.api.limits import MAX_LENGTH
+from t5_export.runtime.api.options import CUTS
 from t5_export.runtime.description.architecture import Architecture
 from t5_export.runtime.text.special_tokens import SpecialTokens
 from t5_export.sources.formats.json_settings import Settings
@@ -81,7 +82,7 @@ def _sampling(settings: Settings, notes: Notes) -> dict[str, Any]:
         raise settings.refuse("temperature", "above 0 where do_sample is true")
     results = settings.whole("num_return_sequences", 1)
     return {
-        **{key: settings.number(key, APPLIED[key]) for key in ("temperature", "top_p", "typical_p")},
+        **{key: settings.number(key, APPLIED[key]) for key in ("temperature", *CUTS) if key != "top_k"},
         "top_k": settings.whole("top_k", APPLIED["top_k"], least=0),
         "n_best": results if results > 1 else None,
     }

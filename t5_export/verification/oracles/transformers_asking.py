@@ -17,7 +17,7 @@ from t5_export.models.text import Seq2SeqModel
 from t5_export.reference.transformer import NumpyTransformer
 from t5_export.runtime.api.languages import UNTAGGED
 from t5_export.runtime.api.limits import MAX_LENGTH
-from t5_export.runtime.api.options import ONNX_ONLY, Policy
+from t5_export.runtime.api.options import CUTS, ONNX_ONLY, TABLE, Policy
 from t5_export.runtime.text.tokenizer import bytes_read
 from t5_export.verification.oracles import transformers_loading, transformers_text, transformers_tokenizer
 from t5_export.verification.oracles.question import Answer, Answers, Prompt, Question, worth_searching
@@ -33,7 +33,7 @@ _PLAIN = {
     "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0,
 }
-_SAMPLING = {"temperature": 1, "top_k": 50, "top_p": 1, "typical_p": 1}
+_SAMPLING = {"temperature": 1} | {name: TABLE[name].default for name in CUTS} | {"top_k": 50}
 
 Fields = dict[str, Any]
 

@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 
+from t5_export.runtime.api.options import CUTS
 from t5_export.runtime.backends.seam import NO_MASK, Edits, Ragged, Rows, Sampling
 from tests.runtime.backends.models import START
 
@@ -58,8 +59,8 @@ def rows_of(rows, steps=1, stops=(), renormalizes=False, vocab_size=None):
         edits = _edits(rows, vocab_size)
     if any(row.temperature for row in rows):
         uniforms = np.array([[*row.uniforms, *[0.5] * steps][:steps] for row in rows], np.float64)
-        shares = column("top_p", np.float32), column("typical_p", np.float32)
-        sampling = Sampling(column("temperature", np.float32), column("top_k"), *shares, uniforms)
+        cuts = {name: column(name, np.float32) for name in CUTS}
+        sampling = Sampling(column("temperature", np.float32), cuts, uniforms)
     parents = ints(row.slot if row.parent is None else row.parent for row in rows)
     arrays = map(column, ("length", "token", "candidates", "scored"))
     return Rows(

@@ -7,6 +7,7 @@ import pytest
 
 import t5_export
 from t5_export.artifacts import manifest
+from t5_export.runtime.api.options import CUTS, TABLE
 from t5_export.runtime.backends.compiled import CompiledBackend
 from t5_export.runtime.backends.seam import Sampling
 from t5_export.verification import shortlist
@@ -20,6 +21,11 @@ STEPS = 100
 def with_every_score_exact(rows, vocab_size=VOCABULARY):
     """A score is made exact before it is edited."""
     return biasing(rows, np.arange(vocab_size), 0)
+
+
+def sampling_of(uniforms, temperature=1, **chosen):
+    cuts = {name: np.full(len(uniforms), chosen.get(name, TABLE[name].default), np.float32) for name in CUTS}
+    return Sampling(np.full(len(uniforms), temperature, np.float32), cuts, uniforms)
 
 
 def tallied(backend, call, *arguments):
@@ -102,12 +108,11 @@ def test_targets_get_the_whole_projections_log_probabilities(wide_exports, whole
 
 
 @pytest.mark.parametrize(
-    "cuts", [(1, 0, 1, 1), (1, 40, 1, 1), (0.7, 0, 0.95, 1), (1, 0, 1, 0.9)], ids=["all", "k", "p", "typical"]
+    "cuts", [{}, {"top_k": 40}, {"temperature": 0.7, "top_p": 0.95}, {"typical_p": 0.9}], ids=str
 )
 def test_samples_are_the_whole_projections(wide_exports, cuts):
     backend, count = opened(wide_exports["int8"]), len(LENGTHS)
-    columns = (np.full(count, x, kind) for x, kind in zip(cuts, ("f4", "i4", "f4", "f4"), strict=True))
-    sampling = Sampling(*columns, np.random.default_rng(2).random((count, STEPS)))
+    sampling = sampling_of(np.random.default_rng(2).random((count, STEPS)), **cuts)
     rows = rows_of(backend.encode(IDS, LENGTHS), sampling=sampling)
     found, work = tallied(backend, backend.advance, rows, STEPS)
     expected = backend.advance(dataclasses.replace(rows, edits=with_every_score_exact(count)), STEPS)
@@ -116,15 +121,15 @@ def test_samples_are_the_whole_projections(wide_exports, cuts):
 
 
 def test_a_very_unlikely_token_is_drawn_from_exact_scores(wide_exports):
-    backend, one = opened(wide_exports["int8"]), np.ones(20, np.float32)
+    backend, count = opened(wide_exports["int8"]), 20
     handles, edits = backend.encode(IDS[:3], ints([3])), with_every_score_exact(1)
     ranked = backend.advance(rows_of(handles, candidates=VOCABULARY, edits=edits), 1)
     ids, scores = ranked.ids[0], ranked.scores[0]
-    unlikely = ids[scores < scores[0] - 10.5][: len(one)]
+    unlikely = ids[scores < scores[0] - 10.5][:count]
     weights = np.exp(scores[np.argsort(ids)], dtype=float)
     middles = (weights.cumsum() - weights / 2) / weights.sum()
-    sampling = Sampling(one, ints(0 * one), one, one, middles[unlikely, None])
-    rows = rows_of(handles.repeat(len(one)), slot=range(len(one)), sampling=sampling)
+    sampling = sampling_of(middles[unlikely, None])
+    rows = rows_of(handles.repeat(count), slot=range(count), sampling=sampling)
     found, work = tallied(backend, backend.advance, rows, 1)
     np.testing.assert_array_equal(found.ids[:, 0], unlikely)
     assert exact_share(work) == 1
@@ -170,12 +175,12 @@ def test_drafts_change_nothing(wide_exports, temperature):
     """A row that may write only its input's two tokens is always drafted for, rightly about half the time."""
     backend, random = opened(wide_exports["int8"]), np.random.default_rng(1)
     handles = backend.encode(ints(random.choice([20, 30], 100)), ints([100]))
-    edits, uniforms, one = biasing(1, [20, 30], 100), random.random((1, 120)), np.ones(1, np.float32)
+    edits, uniforms = biasing(1, [20, 30], 100), random.random((1, 120))
 
     def written(steps):
         ids, scores = [0], []
         while len(scores) < 120:
-            sampling = Sampling(one * temperature, ints([0]), one, one, uniforms[:, len(scores) :])
+            sampling = sampling_of(uniforms[:, len(scores) :], temperature)
             found = backend.advance(
                 rows_of(handles, len(scores), ids[-1], scored=1, edits=edits, sampling=sampling), steps
             )

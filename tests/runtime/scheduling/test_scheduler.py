@@ -13,6 +13,7 @@ from t5_export.runtime.api.calls import Activity, Call, Kind, Row
 from t5_export.runtime.api.errors import DeadlineExceeded, NotANumber, RowError
 from t5_export.runtime.api.signatures import call_of
 from t5_export.runtime.backends.seam import OutOfRoom
+from t5_export.runtime.decoding.rules import Rules
 from tests.builders.huggingface import CORPUS, PROMPTS
 from tests.runtime.toy import STEP_SECONDS, toy_model
 
@@ -326,3 +327,19 @@ def test_a_large_call_that_is_cancelled_is_not_tokenized_to_its_end(start, monke
         submitted.result().result()
     read[0].join()
     assert len(read) == 1 and not toy.steps
+
+
+def test_many_slow_rules_in_one_step_do_not_hold_up_another_call(start, monkeypatch):
+    (model, toy), masks, short = start(batch_rows=64), itertools.count(1), concurrent.futures.Future()
+    mask = Rules.mask
+
+    def slow(self):
+        toy.now += 0.04
+        if next(masks) == 1:
+            generate(model, options=exactly(1)).add_done_callback(lambda _: short.set_result(toy.now))
+        return mask(self)
+
+    monkeypatch.setattr(Rules, "mask", slow)
+    ruled = generate(model, ["a"] * 60, {"banned_words": ["e"], **exactly(3)})
+    assert all(x.output_tokens == 3 and "e" not in x.text for x in ruled.result())
+    assert short.result() < 60 * 0.04 / 4

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ... import machine
+from ...api.options import CUTS
 from ...description import Description
 from ...description.architecture import Architecture
 from .. import checks
@@ -220,9 +221,8 @@ class _Held(list[Any]):
         return self.struct(
             "Sampling",
             temperatures=self.array(sampling.temperatures, np.float32, rows),
-            top_ks=self.array(sampling.top_ks, np.int32, rows),
-            top_ps=self.array(sampling.top_ps, np.float32, rows),
-            typical_ps=self.array(sampling.typical_ps, np.float32, rows),
+            cuts=self.array(np.stack([sampling.cuts[name] for name in CUTS], 1), np.float32, rows, len(CUTS)),
+            cut_count=len(CUTS),
             uniforms=self.array(sampling.uniforms, np.float64, rows, steps),
             uniform_count=steps,
         )

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import triton.language as tl
 
+from ...api.options import CUTS
 from ..seam import NO_MASK, Choices, Edits, Ragged, Rows, Sampling
 from .pages import Plan
 
@@ -20,8 +21,10 @@ ENDED, WIDTH, RENORMALIZES, STOPS_AT, STOPS_END, COPIES_AT = map(tl.constexpr, r
 IS_GOING, TOKEN, LENGTH, COUNT, MOST_STEPS, CANDIDATES = map(tl.constexpr, range(6))
 PAST_AT, MEMORY_AT, MEMORY_LENGTH, RESULTS_AT = map(tl.constexpr, range(6, 10))  # WIDTH ids, then the scores.
 BIASED_AT, BIASED_END, BIASES_AT, PENALIZED_AT, PENALIZED_END, MASK_AT = map(tl.constexpr, range(10, 16))
-TOP_K, UNIFORMS_AT = map(tl.constexpr, range(16, 18))
-PENALTY, TEMPERATURE, TOP_P, TYPICAL_P = map(tl.constexpr, range(18, 22))  # These are float32.
+UNIFORMS_AT = tl.constexpr(16)
+PENALTY, TEMPERATURE = map(tl.constexpr, range(17, 19))  # These and the cuts are float32.
+CUT_FIELDS = {name: tl.constexpr(field) for field, name in enumerate(CUTS, 19)}
+assert 19 + len(CUTS) <= RECORD.value
 
 _COLDEST = 1e-30  # A GPU divides by a denormal number as by zero.
 
@@ -87,9 +90,8 @@ class Board:
     def _add_sampling(self, sampling: Sampling) -> None:
         temperatures = np.where(sampling.temperatures > 0, np.maximum(sampling.temperatures, _COLDEST), 0)
         self._set(TEMPERATURE, _bits(temperatures))
-        self._set(TOP_K, sampling.top_ks)
-        self._set(TOP_P, _bits(sampling.top_ps))
-        self._set(TYPICAL_P, _bits(sampling.typical_ps))
+        for name, field in CUT_FIELDS.items():
+            self._set(field, _bits(sampling.cuts[name]))
         self._set(UNIFORMS_AT, self._add_lines(_bits(sampling.uniforms[:, : self.steps])))
 
     def _set(self, field: tl.constexpr, values: np.ndarray | int) -> None:

@@ -1,10 +1,13 @@
 #include "sample.h"
 
+#include <assert.h>
 #include <math.h>
 #include <string.h>
 
 // In units of the temperature. A token further below the best is weighed by its estimate, or not at all.
 static const float EXACT_DEPTH = 10, WEIGHTLESS_DEPTH = 87;
+
+enum { TOP_K, TOP_P, TYPICAL_P, CUT_COUNT };
 
 // The tokens that are still in the draw, in id order.
 typedef struct {
@@ -76,7 +79,9 @@ static int draw_token(Scores *scores, const Sampling *sampling, int row, int ste
     size_t size = round_up(scores->count, STRIP);
     Draw draw = {(int32_t *)scratch, (float *)scratch + size, (float *)scratch + 2 * size, 0};
     float temperature = sampling->temperatures[row], floor = -INFINITY;
-    int top_k = sampling->top_ks[row];
+    assert(sampling->cut_count == CUT_COUNT);
+    const float *cuts = sampling->cuts + row * CUT_COUNT;
+    int top_k = fminf(cuts[TOP_K], scores->count);
     if (0 < top_k && top_k < scores->count) {
         find_best(scores, top_k, best);
         floor = best[top_k - 1].score;
@@ -85,10 +90,10 @@ static int draw_token(Scores *scores, const Sampling *sampling, int row, int ste
     }
     gather(&draw, scores, fmaxf(floor, best->score - WEIGHTLESS_DEPTH * temperature), best->score,
            temperature);
-    if (sampling->top_ps[row] < 1) keep_nucleus(&draw, sampling->top_ps[row]);
-    if (sampling->typical_ps[row] < 1) {
+    if (cuts[TOP_P] < 1) keep_nucleus(&draw, cuts[TOP_P]);
+    if (cuts[TYPICAL_P] < 1) {
         rank_by_typicality(&draw);
-        keep_nucleus(&draw, sampling->typical_ps[row]);
+        keep_nucleus(&draw, cuts[TYPICAL_P]);
     }
     double point = sampling->uniforms[row * sampling->uniform_count + step] * total_weight(&draw),
            running = 0;

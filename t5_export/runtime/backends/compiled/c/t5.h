@@ -44,8 +44,8 @@ typedef struct {
 
 typedef struct {
     const float *temperatures;
-    const int32_t *top_ks;
-    const float *top_ps, *typical_ps;
+    const float *cuts;  // [rows][cut_count], in the order in which they apply
+    int64_t cut_count;
     const double *uniforms;  // [rows][uniform_count]
     int64_t uniform_count;
 } Sampling;

@@ -51,7 +51,7 @@ def _choose(board, floats, logits, scratch, STRIDE: tl.constexpr, VOCAB: tl.cons
                 best, token, left = _summary(scores, VOCAB, BLOCK)
                 if (temperature > 0) & (left == left):
                     uniform = tl.load(floats + tl.load(record + b.UNIFORMS_AT) + count)
-                    token = sample(record, numbers, scores, best, uniform, VOCAB, BLOCK)
+                    token = sample(numbers, scores, best, uniform, VOCAB, BLOCK)
             tl.store(board + results, token)
             tl.store(floats + results + width, tl.load(line + token) - top - log_total)
             count += 1

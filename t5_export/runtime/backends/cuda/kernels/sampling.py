@@ -3,18 +3,19 @@
 import triton
 import triton.language as tl
 
-from ..board import TEMPERATURE, TOP_K, TOP_P, TYPICAL_P
+from ..board import CUT_FIELDS, TEMPERATURE
 
+TOP_K, TOP_P, TYPICAL_P = CUT_FIELDS.values()
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
 @triton.jit
-def sample(record, numbers, scores, best, uniform, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def sample(numbers, scores, best, uniform, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     """`best` is the highest of the scores, and a token's *gap* is how far it lies below that."""
-    temperature, top_k = tl.load(numbers + TEMPERATURE), tl.load(record + TOP_K)
+    temperature, top_k = tl.load(numbers + TEMPERATURE), tl.load(numbers + TOP_K)
     top_p, typical_p = tl.load(numbers + TOP_P), tl.load(numbers + TYPICAL_P)
     if (top_k > 0) & (top_k < VOCAB):
-        _cut(scores, best, temperature, 0.0, top_k.to(tl.float32), False, VOCAB, BLOCK)
+        _cut(scores, best, temperature, 0.0, top_k, False, VOCAB, BLOCK)
     if top_p < 1:
         mass, _ = _weigh(scores, best, temperature, VOCAB, BLOCK)
         _cut(scores, best, temperature, 0.0, top_p * mass, True, VOCAB, BLOCK)
