@@ -180,6 +180,7 @@ def test_score_and_embed_are_transformers(loaded, reference):
         {"temperature": 2.0, "top_k": 5},
         {"temperature": 0.7, "top_p": 0.6},
         {"temperature": 1.2, "top_k": 40, "typical_p": 0.5},
+        {"temperature": 1.5, "top_p": 0.9, "min_p": 0.3},
     ],
     ids=str,
 )

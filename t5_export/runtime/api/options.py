@@ -75,6 +75,8 @@ class Options:
         0, CUT, 0, 1_000_000, "Sample from that many of the likeliest tokens.", engines=_ALL)
     top_p: float = _option(
         1.0, CUT, 0, 1, "Sample from the likeliest tokens that hold this probability.")
+    min_p: float = _option(
+        0.0, CUT, 0, 1, "Sample from the tokens that have at least this share of the best one's probability.")
     typical_p: float = _option(
         1.0, CUT, 1e-6, 1, "Sample from the most typical tokens that hold this probability.")
     seed: int = _option(

@@ -91,6 +91,8 @@ def _written(scores: np.ndarray, sampling: Sampling | None, row: int, step: int)
     if cuts["top_p"] < 1:
         kept = _nucleus(-logs, weights, cuts["top_p"])
         ids, logs, weights = ids[kept], logs[kept], weights[kept]
+    kept = weights >= cuts["min_p"]  # The best token's weight is 1.
+    ids, logs, weights = ids[kept], logs[kept], weights[kept]
     if cuts["typical_p"] < 1:
         # A token's surprise less the entropy. The softmax's total is in both, and cancels.
         kept = _nucleus(np.abs(logs - np.average(logs, weights=weights)), weights, cuts["typical_p"])

@@ -24,6 +24,7 @@ APPLIED = {
     "max_new_tokens": None,
     "min_length": 0,
     "min_new_tokens": None,
+    "min_p": 0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "num_return_sequences": 1,
@@ -53,11 +54,11 @@ NOT_APPLIED = {
     "token_healing": False,
     "watermarking_config": None,
 }
-NOT_APPLIED_IN_SAMPLING = {"epsilon_cutoff": 0, "eta_cutoff": 0, "min_p": 0, "top_h": None}
+NOT_APPLIED_IN_SAMPLING = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
 _EVERY_SETTING = APPLIED | NOT_APPLIED | NOT_APPLIED_IN_SAMPLING
 # The only ones that transformers 4 looks at when it asks whether config.json was edited.
 _AS_OLD_AS_CONFIG = {"diversity_penalty", "exponential_decay_length_penalty", "num_beam_groups"} | (
-    APPLIED.keys() - {"max_new_tokens", "min_new_tokens", "renormalize_logits", "sequence_bias"}
+    APPLIED.keys() - {"max_new_tokens", "min_new_tokens", "min_p", "renormalize_logits", "sequence_bias"}
 )
 _TOKEN_IDS = ("bos_token_id", "decoder_start_token_id", "eos_token_id", "pad_token_id")
 # Keys that cannot change the text, by the reason. Each is a regular expression.

@@ -28,6 +28,7 @@ class Row:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
     typical_p: float = 1.0
     uniforms: tuple = ()
 

@@ -105,7 +105,9 @@ def test_samples_are_the_references(opened, name):
         {"top_p": 0.6},
         {"temperature": 4.0, "top_p": 0.95},
         {"typical_p": 0.3},
-        {"temperature": 1.5, "top_k": 40, "top_p": 0.8, "typical_p": 0.7},
+        {"temperature": 2.0, "min_p": 0.3},
+        {"min_p": 1.0},
+        {"temperature": 1.5, "top_k": 40, "top_p": 0.8, "min_p": 0.2, "typical_p": 0.7},
         {"top_k": 9, "allowed": (3, 40, 41, 99), "penalized": (40,), "penalty": 2.0},
         {"top_p": 0.5, "allowed": ()},
     ]

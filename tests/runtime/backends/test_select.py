@@ -13,7 +13,8 @@ CUTS = [
     {"top_p": 0.3},
     {"top_p": 0.97},
     {"typical_p": 0.4},
-    {"temperature": 1.7, "top_k": 900, "top_p": 0.9, "typical_p": 0.8},
+    {"min_p": 0.05, "temperature": 1.5},
+    {"temperature": 1.7, "top_k": 900, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.8},
     {"penalized": tuple(range(0, SIZE, 2)), "penalty": 1.8, "biases": {4: 12.0, 5: -np.inf}, "top_k": 30},
 ]
 
@@ -28,6 +29,7 @@ def transformers_shares(logits, row):
         processors.TemperatureLogitsWarper(row.temperature),
         row.top_k and processors.TopKLogitsWarper(row.top_k),
         row.top_p < 1 and processors.TopPLogitsWarper(row.top_p),
+        row.min_p and processors.MinPLogitsWarper(row.min_p),
         row.typical_p < 1 and processors.TypicalLogitsWarper(row.typical_p),
     ]
     scores = torch.tensor(logits, dtype=torch.float64)

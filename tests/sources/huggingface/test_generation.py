@@ -124,7 +124,7 @@ def test_a_setting_that_the_reader_drops_fails_verification(directory, setting, 
     [
         {"num_beams": 4, "num_beam_groups": 2, "diversity_penalty": 1.0},
         {"encoder_repetition_penalty": 1.5},
-        {"do_sample": True, "min_p": 0.1},
+        {"do_sample": True, "eta_cutoff": 0.1},
         {"do_sample": True, "num_beams": 2},
     ],
     ids=str,
@@ -149,12 +149,18 @@ def test_what_the_user_chooses_or_overrules_is_no_difference(checkpoint, directo
 
 
 def test_sampling_is_inherited_with_its_settings(directory, in_process):
-    edit_json(directory / "generation_config.json", temperature=0.7, typical_p=0.9, max_length=9)
+    edit_json(directory / "generation_config.json", temperature=0.7, typical_p=0.9, min_p=0.1, max_length=9)
     assert read(directory).policy.defaults.temperature == 0
     edit_json(directory / "generation_config.json", do_sample=True)
     exported = export(directory)
     found = exported.policy.defaults
-    assert (found.temperature, found.top_k, found.top_p, found.typical_p) == (0.7, 50, 1, 0.9)
+    assert (found.temperature, found.top_k, found.top_p, found.min_p, found.typical_p) == (
+        0.7,
+        50,
+        1,
+        0.1,
+        0.9,
+    )
     assert len(set(exported.predict([PROMPTS[0]] * 20))) > 1
     assert exported.predict(PROMPTS, do_sample=False) == Original(directory).texts(do_sample=False)
 

@@ -104,6 +104,7 @@ class Sampler:
         )[:, None]
         weights = tf.exp(logs)
         cut = tf.cond(self._any_is_cut, lambda: _likeliest(weights, options), lambda: weights)
+        cut = tf.where(cut >= options.min_p[:, None], cut, 0.0)  # The best token's weight is 1.
         kept = tf.cond(self._any_is_typical, lambda: _most_typical(cut, logs, options.typical_p), lambda: cut)
         running = tf.cumsum(tf.cast(kept, tf.float64), axis=1)
         uniform = (

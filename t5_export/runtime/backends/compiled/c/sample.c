@@ -7,7 +7,7 @@
 // In units of the temperature. A token further below the best is weighed by its estimate, or not at all.
 static const float EXACT_DEPTH = 10, WEIGHTLESS_DEPTH = 87;
 
-enum { TOP_K, TOP_P, TYPICAL_P, CUT_COUNT };
+enum { TOP_K, TOP_P, MIN_P, TYPICAL_P, CUT_COUNT };
 
 // The tokens that are still in the draw, in id order.
 typedef struct {
@@ -45,15 +45,18 @@ static uint32_t edge_of(const Draw *draw, double wanted) {
     return prefix;
 }
 
-// Keeps the fewest tokens, lowest rank first, that hold this share of the weight, and their ties.
-static void keep_nucleus(Draw *draw, float share) {
-    uint32_t edge = edge_of(draw, share * total_weight(draw));
+static void keep(Draw *draw, uint32_t highest_rank, float least_weight) {
     int kept = 0;
     for (int i = 0; i < draw->count; i++)
-        if (rank_bits(draw, i) <= edge)
+        if (rank_bits(draw, i) <= highest_rank && draw->weights[i] >= least_weight)
             draw->ids[kept] = draw->ids[i], draw->ranks[kept] = draw->ranks[i],
             draw->weights[kept++] = draw->weights[i];
     draw->count = kept;
+}
+
+// Keeps the fewest tokens, lowest rank first, that hold this share of the weight, and their ties.
+static void keep_nucleus(Draw *draw, float share) {
+    keep(draw, edge_of(draw, share * total_weight(draw)), 0);
 }
 
 // A token's surprise less the entropy. The softmax's total is in both, and cancels.
@@ -91,6 +94,7 @@ static int draw_token(Scores *scores, const Sampling *sampling, int row, int ste
     gather(&draw, scores, fmaxf(floor, best->score - WEIGHTLESS_DEPTH * temperature), best->score,
            temperature);
     if (cuts[TOP_P] < 1) keep_nucleus(&draw, cuts[TOP_P]);
+    if (cuts[MIN_P] > 0) keep(&draw, UINT32_MAX, cuts[MIN_P]);  // The best token's weight is 1.
     if (cuts[TYPICAL_P] < 1) {
         rank_by_typicality(&draw);
         keep_nucleus(&draw, cuts[TYPICAL_P]);

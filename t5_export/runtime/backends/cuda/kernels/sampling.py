@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..board import CUT_FIELDS, TEMPERATURE
 
-TOP_K, TOP_P, TYPICAL_P = CUT_FIELDS.values()
+TOP_K, TOP_P, MIN_P, TYPICAL_P = CUT_FIELDS.values()
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
@@ -13,12 +13,14 @@ _INFINITY_BITS = tl.constexpr(0x7F800000)
 def sample(numbers, scores, best, uniform, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     """`best` is the highest of the scores, and a token's *gap* is how far it lies below that."""
     temperature, top_k = tl.load(numbers + TEMPERATURE), tl.load(numbers + TOP_K)
-    top_p, typical_p = tl.load(numbers + TOP_P), tl.load(numbers + TYPICAL_P)
+    top_p, min_p, typical_p = tl.load(numbers + TOP_P), tl.load(numbers + MIN_P), tl.load(numbers + TYPICAL_P)
     if (top_k > 0) & (top_k < VOCAB):
         _cut(scores, best, temperature, 0.0, top_k, False, VOCAB, BLOCK)
     if top_p < 1:
         mass, _ = _weigh(scores, best, temperature, VOCAB, BLOCK)
         _cut(scores, best, temperature, 0.0, top_p * mass, True, VOCAB, BLOCK)
+    if min_p > 0:
+        _keep(scores, best, 0.0, tl.abs(tl.log(min_p) * temperature).to(tl.int32, bitcast=True), VOCAB, BLOCK)
     if typical_p < 1:  # A token's surprise is as far from the entropy as its gap is from the mean gap.
         mass, mean_gap = _weigh(scores, best, temperature, VOCAB, BLOCK)
         _cut(scores, best, temperature, mean_gap, typical_p * mass, True, VOCAB, BLOCK)
@@ -62,6 +64,12 @@ def _cut(
         mass = tl.sum(masses, 0)
         too_near = tl.sum(((mass < wanted) | (mass == 0)).to(tl.int64))
         edge += tl.minimum(too_near, 15) << shift
+    _keep(scores, best, center, edge, VOCAB, BLOCK)
+
+
+@triton.jit
+def _keep(scores, best, center, edge, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Bans the tokens whose gaps are further from `center` than the number whose bits are `edge`."""
     tl.debug_barrier()
     for first in range(0, VOCAB, BLOCK):
         ids = first + tl.arange(0, BLOCK)
