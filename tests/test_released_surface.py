@@ -1,4 +1,4 @@
-"""A program written against a released main keeps working. Things may be added here, never taken away."""
+"""A program written against a released main keeps working. Only the breaks named below are allowed."""
 
 import dataclasses
 import json
@@ -16,6 +16,11 @@ SURFACES = {
     path.stem: json.loads(path.read_text())
     for path in sorted((Path(public_surface.__file__).parent / "data").glob("surface_*.json"))
 }
+# Deliberate breaks, each with its row in the changelog.
+NOW_BY_KEYWORD = {"Decoding", "QualityGate"} | {
+    f"{name}Exporter" for name in ("SavedModel", "Estimator", "Onnx", "Triton", "Elmo")
+}
+WITHDRAWN_CHOICES = {("upload", "container"): {"prebuilt"}}
 EXPORT_BINDINGS = {
     "model_dir": "a",
     "export_dir": "b",
@@ -74,6 +79,8 @@ def released(request):
 
 def test_public_names_take_their_released_arguments(released):
     for name, arguments in released["callables"].items():
+        if name in NOW_BY_KEYWORD:
+            arguments = [f"*{argument.lstrip('*')}" for argument in arguments]
         assert_takes(public_surface.parameters(getattr(t5_export, name)), arguments)
 
 
@@ -86,7 +93,8 @@ def test_commands_keep_their_flags_and_their_choices(released):
     for command, flags in released["commands"].items():
         now = public_surface.flags_of(command)
         for flag, values in flags.items():
-            assert set(values) <= set(now[flag]), (command, flag)
+            withdrawn = WITHDRAWN_CHOICES.get((command, flag), set())
+            assert set(values) - set(now[flag]) == withdrawn, (command, flag)
 
 
 def test_gin_binds_every_released_argument(released):

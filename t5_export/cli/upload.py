@@ -19,17 +19,10 @@ FLAGS = (
         "container",
         str,
         None,
-        "Vertex AI's prebuilt TensorFlow image, stock TensorFlow Serving, or an ONNX export's own server. "
-        "Default: tf_serving for a SavedModel, and onnx for an ONNX export.",
-        choices=("prebuilt", "tf_serving", "onnx"),
+        "Stock TensorFlow Serving for a SavedModel, or an ONNX export's own server. Default: whichever fits.",
+        choices=("tf_serving", "onnx"),
     ),
-    Flag(
-        "container_image",
-        str,
-        None,
-        "Your own image, so that none is built. It is of --container's kind, which for a SavedModel is "
-        "then prebuilt by default.",
-    ),
+    Flag("container_image", str, None, "Your own image of that kind, so that none is built."),
     Flag(
         "build_service_account",
         str,

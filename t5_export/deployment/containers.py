@@ -1,4 +1,4 @@
-"""The containers that can serve an export on Vertex AI, which of them to use, and what each needs first."""
+"""The containers that can serve an export on Vertex AI, and what each needs first."""
 
 import dataclasses
 import os
@@ -12,14 +12,6 @@ from t5_export.errors import InputError
 from t5_export.system import files
 from t5_export.tf_files import names as tf_names
 
-_PREBUILT_IMAGE = "{}-docker.pkg.dev/vertex-ai/prediction/tf2-cpu.2-15:latest"
-_NEAREST_REGISTRY = {
-    "europe": "europe",
-    "me": "europe",
-    "africa": "europe",
-    "asia": "asia",
-    "australia": "asia",
-}
 _TF_SERVING_SOURCE = os.path.join(os.path.dirname(__file__), "tf_serving_image")
 _REPOSITORY = "t5-export"
 _SERVED_NAME = "t5"
@@ -39,35 +31,17 @@ class Container:
 
 
 def choose(version: str, upload: Upload, model_id: str) -> Container:
-    if not layout.is_saved_model(version):
-        if upload.container not in (None, "onnx"):
-            raise InputError(
-                f"{version} is not a SavedModel, and the {upload.container} container serves only those.\n"
-                "Leave out --container, or export with --target=saved_model."
-            )
-        return _onnx(version, upload, model_id)
-    if upload.container == "onnx":
-        raise InputError(f"{version} is a SavedModel, not an ONNX export.\nLeave out --container.")
+    name = "tf_serving" if layout.is_saved_model(version) else "onnx"
+    if upload.container not in (None, name):
+        raise InputError(
+            f"{version} needs the {name} container, not {upload.container}.\nLeave out --container."
+        )
+    return (_onnx if name == "onnx" else _tf_serving)(version, upload, model_id)
+
+
+def _tf_serving(version: str, upload: Upload, model_id: str) -> Container:
     # A directory of its own: no server is watching it yet, and it holds no other version to prefer.
     parent = f"{upload.bucket.rstrip('/')}/{model_id}"
-    # --container_image alone names another image of the prebuilt kind.
-    if upload.container == "prebuilt" or (upload.container is None and upload.container_image):
-        return _prebuilt(version, upload, parent)
-    return _tf_serving(version, upload, parent)
-
-
-def _prebuilt(version: str, upload: Upload, parent: str) -> Container:
-    registry = _NEAREST_REGISTRY.get(upload.region.split("-")[0], "us")
-    image = upload.container_image or _PREBUILT_IMAGE.format(registry)
-    if "/vertex-ai/prediction/tf2-" in image:
-        remark = "Google's TensorFlow image, whose last day is 2027-01-14. --container=tf_serving lasts."
-    else:
-        remark = _own_image(image)
-    url = f"{parent}/1"
-    return Container("prebuilt", image, (f"--artifact-uri={url}",), _copy(version, url, upload), remark, url)
-
-
-def _tf_serving(version: str, upload: Upload, parent: str) -> Container:
     url = f"{parent}/1"
     steps = _copy(version, url, upload)
     if image := upload.container_image:

@@ -16,7 +16,7 @@ class Upload:
     region: str = "us-central1"
     project: str | None = None
     display_name: str = "t5"
-    container: str | None = None  # "prebuilt", "tf_serving" or "onnx". None chooses.
+    container: str | None = None  # "tf_serving" or "onnx". None chooses.
     container_image: str | None = None
     build_service_account: str | None = None  # None is the project's default for Cloud Build.
     deploy: bool = False
@@ -55,7 +55,7 @@ class Upload:
             raise InputError("replicas belong to a deployment.\nAdd --deploy, or --endpoint=ID.")
         if self.machine_type != Upload.machine_type and not (self.deploy or self.endpoint):
             raise InputError("--machine_type belongs to a deployment.\nAdd --deploy, or --endpoint=ID.")
-        if self.build_service_account and (self.container_image or self.container == "prebuilt"):
+        if self.build_service_account and self.container_image:
             raise InputError("no image is built, so --build_service_account has no effect.\nLeave it out.")
 
     @property

@@ -27,7 +27,7 @@ _PLAIN_KINDS = {bool: "True or False", int: "a whole number", float: "a number",
 _PATH_NAMES = ("model_dir", "export_dir", "vocabulary", "weights")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ExportSettings:
     """Gin knows this as `export`. None leaves a choice to the exporter."""
 
@@ -37,18 +37,18 @@ class ExportSettings:
     target: str | None = None
     engine: str | None = None
     quantize: str | None = None
+    portable: bool | None = None
     instance_key: bool | None = None
     checkpoint_step: int = -1
     vocabulary: str | None = None
     weights: str | None = None
     module_import: Sequence[str] = ()
+    ignore_setting: Sequence[str] = ()
+    oracle: str = "auto"
     verify_inputs: str | Sequence[str] = ()  # A text file, or the lines themselves.
     reuse: bool = False
     decoding: Decoding = Decoding()
     quality_gate: QualityGate = QualityGate()
-    portable: bool | None = None
-    ignore_setting: Sequence[str] = ()
-    oracle: str = "auto"
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

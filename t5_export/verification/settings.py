@@ -8,7 +8,7 @@ from t5_export.errors import InputError
 ORACLES = ("auto", "numpy")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class QualityGate:
     """How far a quantized export may stray from the float model and still be published."""
 

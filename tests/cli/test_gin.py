@@ -45,7 +45,7 @@ def test_a_flag_beats_a_param_and_a_param_beats_a_file():
 
 
 def test_the_later_spelling_of_a_choice_wins():
-    assert exporter_of(build(gin_file=["onnx.gin", "int8.gin"])) == t5_export.OnnxExporter("int8")
+    assert exporter_of(build(gin_file=["onnx.gin", "int8.gin"])) == t5_export.OnnxExporter(quantize="int8")
     assert exporter_of(build(gin_file=["onnx.gin"], target="saved_model")) == t5_export.SavedModelExporter()
     assert (
         exporter_of(

@@ -47,12 +47,12 @@ def assert_copied(cloud, version, url):
     assert list(cloud.objects)[-1] == f"{url}/saved_model.pb"
 
 
-def test_real_gcloud_uploads_for_the_prebuilt_image_and_deploys(command, cloud, sound_model):
+def test_real_gcloud_uploads_for_the_users_own_image_and_deploys(command, cloud, sound_model):
     status, output = command(
         "upload",
         sound_model,
         **WHERE,
-        container="prebuilt",
+        container_image=f"{REGISTRY}/mine",
         display_name=AWKWARD_NAME,
         deploy=True,
         min_replicas=2,
@@ -62,7 +62,7 @@ def test_real_gcloud_uploads_for_the_prebuilt_image_and_deploys(command, cloud, 
     printed = dict(line.split(maxsplit=1) for line in output.splitlines())
     assert status == 0
     assert_copied(cloud, sound_model, printed["files"])
-    assert (printed["container"], cloud.builds) == ("prebuilt", [])
+    assert (printed["container"], cloud.builds) == ("tf_serving", [])
     paths, (upload, endpoint, deployment) = zip(*cloud.calls, strict=True)
     assert paths == (
         f"{PARENT}/models:upload",
@@ -71,10 +71,8 @@ def test_real_gcloud_uploads_for_the_prebuilt_image_and_deploys(command, cloud, 
     )
     assert upload["modelId"] == printed["model"]
     assert upload["model"]["displayName"] == AWKWARD_NAME
-    assert upload["model"]["artifactUri"] == printed["files"]
-    assert upload["model"]["containerSpec"] == {
-        "imageUri": "europe-docker.pkg.dev/vertex-ai/prediction/tf2-cpu.2-15:latest"
-    }
+    assert upload["model"]["artifactUri"] + "/1" == printed["files"]
+    assert upload["model"]["containerSpec"]["imageUri"] == f"{REGISTRY}/mine"
     assert endpoint["endpointId"] == printed["endpoint"]
     assert deployment["deployedModel"]["model"] == f"{PARENT}/models/{printed['model']}"
     resources = deployment["deployedModel"]["dedicatedResources"]
@@ -116,7 +114,7 @@ def test_gclouds_failure_is_passed_on_with_what_is_left_to_do(command, cloud, so
     with pytest.raises(
         ExportError, match="(?s)Uploading the model failed.*Billing is not enabled"
     ) as failure:
-        command("upload", sound_model, **WHERE, container="prebuilt", deploy=True)
+        command("upload", sound_model, **WHERE, container_image=f"{REGISTRY}/mine", deploy=True)
     assert failure.value.exit_status == 1
     left = [shlex.split(line)[2:4] for line in str(failure.value).splitlines() if line.startswith("gcloud ")]
     assert left == [["models", "upload"], ["endpoints", "create"], ["endpoints", "deploy-model"]]
@@ -126,8 +124,7 @@ def test_gclouds_failure_is_passed_on_with_what_is_left_to_do(command, cloud, so
     ("options", "said", "builds"),
     [
         ({}, "tf_serving", True),
-        ({"container": "prebuilt"}, "prebuilt. .* last day is 2027-01-14", False),
-        ({"container_image": f"{REGISTRY}/mine"}, "prebuilt. Your own image", False),
+        ({"container_image": f"{REGISTRY}/mine"}, "tf_serving. Your own image", False),
         ({"container": "tf_serving", "container_image": "a/b"}, "tf_serving. Warning", False),
     ],
 )
@@ -182,7 +179,7 @@ def test_a_path_that_gcloud_would_expand_is_refused(command, sound_model, tmp_pa
         ({"bucket": "my-bucket"}, "--bucket"),
         ({"region": "us-central1-a"}, "not a region"),
         ({"project": "My Project"}, "project's id"),
-        ({"container": "onnx"}, "not an ONNX export"),
+        ({"container": "onnx"}, "needs the tf_serving container"),
         ({"display_name": "two\nlines"}, "--display_name"),
         ({"build_service_account": "builder"}, "email address"),
         ({"endpoint": "--help"}, "endpoint's id"),

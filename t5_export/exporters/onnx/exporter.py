@@ -33,13 +33,12 @@ class OnnxWriter(Writer):
         return stored, stored + 10**9
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class OnnxExporter(Exporter):
     target: ClassVar[str] = "onnx"
 
     quantize: str = "none"
-    # Standard ops only, for GPUs and other runtimes. By keyword, since a subclass's arguments follow it.
-    portable: bool = dataclasses.field(default=False, kw_only=True)
+    portable: bool = False  # Standard ops only, for GPUs and other runtimes.
 
     def plan(self, model: Model) -> Plan:
         model = require_seq2seq(model)

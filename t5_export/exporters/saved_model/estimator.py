@@ -57,7 +57,7 @@ class EstimatorWriter(SavedModelWriter):
         return weights + weights // 8, 3 * weights + 10**9
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class EstimatorExporter(Exporter):
     target: ClassVar[str] = "saved_model"
     engines: ClassVar[tuple[str, ...]] = ("estimator",)

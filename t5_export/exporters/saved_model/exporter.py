@@ -36,7 +36,7 @@ class NativeWriter(SavedModelWriter):
         return stored, stored + widened + 10**9
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class SavedModelExporter(Exporter):
     target: ClassVar[str] = "saved_model"
 

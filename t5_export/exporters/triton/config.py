@@ -76,7 +76,7 @@ CMD ["tritonserver", "--model-repository=/models"]
 """
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Serving:
     """How Triton runs the model."""
 

@@ -144,7 +144,8 @@ def test_without_torch_the_numpy_pass_verifies_a_triton_repository(
 )
 def test_a_quantized_export_passes_the_gate(name, target, bits, checkpoints, tmp_path, in_process):
     # Random weights of this size have none of the slack that lets a trained model bear four bits.
-    gate = t5_export.QualityGate(*((0.5, 1.0) if bits == "int4" else ()))
+    slack = {"min_top_token_agreement": 0.5, "max_divergence": 1.0} if bits == "int4" else {}
+    gate = t5_export.QualityGate(**slack)
     options = {"target": target, "quantize": bits, "quality_gate": gate, "max_decode_length": LENGTH}
     result = t5_export.export(checkpoints[name], tmp_path, **options)
     assert result.report.passed and result.report.oracle.startswith("transformers")

@@ -42,7 +42,7 @@ class ElmoWriter(SavedModelWriter):
         return stored, 2 * stored + 10**9
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ElmoExporter(Exporter):
     family: ClassVar[str] = "elmo"
     target: ClassVar[str] = "saved_model"

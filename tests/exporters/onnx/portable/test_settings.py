@@ -31,8 +31,8 @@ def test_an_encoder_alone_can_be_portable(tmp_path):
 @pytest.mark.parametrize(
     ("exporter", "alternative"),
     [
-        (t5_export.OnnxExporter("int8", portable=True), "leave out --portable"),
-        (t5_export.OnnxExporter("int4", portable=True), "leave out --portable"),
+        (t5_export.OnnxExporter(quantize="int8", portable=True), "leave out --portable"),
+        (t5_export.OnnxExporter(quantize="int4", portable=True), "leave out --portable"),
     ],
 )
 def test_a_precision_that_cuda_lacks_is_refused(portable_of, tmp_path, exporter, alternative):
