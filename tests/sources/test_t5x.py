@@ -14,6 +14,7 @@ import t5_export
 from t5_export import sources
 from t5_export.errors import CheckFailed, InputError
 from t5_export.sources.formats import gin_syntax
+from t5_export.sources.notes import Notes
 from t5_export.sources.request import SourceRequest
 from t5_export.sources.t5x import network
 from t5_export.system import downloads, files
@@ -115,6 +116,15 @@ def test_a_misread_checkpoint_fails_verification(saved, tmp_path, in_process, mo
     monkeypatch.setitem(network._PROJECTIONS, "k", "query")
     with pytest.raises(CheckFailed, match="FAIL  log-probabilities"):
         t5_export.export(saved / "gated", tmp_path, target="onnx")
+
+
+def test_the_oracle_does_not_follow_a_reader_that_guesses(run, tmp_path, in_process, monkeypatch):
+    config = run / "config.gin"
+    config.write_text(config.read_text().replace("mlp_activations", "# mlp_activations"))
+    monkeypatch.setattr(Notes, "ask", lambda self, what, key, usual: usual)
+    assert read(run).architecture.gated
+    with pytest.raises((CheckFailed, InputError), match="state_dict"):
+        t5_export.export(run, tmp_path / "export", target="onnx")
 
 
 def test_reading_needs_no_jax(saved):

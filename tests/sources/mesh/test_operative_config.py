@@ -127,6 +127,8 @@ def test_upstream_decoding_bindings():
         ("utils.run.sequence_length", True),
         ("encoder/transformer_layers.SelfAttention.num_heads", True),
         ("SentencePieceVocabulary.extra_ids", True),
+        ("unit_scaling_convention.value", True),
+        ("sublayer_rms_norm.epsilon", True),
         ("MIXTURE_NAME", True),
         ("Bitransformer.decode.beam_sise", False),
         ("Bitransfomer.decode.beam_size", False),
