@@ -1,27 +1,32 @@
-"""Keeps a runner busy with a bounded number of calls, and gives the outcomes in the records' order."""
+"""Opens a model, sends it the records in batches, and gives their results in order."""
 
-import collections
+import concurrent.futures
 import contextlib
+import itertools
+import queue
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+import threading
+import time
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
 
-from t5_export.artifacts import layout, loading
-from t5_export.bulk import output_file, runners
-from t5_export.bulk.operation import Operation, Outcome
-from t5_export.bulk.records import Record
-from t5_export.bulk.runners import Runner, RunnerSettings
+from t5_export.artifacts import layout, loading, manifest
+from t5_export.bulk import output_file
+from t5_export.bulk.operations import Operation
+from t5_export.bulk.pacing import Pace, in_background
+from t5_export.bulk.tables.base import Record
 from t5_export.errors import CheckFailed, InputError
+from t5_export.runtime.api.calls import Placement, Result
 from t5_export.runtime.api.errors import OptionError
+from t5_export.runtime.api.model import Model
 from t5_export.system import streams
 from t5_export.system.tally import Tally
 
-Answered = tuple[list[Record], list[Outcome]]
-_Item = TypeVar("_Item")
+Answered = tuple[list[Record], list[Result | None]]  # A blank record has no result.
 
-# Finished calls wait for an earlier one that has a long output. So many windows of them may.
-_WINDOWS_HELD = 8
+_MAX_CHARACTERS = 2**22
+_PAUSE_SECONDS = 0.01
+_MAX_WAIT_SECONDS = 0.2
 _CUT = "{count} of the inputs were longer than max_input_length, and were cut ({where})."
 _UNKNOWN = (
     "{count} of the inputs had characters that the vocabulary lacks, which the model cannot see ({where})."
@@ -29,81 +34,121 @@ _UNKNOWN = (
 _LIMIT = "{count} of the outputs hit the length limit ({where}). --max_decode_length raises it."
 
 
-def start_runner(version: str, settings: RunnerSettings) -> Runner:
-    """For commands, which own stderr."""
-    if settings.scheduler:
-        from t5_export.bulk.cluster import ClusterRunner
+@contextlib.contextmanager
+def opened(version: str, placement: Placement, scheduler: str | None = None) -> Iterator[tuple[Model, Pace]]:
+    """In this process, or on the workers of a Dask scheduler."""
+    manifest.read(version)  # Refuses a format from the future.
+    model: Model
+    if scheduler:
+        from t5_export.bulk.cluster import Cluster
 
-        return ClusterRunner(version, settings)
-    with loading.quietly() if layout.is_saved_model(version) else contextlib.nullcontext():
-        return runners.in_background(lambda: runners.local(version, settings)).result()
+        model = cluster = Cluster(version, placement, scheduler)
+    else:
+        with loading.quietly() if layout.is_saved_model(version) else contextlib.nullcontext():
+            model = in_background(lambda: loading.open(version, placement)).result()
+    window = cluster.window if scheduler else lambda: 4 if placement.device == "cpu" else 16
+    patience = None
+    try:
+        # A SavedModel sorts a call's rows by length, so a large one wastes less.
+        yield model, Pace(256 if model.gives_tokens else 512, window)
+    except KeyboardInterrupt:
+        patience = 0.2  # One step of a large model can take longer than anyone wants to wait now.
+        raise
+    finally:
+        concurrent.futures.wait([in_background(model.close)], patience)
 
 
-def try_out(runner: Runner, operation: Operation) -> None:
+def try_out(model: Model, operation: Operation) -> None:
     """Finds what every record would fail for, such as a bad option, before any input is waited for."""
     try:
-        started = operation.start(runner, [Record(0, (), texts=("a", "a"))])
-        (outcome,) = operation.outcomes(_result(runner, started))
+        (result,) = operation.start(model, [(model.policy.example()[0], "a")]).result()
     except OptionError as error:
         raise InputError(f"{error}.\nChange the options.") from error
     # Where each text may bring its own language tag, this one lacks it.
-    if outcome.error and not (runner.policy and runner.policy.languages.is_tagged):
-        raise InputError(f"no input could be answered.\nThe cause: {outcome.error}.")
-
-
-def overlapped(
-    runner: Runner, batches: Iterable[list[_Item]], start: Callable[[list[_Item]], Future[Any] | None]
-) -> Generator[tuple[list[_Item], Any], None, None]:
-    """Each batch with its result, in order. An empty batch asks for every result that is still due."""
-    due: collections.deque[tuple[list[_Item], Future[Any] | None]] = collections.deque()
-
-    def results(has_room: Callable[[int], bool]) -> Iterator[tuple[list[_Item], Any]]:
-        while due:
-            batch, oldest = due[0]
-            unfinished = [future for _, future in due if future and not future.done()]
-            if oldest is None or oldest.done():
-                due.popleft()
-                yield batch, oldest and oldest.result()
-            elif has_room(len(unfinished)):
-                return
-            else:
-                runner.wait(unfinished)
-
-    def can_take_more(unfinished: int) -> bool:
-        window = runner.window()
-        return unfinished < window and len(due) < _WINDOWS_HELD * window
-
-    try:
-        for batch in batches:
-            if batch:
-                due.append((batch, start(batch)))
-            yield from results(can_take_more if batch else lambda _: False)
-        yield from results(lambda _: False)
-    finally:
-        for _, future in due:
-            if future:
-                future.cancel()
-
-
-def _result(runner: Runner, future: Future[Any]) -> Any:
-    runner.wait([future])
-    return future.result()
+    if result.error and not model.policy.languages.is_tagged:
+        raise InputError(f"no input could be answered.\nThe cause: {result.error}.")
 
 
 def answer(
-    runner: Runner, operation: Operation, batches: Iterable[list[Record]]
+    model: Model, operation: Operation, records: Iterator[Record], can_pause: bool = False
 ) -> Generator[Answered, None, None]:
-    def start(records: list[Record]) -> Future[Any] | None:
-        asked = [record for record in records if record.texts]
-        return operation.start(runner, asked) if asked else None
+    """`can_pause` is for a pipe, whose writer may be waiting for its answers."""
 
+    def start(batch: list[Record]) -> Future[list[Result]] | None:
+        texts = [record.texts for record in batch if record.texts]
+        return operation.start(model, texts) if texts else None
+
+    batches = (_batches_of_pipe if can_pause else batches_of)(records, operation.pace.rows)
     try:
-        with contextlib.closing(overlapped(runner, batches, start)) as results:
-            for records, result in results:
-                found = iter(() if result is None else operation.outcomes(result))
-                yield records, [next(found) if x.texts else Outcome(error=x.fault) for x in records]
+        with contextlib.closing(operation.pace.overlapped(batches, start)) as answered:
+            for batch, results in answered:
+                found = map(operation.checked, results or ())
+                yield batch, [next(found) if x.texts else _unasked(x) for x in batch]
     except OptionError as error:
         raise InputError(f"the model refused a batch of rows: {error}.\nMend the input.") from error
+
+
+def _unasked(record: Record) -> Result | None:
+    return Result(error=record.fault) if record.fault else None
+
+
+def batches_of(rows: Iterator[Record], size: int) -> Iterator[list[Record]]:
+    """The same rows always give the same batches, which --resume relies on."""
+    while batch := _take(rows, size):
+        yield batch
+
+
+def _batches_of_pipe(rows: Iterator[Record], size: int) -> Iterator[list[Record]]:
+    """An empty batch says that the writer has paused, and may be waiting for its answers."""
+    arrivals = _Arrivals(rows, size)
+    while not arrivals.has_ended:
+        if batch := _take(arrivals.until_pause(), size):
+            yield batch
+        if arrivals.has_paused:
+            yield []
+    if arrivals.error:
+        yield []
+        raise arrivals.error
+
+
+def _take(rows: Iterator[Record], size: int) -> list[Record]:
+    batch, characters = [], 0
+    for row in itertools.islice(rows, size):
+        batch.append(row)
+        characters += sum(map(len, row.texts))
+        if characters > _MAX_CHARACTERS:
+            break
+    return batch
+
+
+class _Arrivals:
+    """Reads ahead on a thread, since only then can a wait for the next row be given up."""
+
+    def __init__(self, rows: Iterator[Record], size: int) -> None:
+        self.has_ended = self.has_paused = False
+        self.error: BaseException | None = None
+        self._queue: queue.Queue[Record | None] = queue.Queue(size)
+        threading.Thread(target=self._read, args=(rows,), daemon=True).start()
+
+    def _read(self, rows: Iterator[Record]) -> None:
+        try:
+            for row in rows:
+                self._queue.put(row)
+        except BaseException as error:
+            self.error = error
+        self._queue.put(None)
+
+    def until_pause(self) -> Iterator[Record]:
+        try:
+            row = self._queue.get(timeout=None if self.has_paused else _PAUSE_SECONDS)
+            self.has_paused = False
+            deadline = time.monotonic() + _MAX_WAIT_SECONDS
+            while row is not None:
+                yield row
+                row = self._queue.get(timeout=_PAUSE_SECONDS if time.monotonic() < deadline else 0)
+            self.has_ended = True
+        except queue.Empty:
+            self.has_paused = True
 
 
 class Report:
@@ -120,28 +165,25 @@ class Report:
                 from tqdm import tqdm
 
                 bar = stack.enter_context(tqdm(total=total, unit=" rows", delay=2, leave=False))
-            for records, outcomes in answered:
-                for record, outcome in zip(records, outcomes, strict=True):
-                    if outcome.error and bar is not None:
+            for records, results in answered:
+                for record, result in zip(records, results, strict=True):
+                    if result and result.error and bar is not None:
                         bar.clear()
-                    self._note(record.number, outcome)
-                yield records, outcomes
+                    if result:
+                        self._note(record.number, result)
+                yield records, results
                 if bar is not None:
                     bar.update(len(records))
 
-    def _note(self, number: int, outcome: Outcome) -> None:
-        self.answers += outcome.outputs is not None
-        if outcome.error:
+    def _note(self, number: int, result: Result) -> None:
+        if result.error:
             self.failures += 1
-            streams.warn(f"{self._about}{self._tally.unit} {number} has no answer: {outcome.error}.")
-        elif usage := outcome.usage:
-            for finding, holds in (
-                (_CUT, usage.was_cut),
-                (_UNKNOWN, usage.has_unknown),
-                (_LIMIT, usage.hit_limit),
-            ):
-                if holds:
-                    self._tally.add(finding, number)
+            streams.warn(f"{self._about}{self._tally.unit} {number} has no answer: {result.error}.")
+            return
+        self.answers += 1
+        losses = {_CUT: result.truncated, _UNKNOWN: result.unknown_tokens, _LIMIT: not result.finished}
+        for finding in filter(losses.get, losses):
+            self._tally.add(finding, number)
 
 
 def require_an_answer(reports: Sequence[Report], output: str | None) -> None:

@@ -1,4 +1,4 @@
-"""Sends calls to the workers of a Dask cluster."""
+"""The workers of a Dask cluster, as one model."""
 
 import concurrent.futures
 import contextlib
@@ -6,14 +6,19 @@ import logging
 import os
 import pickle
 import pkgutil
-from collections.abc import Callable, Collection, Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
 from t5_export.artifacts.references import Reference
-from t5_export.bulk import runners, worker
+from t5_export.bulk import worker
+from t5_export.bulk.pacing import in_background
 from t5_export.errors import ExportError, InputError
-from t5_export.runtime.service import Reply
+from t5_export.runtime.api.calls import Call, Kind, Placement, Result
+from t5_export.runtime.api.model import Model
+from t5_export.runtime.api.options import Options
 from t5_export.system import extras, isolation, streams
 
 _SECONDS_BETWEEN_LOOKS = 15
@@ -33,18 +38,18 @@ class _Deferred:
         return self._call
 
 
-class ClusterRunner(runners.Runner):
+class Cluster(Model):
     """Calls are cut as on one machine, so the answers are the same. Dask repeats a lost worker's."""
 
-    def __init__(self, version: str, settings: runners.RunnerSettings) -> None:
+    def __init__(self, version: str, placement: Placement, address: str) -> None:
         self._dask = extras.require("distributed", "dask", "--scheduler")
         if not os.environ.get(isolation.VERBOSE_VARIABLE):
             logging.getLogger("distributed").setLevel(logging.ERROR)
-        self._address = address = settings.scheduler
-        export = Reference.to(version, settings.threads, **settings.placement)
-        self._assignment = worker.Assignment(export, worker.VERSION)
+        self._address, self._export = address, Reference.to(version, placement)
         self._checked: set[str] = set()
-        self._is_empty = False
+        self._options: dict[str, Options] = {}
+        self._is_empty = self._was_paused = False
+        self._looking, self._last_look = threading.Lock(), time.monotonic()
         try:
             self._client = self._dask.Client(address, set_as_default=False)
         except (OSError, ValueError) as error:
@@ -54,14 +59,13 @@ class ClusterRunner(runners.Runner):
             ) from error
         try:
             self.window()
-            described = self._send(worker.describe, self._assignment)
-            self.wait([described])
-            self.signatures, self.policy, self.rows_per_call = described.result()
+            self.signatures, self.policy, self.kinds, self.gives_tokens = self._send(worker.describe).result()
         except BaseException:
-            runners.in_background(self.close)
+            in_background(self.close)
             raise
 
     def window(self) -> int:
+        """How many unfinished calls keep it busy."""
         with self._explained():  # Asked each time, since workers come and go.
             threads = self._client.nthreads()
             if not threads and not self._is_empty:
@@ -70,34 +74,46 @@ class ClusterRunner(runners.Runner):
             self._check(threads.keys() - self._checked)
         return 2 * max(sum(threads.values()), 1)
 
-    def submit(self, call: runners.Call) -> Future[Reply]:
-        return self._send(worker.answer, self._assignment, call)
+    def options(self, chosen: Mapping[str, Any], kind: Kind = Kind.GENERATE) -> Options:
+        """A worker is asked, since only a loaded SavedModel knows which it takes."""
+        if (key := repr((chosen, kind))) not in self._options:
+            self._options[key] = self._send(worker.options, dict(chosen), kind).result()
+        return self._options[key]
 
-    def wait(self, futures: Collection[Future[Any]]) -> None:
-        was_paused, any_one = False, concurrent.futures.FIRST_COMPLETED
-        while not concurrent.futures.wait(futures, _SECONDS_BETWEEN_LOOKS, any_one).done:
-            self.window()
-            with self._explained():
-                paused = self._client.run(worker.is_paused, on_error="ignore").values()
-            is_paused = bool(paused) and all(paused)
-            if is_paused and was_paused:  # Dask waits for memory to be freed, and a model's never is.
-                raise ExportError(f"every worker has paused for lack of memory.\n{worker.MORE_MEMORY}")
-            was_paused = is_paused
+    def submit(self, call: Call) -> Future[list[Result]]:
+        """A call must have no listener."""
+        return self._send(worker.answer, call)
 
     def close(self) -> None:
         self._client.close()
 
     def _send(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        task = pickle.dumps(_Deferred(worker.run, worker.VERSION, self._export, function, *arguments))
         with self._explained():
-            sent = self._client.submit(
-                pickle.loads, pickle.dumps(_Deferred(function, *arguments)), pure=False
-            )
+            sent = self._client.submit(pickle.loads, task, pure=False)
 
         def result() -> Any:
             with self._explained():
-                return sent.result()
+                while True:
+                    try:
+                        return sent.result(_SECONDS_BETWEEN_LOOKS)
+                    except TimeoutError:
+                        if sent.status == "error":
+                            raise
+                        self._look()
 
-        return runners.in_background(result)
+        return in_background(result)
+
+    def _look(self) -> None:
+        """For why no answer comes. Every waiting call asks, and one look serves them all."""
+        with self._looking:
+            if time.monotonic() - self._last_look >= _SECONDS_BETWEEN_LOOKS:
+                self.window()
+                paused = self._client.run(worker.is_paused, on_error="ignore").values()
+                is_paused = bool(paused) and all(paused)
+                if is_paused and self._was_paused:  # Dask waits for memory to be freed; a model's never is.
+                    raise ExportError(f"every worker has paused for lack of memory.\n{worker.MORE_MEMORY}")
+                self._was_paused, self._last_look = is_paused, time.monotonic()
 
     def _check(self, addresses: set[str]) -> None:
         """The first question is the standard library's, which any worker can answer."""
@@ -110,7 +126,7 @@ class ClusterRunner(runners.Runner):
                     f"this is t5-export {worker.VERSION}, and the worker at {address} {has}.\n"
                     + worker.INSTALL
                 )
-        for address, fault in self._ask(addresses, worker.check, self._assignment.export):
+        for address, fault in self._ask(addresses, worker.check, self._export):
             if fault:
                 raise InputError(f"the worker at {address} cannot run this export: {fault}")
         self._checked |= addresses

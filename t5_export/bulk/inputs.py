@@ -2,20 +2,21 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from t5_export.bulk import tables
 from t5_export.bulk.input_file import InputFile
-from t5_export.bulk.operation import Operation
-from t5_export.bulk.records import Record
+from t5_export.bulk.operations import Operation
+from t5_export.bulk.tables.base import Record
 from t5_export.bulk.tables.plain import Document, Lines
-from t5_export.bulk.template import Template
 from t5_export.errors import InputError
 from t5_export.runtime.api.limits import MAX_TEXT_BYTES
 from t5_export.system.tally import Tally
 
 # Neither white space, nor a control character, nor one of the marks that take no room.
 _VISIBLE = re.compile(r"[^\s\0-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
+_PARTS = re.compile(r"(?P<brace>\{\{|\}\})|\{(?P<field>[^{}]+)\}|(?P<text>[^{}]+)|.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,39 @@ class InputSettings:
 
 def is_blank(text: str) -> bool:
     return not _VISIBLE.search(text)
+
+
+class Part(NamedTuple):
+    text: str
+    is_field: bool
+
+
+class Template:
+    """Makes a text of a row's cells. A field is a column's name, never an expression."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self._parts = parts
+        self.fields = [part.text for part in parts if part.is_field]
+
+    @classmethod
+    def of_column(cls, name: str) -> "Template":
+        return cls([Part(name, is_field=True)])
+
+    @classmethod
+    def parse(cls, text: str) -> "Template":
+        parts = []
+        for found in _PARTS.finditer(text):
+            if not found.lastgroup:
+                raise InputError(
+                    f"--template has a stray {found[0]} at character {found.start() + 1}.\n"
+                    "Write a column as {name}, and a brace that is text twice."
+                )
+            piece = found[0][0] if found["brace"] else found[found.lastgroup]
+            parts.append(Part(piece, is_field=bool(found["field"])))
+        return cls(parts)
+
+    def fill(self, cells: Mapping[str, str]) -> str:
+        return "".join(cells[part.text] if part.is_field else part.text for part in self._parts)
 
 
 class Inputs:
@@ -78,7 +112,7 @@ class Inputs:
         line, second = record.cells[0], self._operation.second_input
         is_only_a_start = len(line) > MAX_TEXT_BYTES and isinstance(self.table, Lines)
         if is_only_a_start and (second or not self._operation.cuts or is_blank(line)):
-            remedy = ", or pass --truncate" if self._operation.can_cut and not second else ""
+            remedy = ", or pass --truncate" if self._operation.cuts is not None and not second else ""
             record.fault = f"it has over {MAX_TEXT_BYTES:,} characters: split it{remedy}"
             return ()
         text, tab, rest = line.partition("\t") if second else (line, "", "")

@@ -45,9 +45,13 @@ class Measurement:
     def __init__(self, metric: Metric) -> None:
         self.metric, self.rows = metric, 0
         self._sums = np.zeros((GROUPS, 0))
+        self._subset_sums: Any = 0
 
-    def add(self, outputs: Sequence[str], references: References) -> None:
+    def add(self, outputs: Sequence[str], references: References, subsets: np.ndarray | None = None) -> None:
+        """`subsets` is [subsets, rows]: whether a row is in each of those that are also scored apart."""
         statistics = self.metric.statistics(outputs, references)
+        if subsets is not None:
+            self._subset_sums += subsets @ statistics
         if not self.rows:
             self._sums = np.zeros((GROUPS, statistics.shape[1]))
         np.add.at(self._sums, np.arange(self.rows, self.rows + len(outputs)) % GROUPS, statistics)
@@ -56,6 +60,9 @@ class Measurement:
     @property
     def groups(self) -> np.ndarray:
         return self._sums[: self.rows]
+
+    def score_of(self, subset: int) -> float:
+        return self.metric.score(self._subset_sums[subset])
 
     @property
     def score(self) -> float:

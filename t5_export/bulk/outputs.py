@@ -1,4 +1,4 @@
-"""Turns outcomes into an output: lines, NumPy's files, or a table's new columns."""
+"""Turns results into an output: lines, NumPy's files, or a table's new columns."""
 
 import contextlib
 import dataclasses
@@ -13,11 +13,12 @@ import numpy as np
 
 from t5_export.bulk import compression, tables
 from t5_export.bulk.inputs import InputSettings
-from t5_export.bulk.operation import Operation, Outcome
-from t5_export.bulk.records import Record, Writer
+from t5_export.bulk.operations import Operation, confidence
 from t5_export.bulk.tables import base
+from t5_export.bulk.tables.base import Record, Writer
 from t5_export.bulk.tables.plain import Document, Plain
 from t5_export.errors import InputError
+from t5_export.runtime.api.calls import Result
 from t5_export.system import text_lines
 from t5_export.system.tally import Tally
 
@@ -89,7 +90,7 @@ class OutputSettings:
 
 
 class Layout:
-    """The kind of output, its new columns, and an outcome's cells in them."""
+    """The kind of output, its new columns, and a result's cells in them."""
 
     def __init__(
         self,
@@ -118,24 +119,40 @@ class Layout:
         self._spread = [name for name in _SUFFIXES if spreads and name in operation.output_names]
         name = (settings.column or "output") + mark
         self.columns = [name, *(f"{name}_{x}{_SUFFIXES[y]}" for y in self._spread for x in operation.labels)]
+        self._confidence = [f"{name}_confidence"] * operation.wants_confidence
+        if not set(self.columns).isdisjoint(self._confidence):
+            raise InputError("the choice 'confidence' has that column's name.\nLeave out the flag for it.")
+        # Where the answer stands alone as an object, its confidence goes into that.
+        self._is_one_object = settings.writes_arrays or (self.is_bare and gives_objects)
+        self.columns += [] if self._is_one_object else self._confidence
 
-    def cells(self, outcome: Outcome) -> Sequence[Any]:
-        outputs, operation = outcome.outputs, self._operation
-        if self.kind == _MATRIX:
-            return [outputs and outputs[operation.output_names[0]]]
-        if self.kind == _ARRAYS:
-            return [outputs or dict.fromkeys(operation.output_names, np.zeros(0, np.float32))]
-        if self.is_bare and self._gives_objects:
-            return [outputs or ({"error": outcome.error} if outcome.error else {})]
-        is_text = operation.gives_text and (self._spread or not operation.wants_details)
-        if outputs is None:
-            return ["" if is_text else None, *[None] * (len(self.columns) - 1)]
+    def cells(self, result: Result | None) -> Sequence[Any]:
+        operation = self._operation
+        if not result or result.error:
+            return self._blank_cells(result.error if result else "")
+        added = {name: confidence(result) for name in self._confidence}
+        if self._is_one_object:
+            fields = operation.fields(result) | added
+            return [next(iter(fields.values())) if self.kind == _MATRIX else fields]
         if self._spread:
-            return [outcome.best, *itertools.chain.from_iterable(outputs[name] for name in self._spread)]
-        if operation.wants_details:
-            return [outputs]
-        # A lone output, such as a vector, needs no name.
-        return [next(iter(outputs.values())) if self._gives_objects and len(outputs) == 1 else outcome.best]
+            fields = operation.fields(result)
+            cells = [operation.best(result), *(x for name in self._spread for x in fields[name])]
+        elif self._gives_objects:
+            fields = operation.fields(result)
+            is_lone = len(fields) == 1 and not operation.wants_details  # A vector needs no name.
+            cells = list(fields.values()) if is_lone else [fields]
+        else:
+            cells = [operation.best(result)]
+        return [*cells, *added.values()]
+
+    def _blank_cells(self, error: str) -> Sequence[Any]:
+        operation = self._operation
+        if self.kind == _ARRAYS:
+            return [dict.fromkeys([*operation.output_names, *self._confidence], np.zeros(0, np.float32))]
+        if self._is_one_object:
+            return [None if self.kind == _MATRIX else {"error": error} if error else {}]
+        is_text = operation.gives_text and (self._spread or not operation.wants_details)
+        return ["" if is_text else None, *[None] * (len(self.columns) - 1)]
 
     @contextlib.contextmanager
     def writer(self, stream: IO[bytes], tally: Tally, columns: Sequence[str] = ()) -> Iterator[Writer]:
@@ -158,11 +175,11 @@ class Layout:
         stream.flush()
 
     def write(
-        self, answered: Iterable[tuple[list[Record], list[Outcome]]], stream: IO[bytes], tally: Tally
+        self, answered: Iterable[tuple[list[Record], list[Result | None]]], stream: IO[bytes], tally: Tally
     ) -> None:
         with self.writer(stream, tally) as writer:
-            for records, outcomes in answered:
-                writer.write(records, [self.cells(outcome) for outcome in outcomes])
+            for records, results in answered:
+                writer.write(records, list(map(self.cells, results)))
                 stream.flush()
 
 

@@ -3,20 +3,16 @@
 import contextlib
 import dataclasses
 import os
-from typing import Any, Protocol
+from typing import Any
 
 from t5_export.artifacts import loading, references
-from t5_export.bulk import answering, batches, input_file, journal, output_file, tables
+from t5_export.bulk import answering, input_file, journal, output_file, tables
 from t5_export.bulk.inputs import Inputs, InputSettings
-from t5_export.bulk.operation import Operation
+from t5_export.bulk.operations import Operation, OperationSettings
 from t5_export.bulk.outputs import Layout, OutputSettings
-from t5_export.bulk.runners import Runner, RunnerSettings
 from t5_export.errors import InputError
+from t5_export.runtime.api.calls import Placement
 from t5_export.system.tally import Tally
-
-
-class OperationSettings(Protocol):
-    def prepare(self, runner: Runner) -> Operation: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +20,8 @@ class PredictSettings:
     input: InputSettings
     operation: OperationSettings
     output: OutputSettings = OutputSettings()
-    runner: RunnerSettings = RunnerSettings()
+    placement: Placement = Placement()
+    scheduler: str | None = None
     resume: bool = False
 
     def __post_init__(self) -> None:
@@ -42,10 +39,10 @@ def predict(path: str, settings: PredictSettings) -> None:
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(input_file.open_input(settings.input.file, settings.input.encoding))
         output_file.check(output, settings.input.file, file.status, version)
-        runner = stack.enter_context(answering.start_runner(version, settings.runner))
-        operation = settings.operation.prepare(runner)
+        model, pace = stack.enter_context(answering.opened(version, settings.placement, settings.scheduler))
+        operation = settings.operation.prepare(model, pace)
         if operation.needs_trial:
-            answering.try_out(runner, operation)
+            answering.try_out(model, operation)
         if output and (tables.kind_of(output) or not output_file.is_stream(output)):
             file.make_local()  # Nobody sees the first answer before the last, so a pipe can be checked too.
         inputs = Inputs(file, settings.input, operation)
@@ -53,13 +50,10 @@ def predict(path: str, settings: PredictSettings) -> None:
         stream = stack.enter_context(output_file.open_whole(output))
         if journal_path and output:
             job = _job(version, settings, operation)
-            runner = stack.enter_context(
-                journal.open_journal(journal_path, runner, job, output, settings.resume)
+            model = stack.enter_context(
+                journal.open_journal(journal_path, model, job, output, settings.resume)
             )
-        in_batches = batches.of_pipe if file.can_pause else batches.of_file
-        answered = answering.answer(
-            runner, operation, in_batches(inputs.records(tally), operation.rows_per_batch)
-        )
+        answered = answering.answer(model, operation, inputs.records(tally), file.can_pause)
         stack.callback(answered.close)
         layout.write(report.following(answered, inputs.table.size, not file.is_terminal), stream, tally)
         answering.require_an_answer([report], output)
@@ -86,5 +80,5 @@ def _job(version: str, settings: PredictSettings, operation: Operation) -> dict[
         "the export": references.fingerprint(version),
         "the options": operation.identity,
         "the columns": [settings.input.column, settings.input.template],
-        "--dtype": settings.runner.placement.get("dtype", "float32"),
+        "--dtype": settings.placement.dtype,
     }

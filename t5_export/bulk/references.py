@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from t5_export.bulk import tables
 from t5_export.bulk.input_file import InputFile
 from t5_export.bulk.inputs import Inputs, is_blank
-from t5_export.bulk.records import Record
-from t5_export.bulk.runners import Call, Runner
 from t5_export.bulk.tables import base
+from t5_export.bulk.tables.base import Record
 from t5_export.bulk.tables.plain import Plain
 from t5_export.errors import InputError
-from t5_export.runtime.interface import warm_up_options
+from t5_export.runtime.api.calls import Call, Kind, Row
+from t5_export.runtime.api.model import Model
 from t5_export.system.tally import Tally
 
 MAX_CLASSES = 1000
@@ -143,16 +143,16 @@ class Survey:
         return are_words or 2 * len(self.classes) <= self.filled_rows
 
 
-def unwritable(runner: Runner, characters: Iterable[str]) -> set[str]:
+def unwritable(model: Model, characters: Iterable[str], rows_per_call: int) -> set[str]:
     """Those that do not come back from the tokenizer. An export without `score` cannot be asked."""
-    signature, lost = runner.signatures.get("score"), set()
-    if not signature or "targets" not in signature.outputs:
+    signature, lost = model.signatures.get("score"), set()
+    if not signature or signature.kind is not Kind.SCORE or "targets" not in signature.outputs:
         return set()
     wanted = sorted(character for character in characters if not is_blank(character))
-    for start in range(0, len(wanted), runner.rows_per_call):
-        part = wanted[start : start + runner.rows_per_call]
-        texts = {"inputs": ["a"] * len(part), "targets": part}
-        reply = runner.submit(Call("score", texts, warm_up_options(runner.policy), ("targets",))).result()
-        rows = zip(part, reply.outputs["targets"], reply.errors, strict=True)
-        lost |= {x for x, written, error in rows if not error and x.encode(errors="replace") not in written}
+    options = model.options(model.policy.example()[1], Kind.SCORE)
+    for start in range(0, len(wanted), rows_per_call):
+        rows = [Row("a", options, [character]) for character in wanted[start : start + rows_per_call]]
+        results = model.submit(Call(Kind.TOKENIZE, rows, echoes=True, row_errors=True)).result()
+        pairs = zip(wanted[start:], results, strict=False)
+        lost |= {character for character, x in pairs if not x.error and character not in x.text}
     return lost

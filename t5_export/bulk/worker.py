@@ -1,17 +1,22 @@
 """What runs on a cluster's workers, each of which loads the export once."""
 
+import contextlib
 import dataclasses
-import fcntl
 import functools
 import os
 import tempfile
-from collections.abc import Sequence
-from typing import IO, Any
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from t5_export.artifacts.references import OncePerProcess, Reference
-from t5_export.bulk import runners
+import filelock
+
+from t5_export.artifacts import loading
+from t5_export.artifacts.references import Reference
 from t5_export.errors import InputError
-from t5_export.runtime.service import Reply
+from t5_export.runtime.api.calls import Call, Kind, Result
+from t5_export.runtime.api.model import Model
+from t5_export.runtime.api.options import Options
 from t5_export.system import files, packages
 
 VERSION = packages.own_version()
@@ -20,16 +25,7 @@ INSTALL = "Install the same t5-export on every worker as where this command runs
 _PAUSES_AT = 0.8  # Of its memory limit, by Dask's default.
 MORE_MEMORY = "Start it with a larger --memory-limit: 1.0 is all of its machine's memory."
 
-
-@dataclasses.dataclass(frozen=True)
-class Assignment:
-    export: Reference
-    version: str  # Of the package that sends it.
-
-    def runner(self) -> runners.Runner:
-        if self.version != VERSION:  # It joined after the workers were checked.
-            raise InputError(f"a worker has t5-export {VERSION}, and not {self.version}.\n{INSTALL}")
-        return _runners.get(self.export)
+_claiming = threading.Lock()
 
 
 def check(export: Reference, dask_worker: Any) -> None:
@@ -46,25 +42,37 @@ def is_paused(dask_worker: Any) -> bool:
     return dask_worker.status.name == "paused"
 
 
-def describe(assignment: Assignment) -> tuple[Any, ...]:
-    runner = assignment.runner()
-    return dict(runner.signatures), runner.policy, runner.rows_per_call
+def run(version: str, export: Reference, function: Callable[..., Any], *arguments: Any) -> Any:
+    """One of the three functions below, on this worker's model. `version` is the sender's."""
+    if version != VERSION:  # It joined after the workers were checked.
+        raise InputError(f"a worker has t5-export {VERSION}, and not {version}.\n{INSTALL}")
+    with _claiming:
+        claimed = export.placement.device == "cuda" and _own_gpu()
+    if claimed:
+        placement = dataclasses.replace(export.placement, device=f"cuda:{claimed[0]}")
+        export = dataclasses.replace(export, placement=placement)
+    return function(loading.models.get(export), *arguments)
 
 
-def answer(assignment: Assignment, call: runners.Call) -> Reply:
-    return assignment.runner().submit(call).result()
+def describe(model: Model) -> tuple[Any, ...]:
+    return dict(model.signatures), model.policy, model.kinds, model.gives_tokens
 
 
-def claim_gpu(names: Sequence[str], directory: str) -> tuple[int, IO[bytes]]:
+def options(model: Model, chosen: dict[str, Any], kind: Kind) -> Options:
+    return model.options(chosen, kind)
+
+
+def answer(model: Model, call: Call) -> list[Result]:
+    return model.submit(call).result()
+
+
+def claim_gpu(names: Sequence[str], directory: str) -> tuple[int, filelock.BaseFileLock]:
     """The place in `names` of the first GPU that no other worker has, and the lock that keeps it."""
     for index, name in enumerate(names):
         path = os.path.join(directory, f"t5-export-{os.getuid()}-gpu-{name.replace('/', '-')}.lock")
-        lock = open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b")  # noqa: SIM115
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            lock.close()
-        else:
+        lock = filelock.FileLock(path, mode=0o600, thread_local=False)
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(blocking=False)
             return index, lock
     raise InputError(
         f"a worker found all {len(names)} GPUs of its machine taken by other workers.\n"
@@ -73,7 +81,7 @@ def claim_gpu(names: Sequence[str], directory: str) -> tuple[int, IO[bytes]]:
 
 
 @functools.cache
-def _own_gpu() -> tuple[int, IO[bytes]] | None:
+def _own_gpu() -> tuple[int, filelock.BaseFileLock] | None:
     """None where there is no GPU or no torch, of which the back end says more."""
     try:
         import torch
@@ -85,13 +93,3 @@ def _own_gpu() -> tuple[int, IO[bytes]] | None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [name.strip() for name in visible.split(",")][:count] if visible else list(map(str, range(count)))
     return claim_gpu(names, tempfile.gettempdir())
-
-
-def _load(export: Reference) -> runners.Runner:
-    placement = dict(export.placement)
-    if placement.get("device") == "cuda" and (claimed := _own_gpu()):
-        placement["device"] = f"cuda:{claimed[0]}"
-    return runners.local(export.version, runners.RunnerSettings(export.threads, placement))
-
-
-_runners = OncePerProcess(_load)

@@ -2,21 +2,22 @@
 
 import contextlib
 import os
+import textwrap
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from t5_export.cli import backend_flags
-from t5_export.cli.flags import Flag
+from t5_export.cli.flags import Flag, of_option
 from t5_export.errors import InputError
+from t5_export.runtime.api.calls import Placement
 from t5_export.runtime.api.errors import OptionError
 from t5_export.runtime.api.option_strings import split_options
+from t5_export.runtime.api.options import ONNX_ONLY, REQUEST_TABLE
 
 if TYPE_CHECKING:
     from t5_export.bulk.inputs import InputSettings
+    from t5_export.bulk.operations import OperationSettings, TranslationSettings
     from t5_export.bulk.outputs import OutputSettings
-    from t5_export.bulk.predict import OperationSettings, PredictSettings
-    from t5_export.bulk.runners import RunnerSettings
-    from t5_export.bulk.translation import TranslationSettings
+    from t5_export.bulk.predict import PredictSettings
 
 INPUT = (
     Flag("input_file", str, None, "Read this, not stdin. It may be compressed, as in in.csv.gz."),
@@ -50,20 +51,16 @@ OUTPUT_FILE = Flag(
     "table's format, and .gz after that compresses it.",
 )
 CHOICE = Flag("choice", list, (), "Answer with the likeliest of these texts. Repeat it for each.")
-TRUNCATE = Flag("truncate", bool, None, "Cut an input that is too long for the export, and do not refuse it.")
-_SHORTHANDS = (
-    Flag("source_language", str, None, "The input's language, such as en, where the export has several."),
-    Flag("target_language", str, None, "The language to write, such as de, where the export has several."),
-    Flag("beam_size", int, None, "Short for --options=beam_size=N."),
-    Flag("temperature", float, None, "Short for --options=temperature=X."),
-    Flag("max_decode_length", int, None, "Short for --options=max_decode_length=N."),
-)
+TRUNCATE = of_option("truncate")
+_SHORTHANDS = ("source_language", "target_language", "beam_size", "temperature", "max_decode_length")
 MODEL = (
     Flag("prefix", str, None, "Put this before each input, as in 'translate English to German: '."),
     Flag("options", str, "", "Decoding options, such as beam_size=4,n_best=2."),
-    *_SHORTHANDS,
+    *map(of_option, _SHORTHANDS),
     Flag("threads", int, None, "How many CPU threads to use; by default, all."),
-    *backend_flags.FLAGS,
+    Flag("device", str, "cpu", "cpu, cuda, or cuda:N for one of several GPUs."),
+    Flag("dtype", str, "float32", "The precision on a GPU: float32, or the faster bfloat16."),
+    Flag("backend", str, "auto", "What runs the model: auto, compiled, cuda or onnxruntime."),
 )
 TRANSLATION = (
     Flag(
@@ -99,8 +96,18 @@ def path_of(value: str | None) -> str | None:
     return os.path.expanduser(value) if value else None
 
 
+def described_options() -> str:
+    """Each name that --options takes, with transformers' name for it."""
+    lines = []
+    for name, option in REQUEST_TABLE.items():
+        names = f"  {name} ({option.alias})" if option.alias else f"  {name}"
+        text = option.help + " ONNX only." * (name in ONNX_ONLY)
+        lines += textwrap.wrap(text, 110, initial_indent=f"{names:37} ", subsequent_indent=" " * 38)
+    return "\n".join(lines)
+
+
 def decoding_options(flags: Mapping[str, Any]) -> dict[str, Any]:
-    names = [flag.name for flag in (*_SHORTHANDS, TRUNCATE) if flags.get(flag.name) is not None]
+    names = [name for name in REQUEST_TABLE if flags.get(name) is not None]
     try:
         listed = split_options(flags["options"])
     except OptionError as error:
@@ -134,19 +141,17 @@ def output_settings(flags: Mapping[str, Any]) -> "OutputSettings":
     return OutputSettings(path_of(flags["output_file"]), flags["output_column"], flags["output_encoding"])
 
 
-def runner_settings(flags: Mapping[str, Any]) -> "RunnerSettings":
-    from t5_export.bulk.runners import RunnerSettings
-
+def placement(flags: Mapping[str, Any]) -> Placement:
     if (flags["threads"] or 0) < 0:
         raise InputError(f"--threads cannot be {flags['threads']}.\nLeave it out to use every core.")
     if flags["threads"] and flags["device"].startswith("cuda"):
         raise InputError(f"--threads has no effect with --device={flags['device']}.\nLeave it out.")
-    return RunnerSettings(flags["threads"], backend_flags.placement(flags), flags.get("scheduler"))
+    return Placement(flags["threads"], flags["device"], flags["dtype"], flags["backend"])
 
 
 def translation_settings(flags: Mapping[str, Any]) -> "TranslationSettings":
     from t5_export.bulk import compression, glossary
-    from t5_export.bulk.translation import TranslationSettings
+    from t5_export.bulk.operations import TranslationSettings
     from t5_export.runtime import documents
 
     path, options = path_of(flags["glossary"]), decoding_options(flags)
@@ -177,6 +182,7 @@ def predict_settings(
         input_settings(flags, document),
         operation,
         output_settings(flags),
-        runner_settings(flags),
+        placement(flags),
+        flags["scheduler"],
         flags["resume"],
     )

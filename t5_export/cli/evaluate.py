@@ -1,11 +1,13 @@
 """Runs one or several exports on your inputs, and scores their outputs against your references.
 
 Each export after the first is compared with the first, on the same rows, with a 95% interval.
+Without references, the first export's outputs stand in for them.
 Every metric but accuracy and f1 needs the package's `evaluate` extra.
 `t5-export predict --help` lists the decoding options."""
 
 import dataclasses
 import json
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,8 +18,8 @@ from t5_export.errors import CheckFailed, InputError
 from t5_export.system import files
 
 if TYPE_CHECKING:
-    from t5_export.bulk.evaluate import Result, Score
-    from t5_export.bulk.predict import OperationSettings
+    from t5_export.bulk.evaluate import Evaluation, Score
+    from t5_export.bulk.operations import OperationSettings
 
 FLAGS = (
     *bulk_flags.INPUT,
@@ -31,6 +33,7 @@ FLAGS = (
         "bleu and chrf, or accuracy and f1 where the references are labels.",
     ),
     Flag("max_drop", float, None, "Exit with 1 if an export is more points than this below the first."),
+    Flag("by_confidence", bool, False, "Also score the most confident 50, 80 and 90% of the rows."),
     Flag("json", bool, False, "Print the results as JSON."),
     Flag(
         "output_file",
@@ -62,7 +65,7 @@ def run(paths: Sequence[str], options: Mapping[str, Any]) -> int:
         reference_columns=options["reference_column"],
         metrics=[name.strip() for names in options["metric"] for name in names.split(",")],
         output=bulk_flags.output_settings(options),
-        runner=bulk_flags.runner_settings(options),
+        placement=bulk_flags.placement(options),
     )
     results = evaluate.evaluate(paths, settings)
     drops = [] if max_drop is None else _drops(results, max_drop)
@@ -71,7 +74,7 @@ def run(paths: Sequence[str], options: Mapping[str, Any]) -> int:
         exports = list(map(dataclasses.asdict, results))
         print(json.dumps({"exports": exports, "passed": not (drops or unanswered)}, indent=2))
     else:
-        print(_table(results))
+        print(_table(results, settings.has_references))
     if drops:
         raise CheckFailed(
             f"{'; '.join(drops)}, which is more than --max_drop={max_drop:g}.\n"
@@ -82,18 +85,25 @@ def run(paths: Sequence[str], options: Mapping[str, Any]) -> int:
 
 
 def _operation(options: Mapping[str, Any]) -> "OperationSettings":
-    from t5_export.bulk.prediction import PredictionSettings
+    from t5_export.bulk.operations import PredictionSettings
 
     translates = options["translate"] or options["format"] or options["glossary"]
     if translates and options["choice"]:
         raise InputError("a translation has no choices.\nLeave out --choice, or the flags of `translate`.")
+    if translates and options["by_confidence"]:
+        raise InputError(
+            "a translation is put together from several answers, and has no confidence.\n"
+            "Leave out --by_confidence, or the flags of `translate`."
+        )
     if translates:
         return bulk_flags.translation_settings(options)
     decoding = bulk_flags.decoding_options(options)
-    return PredictionSettings(None, decoding, tuple(options["choice"]), options["prefix"])
+    return PredictionSettings(
+        None, decoding, tuple(options["choice"]), options["prefix"], wants_confidence=options["by_confidence"]
+    )
 
 
-def _drops(results: Sequence["Result"], max_drop: float) -> list[str]:
+def _drops(results: Sequence["Evaluation"], max_drop: float) -> list[str]:
     return [
         f"{result.path} loses {-score.difference:.2f} points of {name}"
         for result in results
@@ -102,7 +112,7 @@ def _drops(results: Sequence["Result"], max_drop: float) -> list[str]:
     ]
 
 
-def _table(results: Sequence["Result"]) -> str:
+def _table(results: Sequence["Evaluation"], has_references: bool) -> str:
     first = results[0]
     rows = [["export", *first.metrics, "same as first", "rows/s", "size"]]
     for result in results:
@@ -113,14 +123,16 @@ def _table(results: Sequence["Result"]) -> str:
         rows = [[*row[:-3], *row[-2:]] for row in rows]
     lines = _aligned(rows)
     for result in results:
-        if result.classes:
-            lines += ["", *([result.path] if len(results) > 1 else []), *_aligned(_class_rows(result))]
+        for table in (_class_rows(result), _confidence_rows(result)):
+            if len(table) > 1:
+                lines += ["", *([result.path] if len(results) > 1 else []), *_aligned(table)]
     legend = " In brackets: the difference from the first export, and its 95% interval."
     notes = [f"{first.rows:,} rows.{legend if len(results) > 1 else ''}"]
+    notes += [] if has_references else ["The first export's outputs are the references."]
     return "\n".join([*lines, "", *notes, *(f"{name}: {x.signature}" for name, x in first.metrics.items())])
 
 
-def _class_rows(result: "Result") -> list[list[str]]:
+def _class_rows(result: "Evaluation") -> list[list[str]]:
     return [
         ["class", "precision", "recall", "f1", "rows"],
         *(
@@ -128,6 +140,15 @@ def _class_rows(result: "Result") -> list[list[str]]:
             for name, x in result.classes.items()
         ),
     ]
+
+
+def _confidence_rows(result: "Evaluation") -> list[list[str]]:
+    rows = [["most confident", "threshold", "rows", *result.metrics]]
+    for x in result.by_confidence:
+        threshold = math.floor(x.threshold * 1e6) / 1e6  # Rounded up, it would leave out its own row.
+        scores = (f"{score:.2f}" for score in x.metrics.values())
+        rows.append([f"{x.percent}%", f"{threshold:.6f}", f"{x.rows:,}", *scores])
+    return rows
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -8,7 +8,7 @@ and that over --gin_file."""
 from collections.abc import Mapping
 from typing import Any
 
-from t5_export.cli.flags import Flag
+from t5_export.cli.flags import Flag, of_option
 
 GIN_FLAGS = (
     Flag("gin_file", list, None, "A gin file: a path, or a packaged one such as export.gin. Repeatable."),
@@ -76,8 +76,10 @@ FLAGS = (
         ("none", "int8", "int4"),
     ),
     Flag("portable", bool, None, "Write ONNX graphs of standard ops only, for GPUs and other runtimes."),
-    Flag("beam_size", int, None, "The default number of beams."),
-    Flag("temperature", float, None, "Above 0, sample by default."),
+    *(
+        of_option(name, "A request may say otherwise.")
+        for name in ("beam_size", "temperature", "source_language", "target_language")
+    ),
     Flag(
         "max_input_length",
         int,
@@ -85,28 +87,12 @@ FLAGS = (
         "The most tokens of an input. Giving it has longer text cut, unless you add --notruncate. "
         "By default, the checkpoint's own limit, or 2048 for a T5.",
     ),
-    Flag(
-        "truncate",
-        bool,
-        None,
-        "Cut an input that is too long, where it would be refused. On by default only if you or the "
-        "checkpoint set the input's length.",
-    ),
-    Flag(
+    of_option("truncate", "On by default only if you or the checkpoint set the input's length."),
+    of_option(
         "max_decode_length",
-        int,
-        None,
-        "The most tokens of an output, unless a request sets another number. "
-        "By default, the checkpoint's own setting, or as many as a request may ask for.",
+        "A request may say otherwise. By default, the checkpoint's own, or as many as a request may ask for.",
     ),
     Flag("prefix", str, None, "Text to put before every input, such as 'summarize: '."),
-    Flag(
-        "source_language",
-        str,
-        None,
-        "The inputs' language, unless a request names another: a code such as en.",
-    ),
-    Flag("target_language", str, None, "The language to translate into, unless a request names another."),
     Flag("choice", list, None, "Makes the export answer with the likeliest of these texts. Repeatable."),
     Flag("instance_key", bool, None, "Give a SavedModel a `key` input that passes through, for batch jobs."),
     Flag("reuse", bool, None, "Keep the newest version if the source and the settings have not changed."),

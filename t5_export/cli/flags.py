@@ -7,6 +7,8 @@ from typing import Any
 
 from absl import flags
 
+from t5_export.runtime.api.options import TABLE
+
 _DEFINERS: dict[type, Any] = {
     str: flags.DEFINE_string,
     int: flags.DEFINE_integer,
@@ -23,6 +25,11 @@ class Flag:
     default: Any
     help: str
     choices: tuple[str, ...] = ()
+
+
+def of_option(name: str, note: str = "") -> Flag:
+    """For an option that is common enough to have a flag. Any other goes through --options, or gin."""
+    return Flag(name, type(TABLE[name].default), None, f"{TABLE[name].help} {note}".rstrip())
 
 
 def define(wanted: Iterable[Flag], values: flags.FlagValues) -> None:

@@ -6,27 +6,7 @@ placeholders from a sentence: for paragraphs and documents, use `t5-export trans
 
 A blank input gets a blank answer. So does a row that cannot be answered: its line is named on stderr,
 and the exit status is 1.
-A model that gives vectors prints JSON, or writes an --output_file that ends in .npy (one matrix) or .npz.
-
-The names that --options takes, with transformers' names for them, which work too:
-  beam_size (num_beams)               above 1, beam search
-  n_best (num_return_sequences)       how many outputs; --json shows them all
-  temperature (do_sample=true is 1)   above 0, sampling
-  top_k, top_p, typical_p             cut the distribution before sampling
-  seed                                makes sampling repeatable
-  min_decode_length (min_new_tokens)  the fewest tokens to write
-  max_decode_length (max_new_tokens)  the most, the end token included
-  repetition_penalty                  above 1, discourages tokens that were written already
-  no_repeat_ngram_size                no run of this many tokens comes twice
-  encoder_no_repeat_ngram_size        no run of this many tokens is copied from the input
-  length_penalty                      higher favours longer beams
-  early_stopping                      true, false or never
-  truncate, source_language, target_language    as the flags below
-  ban_unknown                         true: the unknown token is never written
-  target_prefix                       a text that the output starts with
-  banned_words                        a text that must not appear; repeat it for each (ONNX)
-  regex, json_schema                  a rule that the output must match (ONNX)
-Put a text in double quotes, and write its own twice: --options='target_prefix="Well, ",beam_size=4'."""
+A model that gives vectors prints JSON, or writes an --output_file that ends in .npy (one matrix) or .npz."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -35,11 +15,25 @@ from t5_export.cli import bulk_flags
 from t5_export.cli.flags import Flag
 from t5_export.errors import InputError
 
+__doc__ = f"""{__doc__}
+
+The names that --options takes, with transformers' names for them, which work too:
+{bulk_flags.described_options()}
+Repeat a name for each text of a list. Put a text in double quotes, and write its own twice:
+--options='target_prefix="Well, ",beam_size=4'."""
+
 FLAGS = (
     *bulk_flags.INPUT,
     bulk_flags.OUTPUT_FILE,
     *bulk_flags.OUTPUT,
     Flag("json", bool, False, "Print every output of the signature, as one JSON object a line."),
+    Flag(
+        "confidence",
+        bool,
+        False,
+        "Add how sure the model is of each answer, from 0 to 1: as the column output_confidence, or on a "
+        "line after a tab.",
+    ),
     Flag(
         "signature",
         str,
@@ -56,7 +50,7 @@ FLAGS = (
 
 def run(path: str, options: Mapping[str, Any]) -> int:
     from t5_export.bulk import predict
-    from t5_export.bulk.prediction import PredictionSettings
+    from t5_export.bulk.operations import PredictionSettings
 
     output = bulk_flags.output_settings(options)
     if output.writes_matrix and options["json"]:
@@ -67,6 +61,7 @@ def run(path: str, options: Mapping[str, Any]) -> int:
         tuple(options["choice"]),
         options["prefix"],
         wants_details=options["json"],
+        wants_confidence=options["confidence"],
         keeps_arrays=output.writes_arrays,
         wants_matrix=output.writes_matrix,
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from t5_export import main
-from t5_export.runtime.scheduling.service import OnnxService
+from t5_export.runtime.model import OnnxT5
 
 TEXTS = [
     "Good morning.",
@@ -69,18 +69,18 @@ def on_file(predict):
 @pytest.fixture
 def calls(monkeypatch):
     """The rows of each call that reaches an ONNX model. Ctrl-C comes in place of call number `stop_at`."""
-    submit, seen = OnnxService.submit, Calls()
+    submit, seen = OnnxT5.submit, Calls()
 
-    def counting(service, signature, inputs, **settings):
+    def counting(model, call):
         if len(seen) + 1 == seen.stop_at:
             seen.stop_at = None
             raise KeyboardInterrupt
-        seen.append(inputs["inputs"])
-        future, done = submit(service, signature, inputs, **settings), Future()
+        seen.append([row.text for row in call.rows])
+        future, done = submit(model, call), Future()
         done.set_result(future.result())
         return done
 
-    monkeypatch.setattr(OnnxService, "submit", counting)
+    monkeypatch.setattr(OnnxT5, "submit", counting)
     return seen
 
 

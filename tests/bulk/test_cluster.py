@@ -14,6 +14,7 @@ import pytest
 from t5_export.artifacts.references import Reference
 from t5_export.bulk import worker
 from t5_export.errors import InputError
+from t5_export.runtime.api.calls import Placement
 from tests.bulk.conftest import TEXTS, command_line
 from tests.bulk.processes import batches_done, numbered_table, wait_until
 from tests.conftest import ROOT
@@ -66,7 +67,7 @@ def test_every_worker_is_checked_first(cluster, predict, t5, exports, tmp_path):
 def test_a_worker_whose_memory_limit_cannot_hold_the_export_is_refused(exports):
     small = types.SimpleNamespace(memory_manager=types.SimpleNamespace(memory_limit=exports["onnx"].size))
     with pytest.raises(InputError, match="--memory-limit"):
-        worker.check(Reference.to(exports["onnx"].path, None), small)
+        worker.check(Reference.to(exports["onnx"].path, Placement()), small)
 
 
 def test_each_worker_takes_a_gpu_of_its_own(tmp_path):
@@ -74,7 +75,7 @@ def test_each_worker_takes_a_gpu_of_its_own(tmp_path):
     assert (first, second) == (0, 1)
     with pytest.raises(InputError, match="one worker for each GPU"):
         worker.claim_gpu(["1", "0"], tmp_path)
-    lock.close()  # As when that worker dies.
+    lock.release()  # As when that worker dies.
     assert worker.claim_gpu(["1", "0"], tmp_path)[0] == 1
 
 

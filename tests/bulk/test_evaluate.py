@@ -133,6 +133,17 @@ def test_memory_does_not_grow_with_the_rows():
     assert measurement.score == 100 and peaks[1] < peaks[0] + 500 * 100
 
 
+def test_without_references_the_first_export_s_outputs_are_the_references(t5, exports, worse, texts):
+    paths, flags = (exports["onnx"].path, worse), ("--input_file=in.txt", "--json")
+    alone, given = (
+        json.loads(t5("evaluate", *paths, *flags, *more).out)["exports"]
+        for more in ([], ["--reference_file=out.txt"])
+    )
+    assert [x["metrics"] for x in alone] == [x["metrics"] for x in given]
+    assert alone[0]["metrics"]["chrf"]["score"] == 100 > alone[1]["metrics"]["chrf"]["score"]
+    assert t5("evaluate", *paths, flags[0], "--max_drop=1").status == 1
+
+
 def test_max_drop_is_a_gate_in_one_direction(t5, exports, worse, texts):
     flags, better = ("--input_file=in.txt", "--reference_file=ref.txt"), exports["onnx"].path
     failed = t5("evaluate", better, worse, *flags, "--max_drop=1", "--json", "--output_file=saved.jsonl")

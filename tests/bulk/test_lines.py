@@ -16,12 +16,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from t5_export.bulk import answering, runners
-from t5_export.bulk.records import Record
+from t5_export.bulk import pacing
 from t5_export.bulk.tables import base, delimited_writing
-from t5_export.runtime.api.options import ALIASES
-from t5_export.runtime.decoding.options import OPTION_NAMES
-from t5_export.runtime.scheduling.service import OnnxService
+from t5_export.bulk.tables.base import Record
+from t5_export.runtime.api.options import ALIASES, TABLE
+from t5_export.runtime.model import OnnxT5
 from t5_export.system import text_lines
 from t5_export.system.tally import Tally
 from tests.bulk.conftest import TEXTS, command_line
@@ -109,13 +108,13 @@ def test_an_endless_line_is_never_answered_by_its_start_unless_that_was_asked_fo
 def test_the_flags_choose_the_back_end(predict, reference, monkeypatch):
     from tests.runtime.backends import devices
 
-    opened, start = [], OnnxService.__init__
+    opened, start = [], OnnxT5.__init__
 
-    def noting(service, *arguments, **settings):
-        start(service, *arguments, **settings)
-        opened.append(service.backend)
+    def noting(model, *arguments, **settings):
+        start(model, *arguments, **settings)
+        opened.append(model.backend)
 
-    monkeypatch.setattr(OnnxService, "__init__", noting)
+    monkeypatch.setattr(OnnxT5, "__init__", noting)
     with devices.a_gpu():
         for flag in ("--backend=onnxruntime", "--device=cuda"):
             assert predict(flag, "--max_decode_length=2", stdin=b"a").lines == reference.generate(["a"], 2)[0]
@@ -156,7 +155,7 @@ def test_lines_that_go_into_a_table_make_a_sound_one(predict):
         ([], "abc".encode("utf-16-be"), "--encoding=utf-16"),
         (["--options=num_beams=2", "--beam_size=3"], b"", "another name for beam_size"),
         (["--choice=a", "--choice=a"], b"", "given twice"),
-        (["--choice=a", "--beam_size=2"], b"", "no decoding options"),
+        (["--choice=a", "--beam_size=2"], b"", "does not decode"),
         (["--choice=a", "--choice=\u2603"], b"", "vocabulary lacks"),
         (["--target_language=de"], b"", "language"),
         (["--dtype=bfloat16"], b"", "is for a GPU"),
@@ -193,7 +192,7 @@ def test_transformers_names_are_aliases_and_help_lists_every_option(predict, ref
     done = predict("--options=num_beams=3,max_new_tokens=5,do_sample=false", stdin=TEXTS[0].encode())
     assert done.lines == reference.generate(TEXTS[:1], 5, num_beams=3)[0]
     listed = set(re.findall(r"\w+", predict("--help").out.decode()))
-    assert listed >= {*OPTION_NAMES, *ALIASES, "do_sample"}
+    assert listed >= {*TABLE, *ALIASES, "do_sample"}
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -226,31 +225,18 @@ def test_a_caller_that_pipes_one_line_gets_its_answer(spawn, exports, answers, f
     assert process.wait(60) == 0
 
 
-class Manual(runners.Runner):
+def test_a_slow_row_neither_starves_the_model_nor_lets_the_input_pile_up(monkeypatch):
     """Each wait finishes the newest call, so the oldest is the one with the long output."""
+    calls, unfinished = [], []
 
-    def __init__(self):
-        self.calls, self.most_unfinished = [], 0
+    def start(_):
+        calls.append(Future())
+        unfinished.append(sum(not call.done() for call in calls))
+        return calls[-1]
 
-    def window(self):
-        return 3
-
-    def submit(self, call):
-        self.calls.append(Future())
-        self.most_unfinished = max(self.most_unfinished, sum(not x.done() for x in self.calls))
-        return self.calls[-1]
-
-    def wait(self, futures):
-        futures[-1].set_result(self.calls.index(futures[-1]))
-
-    def close(self):
-        pass
-
-
-def test_a_slow_row_neither_starves_the_model_nor_lets_the_input_pile_up():
-    runner = Manual()
-    results = answering.overlapped(runner, ([number] for number in range(100)), runner.submit)
-    assert next(results) == ([0], 0) and len(runner.calls) == 24 and runner.most_unfinished == 3
+    monkeypatch.setattr("concurrent.futures.wait", lambda due, **_: due[-1].set_result(calls.index(due[-1])))
+    results = pacing.Pace(1, lambda: 3).overlapped(([number] for number in range(100)), start)
+    assert next(results) == ([0], 0) and len(calls) == 24 and max(unfinished) == 3
     assert list(results) == [([number], number) for number in range(1, 100)]
 
 

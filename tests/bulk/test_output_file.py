@@ -7,6 +7,8 @@ import shutil
 import signal
 import subprocess
 import threading
+import types
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -166,6 +168,26 @@ def test_resuming_keeps_the_answers_that_it_has(predict, interrupt):
         assert "after 512 rows" in predict(*flags).err
         outputs.append(Path("out.txt").read_text().split("\n"))
     assert len(outputs[0]) == 601 and outputs[0][:512] == outputs[1][:512] and outputs[0] != outputs[1]
+
+
+def test_a_journal_of_an_earlier_release_is_not_resumed_from(predict, answers):
+    job = b'{"the export": "0"}\n'
+    Path(".out.txt.resume").write_bytes(b"%x %s" % (zlib.crc32(job), job))
+    done = predict("--output_file=out.txt", "--resume", stdin=STDIN)
+    assert "another version" in done.err and Path("out.txt").read_text().splitlines() == answers
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("flags", [["--beam_size=2"], ["--signature=rank"], ["--signature=score"]])
+def test_every_output_comes_back_from_the_journal(predict, monkeypatch, flags, target):
+    Path("in.txt").write_text(f"the day\tthe\n{'a ' * 2100}\tthe\n")
+    flags = [*flags, "--json", "--lines", "--input_file=in.txt", "--output_file=out.jsonl", "--resume"]
+    with monkeypatch.context() as patch:
+        patch.setattr("t5_export.bulk.predict.os", types.SimpleNamespace(remove=lambda _: None))
+        predict(*flags, target=target)
+    first = Path("out.jsonl").read_text()
+    assert "after 1 rows" in predict(*flags, target=target).err
+    assert Path("out.jsonl").read_text() == first and "scores" in first and "error" in first
 
 
 def test_arrays_resume_too(predict, interrupt, runtimes):

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 from t5_export.bulk import compression
 from t5_export.bulk.input_file import InputFile
-from t5_export.bulk.records import Writer
-from t5_export.bulk.tables import base, delimited_writing, header, json_writing
-from t5_export.bulk.tables.base import Table, TableSettings
+from t5_export.bulk.tables import base, delimited_writing, header
+from t5_export.bulk.tables.base import Table, TableSettings, Writer
 from t5_export.bulk.tables.delimited import DelimitedTable
-from t5_export.bulk.tables.json_objects import JsonTable
+from t5_export.bulk.tables.json_objects import JsonTable, JsonWriter
 from t5_export.errors import InputError
 
 JSON_KINDS = (".jsonl", ".json")
@@ -85,7 +84,7 @@ def writer(table: Table, output: base.Output) -> Writer:
     names = table.keys()
     base.check_are_new(output.columns, names)
     if output.kind in JSON_KINDS:
-        return json_writing.JsonWriter(output, table.as_object)
+        return JsonWriter(output, table.as_object)
     if len(names) + len(output.columns) > base.MAX_SHEET_COLUMNS:
         raise InputError(f"the table would have over {base.MAX_SHEET_COLUMNS:,} columns.\nWrite JSON Lines.")
     if output.kind == ".parquet":

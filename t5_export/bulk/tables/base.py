@@ -11,11 +11,33 @@ import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from typing import IO, Any
 
-from t5_export.bulk.records import Record, Writer
 from t5_export.errors import InputError
 from t5_export.system.tally import Tally
 
 MAX_SHEET_ROWS, MAX_SHEET_COLUMNS = 2**20, 2**14
+
+
+@dataclasses.dataclass(slots=True)
+class Record:
+    """A line of the input, or a row of its table."""
+
+    number: int  # Counted from 1, as its table's `unit` says.
+    cells: Sequence[str]  # Of the wanted columns. A blank row of a table has none, and is only copied.
+    stored: Any = None  # What its table needs to write it again.
+    fault: str = ""  # Why it cannot be answered.
+    texts: Sequence[str] = ()  # What the model reads. A blank or faulty record has none.
+
+
+class Writer(abc.ABC):
+    @abc.abstractmethod
+    def write(self, records: Sequence[Record], added: Sequence[Sequence[Any]]) -> None:
+        """`added` has each record's new cells, one for each new column."""
+
+    def close(self) -> None:  # noqa: B027
+        """Ends the file, and leaves its stream open."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """After an error: lets go of the stream, before that is closed."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from t5_export.bulk.input_file import InputFile
-from t5_export.bulk.records import Record, Writer
 from t5_export.bulk.tables import base, header
+from t5_export.bulk.tables.base import Record, Writer
 from t5_export.bulk.tables.delimited_writing import Dialect, OwnDialectWriter, Spelled
 from t5_export.bulk.tables.quotes import Quotes
 from t5_export.errors import InputError

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from t5_export.bulk.records import Record, Writer
 from t5_export.bulk.tables import base
+from t5_export.bulk.tables.base import Record, Writer
 from t5_export.errors import InputError
 from t5_export.system import text_lines
 
@@ -134,4 +134,8 @@ class AnswersWriter(DelimitedWriter):
 
     def write(self, records: Sequence[Record], added: Sequence[Sequence[Any]]) -> None:
         for record, values in zip(records, added, strict=True):
-            self._put_row(values, record.number)
+            if self._dialect.delimiter:
+                self._put_row(values, record.number)
+            else:  # A confidence follows its answer after a tab, and a blank line stays blank.
+                cells = (self._cell(value, record.number) for value in values if value is not None)
+                self._put("\t".join(cells) + self._dialect.newline, record.number)

@@ -1,14 +1,13 @@
-"""Reads JSON Lines and JSON arrays. An object's own characters are kept, so that 1.10 stays 1.10."""
+"""Reads and writes JSON Lines and JSON arrays. An object keeps its own spelling, so 1.10 stays 1.10."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from t5_export.bulk.input_file import InputFile
-from t5_export.bulk.records import Record, Writer
 from t5_export.bulk.tables import base
-from t5_export.bulk.tables.json_writing import JsonWriter
+from t5_export.bulk.tables.base import Record, Writer
 from t5_export.errors import InputError
 from t5_export.system import text_lines
 from t5_export.system.tally import Tally
@@ -165,3 +164,25 @@ class _Window:
 def _invalid(name: str, line: int, error: Exception) -> InputError:
     cause = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else "nested too deeply"
     return InputError(f"{name}, line {line}: not valid JSON ({cause}).\n{_ADVICE}")
+
+
+class JsonWriter(Writer):
+    def __init__(self, output: base.Output, spell: Callable[[Record], str]) -> None:
+        """`spell` gives a record as a JSON object."""
+        self._stream, self._columns, self._spell = output.stream, output.columns, spell
+        self._is_array, self._is_empty = output.kind == ".json", True
+
+    def write(self, records: Sequence[Record], added: Sequence[Sequence[Any]]) -> None:
+        for record, values in zip(records, added, strict=True):
+            if not record.cells:
+                continue
+            own = self._spell(record).removesuffix("}").rstrip()
+            new = base.as_json(dict(zip(self._columns, values, strict=True)))
+            line = new if own == "{" else f"{own}, {new.removeprefix('{')}"
+            line = f"{'[' if self._is_empty else ','}\n{line}" if self._is_array else f"{line}\n"
+            self._stream.write(line.encode(errors="backslashreplace"))  # JSON's own escape for a surrogate.
+            self._is_empty = False
+
+    def close(self) -> None:
+        if self._is_array:
+            self._stream.write(b"[]\n" if self._is_empty else b"\n]\n")

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from t5_export.bulk.input_file import InputFile
-from t5_export.bulk.records import Record, Writer
 from t5_export.bulk.tables import base
+from t5_export.bulk.tables.base import Record, Writer
 from t5_export.bulk.tables.delimited_writing import AnswersWriter, DelimitedWriter, Dialect
 from t5_export.errors import InputError
 from t5_export.runtime.api.limits import MAX_TEXT_BYTES

@@ -14,8 +14,8 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any
 from xml.sax import saxutils
 
-from t5_export.bulk.records import Record, Writer
 from t5_export.bulk.tables import base
+from t5_export.bulk.tables.base import Record, Writer
 from t5_export.errors import InputError
 from t5_export.system import extras
 from t5_export.system.tally import Tally
