@@ -75,7 +75,7 @@ FLAGS = (
         "How weights are stored. The default, none, is float32. int4 is for ONNX and Triton only.",
         ("none", "int8", "int4"),
     ),
-    Flag("portable", bool, None, "Write ONNX graphs of standard ops only, for GPUs and other runtimes."),
+    Flag("portable", bool, None, "Insist on ONNX graphs of standard ops, which rules out --quantize."),
     *(
         of_option(name, "A request may say otherwise.")
         for name in ("beam_size", "temperature", "source_language", "target_language")

@@ -172,9 +172,22 @@ def test_attention_in_blocks_gives_transformers_scores(for_long_inputs, referenc
     np.testing.assert_allclose(found, reference.log_probs(texts, ["the house"] * 2).sum(1), atol=1e-3)
 
 
+def test_the_graph_attends_in_blocks_over_a_padded_batch(for_long_inputs, reference):
+    import onnxruntime
+
+    encoded = reference.encode([huggingface.CORPUS * 5, "a dog"])
+    expected = reference.model.encoder(**encoded).last_hidden_state[encoded.attention_mask.bool()]
+    inputs = {name: encoded[name].numpy() for name in ("input_ids", "attention_mask")}
+    [states] = onnxruntime.InferenceSession(f"{for_long_inputs}/encoder.onnx").run(["states"], inputs)
+    np.testing.assert_allclose(states, expected.detach(), atol=1e-3)
+
+
 def test_attention_in_blocks_works_with_absolute_positions(tmp_path, in_process):
     source = families.tiny_bart(tmp_path / "bart", max_position_embeddings=2100)
-    assert t5_export.export(source, tmp_path / "out", target="onnx", max_input_length=2100).report.passed
+    result = t5_export.export(source, tmp_path / "out", target="onnx", max_input_length=2100)
+    compiled, graphs = (t5_export.load(result.path, backend=name) for name in ("compiled", "onnxruntime"))
+    assert result.report.passed
+    np.testing.assert_allclose(graphs.embed(["a dog"]), compiled.embed(["a dog"]), atol=1e-4)
 
 
 def test_a_row_of_8000_tokens_fits_in_a_small_memory(for_long_inputs):

@@ -1,13 +1,17 @@
 """The graph of `decoder.onnx`, whose rows are all of one age."""
 
 import numpy as np
-from onnx import TensorProto
 
 from t5_export.exporters import wiring
-from t5_export.exporters.onnx import attention
 from t5_export.exporters.onnx.graph import Graph
 from t5_export.exporters.onnx.layers import Layers
-from t5_export.runtime.description.architecture import Architecture
+from t5_export.exporters.onnx.products import ScaledRows
+from t5_export.models.fusion import MASKED
+from t5_export.runtime.description.architecture import LOGIT_BIAS, Architecture
+
+_TOKEN_AXIS = 2
+_TOKENS = "rows_x_new"
+_THE_END = np.iinfo(np.int64).max
 
 
 class Decoder(Layers):
@@ -17,36 +21,43 @@ class Decoder(Layers):
         self._ids = graph.input("ids", np.int64, ["rows", "new"])
         past = graph.input("past_length", np.int64, [])
         mask = graph.input("attention_mask", np.int64, ["batch", "length"])
-        shape, batch = op("Shape", self._ids), op("Shape", mask, end=1)
-        total = op("Add", past, op("Gather", shape, 1))
-        self._positions = op("Reshape", op("Expand", op("Range", past, total, 1), shape), [-1])
-        self._total = op("Cast", total, to=TensorProto.INT32)
-        self._last_positions = op(
-            "Expand", op("Sub", self._total, np.int32(1)), op("Shape", self._ids, end=1)
-        )
-        self._self_shape = op("Concat", shape, [-1], axis=0)
-        self._cross_shape = op("Concat", batch, [-1, self.inner_size], axis=0)
-        self._padding_bias = attention.padding_bias(self, mask, op("Div", op("Size", self._ids), batch))
-        self._biases = self.position_biases("decoder", attention.offsets(self, past, total))
+        shape, total = op("Shape", self._ids), op("Add", past, self.size_of(self._ids, 1))
+        self._past, self._total = op("Unsqueeze", past, [0]), op("Unsqueeze", total, [0])
+        positions = op("Range", past, total, 1)
+        self._positions = op("Reshape", op("Expand", positions, shape), [-1])
+        self._self_shape = op("Concat", shape, [3 * self.inner_size], axis=0)
+        self._cross_shape = op("Concat", op("Shape", mask, end=1), [-1, self.inner_size], axis=0)
+        self._padding_bias = self.padding_bias(mask)
+        offsets = self.offsets(positions, total)
+        self._biases = self.position_biases("decoder", offsets)  # A table masks the future itself.
+        self._causal_bias = op("Where", op("Less", op("Unsqueeze", offsets, [1]), 1), 0.0, MASKED)
 
     def build(self) -> None:
-        self.output_logits(wiring.run_stack(self, self.architecture, "decoder"), "rows_x_new")
+        architecture, op = self.architecture, self.op
+        states = wiring.run_stack(self, architecture, "decoder")
+        logits = self.products.project(ScaledRows(states), architecture.head_name, LOGIT_BIAS)
+        ones = op("Expand", 1.0, op("Concat", op("Shape", logits.values, end=1), [1], axis=0))
+        self.graph.output("unscaled_logits", logits.values, np.float32, [_TOKENS, architecture.vocab_size])
+        self.graph.output("logit_scales", logits.scale or ones, np.float32, [_TOKENS, 1])
 
     def embed(self) -> str:
         return self.look_up("decoder", self.op("Reshape", self._ids, [-1]), self._positions)
 
     def self_attend(self, qkv: str, layer: int) -> str:
-        context, grown = attention.attend_with_cache(
-            self,
-            self.op("Reshape", qkv, self._self_shape),
-            cache=self.cache_inputs(f"past.{layer}", "rows", "room"),
-            last_positions=self._last_positions,
-            longest=self._total,
-            bias=self._biases.get(self.architecture.position_bias_name("decoder", layer)),
-        )
-        self.cache_outputs(f"present.{layer}", grown, "rows", "new_room")
-        return context
+        op = self.op
+        q, *new = self.split(op("Reshape", qkv, self._self_shape), 3)
+        filled, present = [], []
+        for cache, values in zip(self.cache_inputs(f"past.{layer}", "rows", "capacity"), new, strict=True):
+            before = op("Slice", cache, [0], self._past, [_TOKEN_AXIS])
+            filled.append(op("Concat", before, self.by_head(values), axis=_TOKEN_AXIS))
+            # Spare capacity is handed back unread, so that the caller may bind both caches to one buffer.
+            spare = op("Slice", cache, self._total, [_THE_END], [_TOKEN_AXIS])
+            present.append(op("Concat", filled[-1], spare, axis=_TOKEN_AXIS))
+        self.cache_outputs(f"present.{layer}", present, "rows", "new_capacity")
+        k, v = filled
+        table = self.architecture.position_bias_name("decoder", layer)
+        return self.attend(q, k, v, self._biases.get(table, self._causal_bias))
 
     def cross_attend(self, q: str, layer: int) -> str:
         k, v = self.cache_inputs(f"memory.{layer}", "batch", "length")
-        return attention.attend(self, self.op("Reshape", q, self._cross_shape), k, v, bias=self._padding_bias)
+        return self.attend(self.op("Reshape", q, self._cross_shape), k, v, self._padding_bias)

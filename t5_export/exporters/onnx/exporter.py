@@ -19,13 +19,12 @@ class OnnxWriter(Writer):
 
     model: Seq2SeqModel
     precision: Precision
-    is_portable: bool = False
 
     def write(self, directory: str) -> Written:
         from t5_export.exporters.onnx import saving
 
         kept = quantization.matrices_kept_in_float(self.model, self.precision)
-        saving.save(self.model, directory, self.precision.bits, kept, self.is_portable)
+        saving.save(self.model, directory, self.precision.bits, kept)
         return Written(signatures_of(Description.load(directory)), quantization.notes_on(kept))
 
     def needs(self) -> tuple[int, int]:
@@ -38,7 +37,7 @@ class OnnxExporter(Exporter):
     target: ClassVar[str] = "onnx"
 
     quantize: str = "none"
-    portable: bool = False  # Standard ops only, for GPUs and other runtimes.
+    portable: bool = False  # Insists on standard ops, which only quantized products are not.
 
     def plan(self, model: Model) -> Plan:
         model = require_seq2seq(model)
@@ -50,5 +49,5 @@ class OnnxExporter(Exporter):
                 "For another runtime, leave out --quantize, which gives float32. "
                 "For ours, on a CPU or a GPU, leave out --portable."
             )
-        writers = tuple(OnnxWriter(model, precision, self.portable) for precision in attempts)
+        writers = tuple(OnnxWriter(model, precision) for precision in attempts)
         return Plan(writers, is_quantized=attempts[0].bits is not None)

@@ -77,21 +77,20 @@ class Graph:
         return name
 
     def output(self, name: str, value: str, dtype: type, shape: Dimensions) -> None:
-        # Renamed and not copied: a cache must be written where the caller bound it.
         self._renamed[value] = name
         self._outputs.append(_value_info(name, dtype, shape))
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
-        return self.ops(kind, (True,), *inputs, **attributes)[0]
+        return self.ops(kind, 1, *inputs, **attributes)[0]
 
-    def ops(self, kind: str, wanted: Sequence[bool], *inputs: Any, **attributes: Any) -> list[str]:
-        """An op with several outputs, of which the `wanted` are returned. `kind` may lead with its domain."""
+    def ops(self, kind: str, count: int, *inputs: Any, **attributes: Any) -> list[str]:
+        """An op with `count` outputs. `kind` may lead with its domain."""
         domain, _, kind = kind.rpartition(".")
         name = f"{kind}_{next(self._numbers)}"
-        outputs = [f"{name}:{index}" if is_wanted else "" for index, is_wanted in enumerate(wanted)]
+        outputs = [f"{name}:{index}" for index in range(count)]
         values = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         self._nodes.append(helper.make_node(kind, values, outputs, name, domain=domain, **attributes))
-        return [output for output in outputs if output]
+        return outputs
 
     def stacked(self, count: str, body: Callable[[str], str]) -> str:
         """`body`'s float matrices for the numbers below `count`, along a new first axis."""
@@ -145,7 +144,7 @@ def _used(nodes: list[Any], outputs: list[Any]) -> list[Any]:
     """Leaves out what this model turned out not to need."""
     kept, needed = [], {output.name for output in outputs}
     for node in reversed(nodes):
-        if needed.intersection(filter(None, node.output)):
+        if needed.intersection(node.output):
             kept.append(node)
             needed.update(_inputs_of(node))
     return kept[::-1]

@@ -1,21 +1,20 @@
-"""The operations of `exporters.wiring` that every ONNX graph does alike: all but attention."""
+"""The operations of `exporters.wiring` that the encoder and the decoder share, in standard ops.
 
-from typing import Any
+ONNX Runtime's own fused attention and norms made T5-Small at most 1.16 times as fast, on one thread.
+"""
+
+import math
 
 import numpy as np
+from onnx import TensorProto
 
 from t5_export.exporters.onnx.graph import Dimensions, Graph
 from t5_export.exporters.onnx.products import Products, ScaledRows
+from t5_export.models.fusion import MASKED
 from t5_export.quantization.balancing import unbalancer_of
-from t5_export.runtime.description.architecture import LOGIT_BIAS, Architecture, Stack, bias_of
+from t5_export.runtime.description.architecture import Architecture, Stack, bias_of
 
 _KEYS_AND_VALUES = ("keys", "values")
-_ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
-    "relu": ("Relu", {}),
-    "gelu": ("com.microsoft.Gelu", {}),
-    "gelu_tanh": ("com.microsoft.FastGelu", {}),
-    "silu": ("com.microsoft.QuickGelu", {"alpha": 1.0}),
-}
 _DIPS = {"gelu": 0.17, "gelu_tanh": 0.171, "silu": 0.279}  # How far below zero each can go.
 
 
@@ -29,18 +28,13 @@ class Layers:
         self.products = Products(graph)
 
     def add_and_norm(self, x: str, change: str | None, name: str) -> tuple[str, str]:
-        kind, weights = "SkipSimplifiedLayerNormalization", [name]
+        op, epsilon = self.op, self.architecture.norm_epsilon
+        total, weight = op("Add", x, change) if change else x, self.graph.weight(name)
         if self.architecture.norm == "layer":
-            kind, weights = "SkipLayerNormalization", [name, bias_of(name)]
-        normed, total = self.graph.ops(
-            f"com.microsoft.{kind}",
-            (True, False, False, True),
-            x,
-            change or self.op("Mul", x, 0.0),
-            *map(self.graph.weight, weights),
-            epsilon=self.architecture.norm_epsilon,
-        )
-        return total, normed
+            bias = self.graph.weight(bias_of(name))
+            return total, op("LayerNormalization", total, weight, bias, epsilon=epsilon)
+        mean_square = op("ReduceMean", op("Pow", total, 2.0), [-1])
+        return total, op("Mul", op("Div", total, op("Sqrt", op("Add", mean_square, epsilon))), weight)
 
     def project(self, x: str, name: str) -> str:
         return self.products.scaled(self.products.project(ScaledRows(x), name))
@@ -50,27 +44,39 @@ class Layers:
         hidden = products.project(ScaledRows(x), f"{block}.wi")
         if architecture.activation == "relu" and not architecture.gated:
             return products.scaled(products.project_after_relu(hidden, f"{block}.wo"))
-        kind, attributes = _ACTIVATIONS[architecture.activation]
         if architecture.gated:
-            gate, linear = self.graph.ops("Split", [True] * 2, hidden.values, axis=1, num_outputs=2)
-            activated = self.op(kind, products.scaled(ScaledRows(gate, hidden.scale)), **attributes)
+            gate, linear = self.split(hidden.values, 2)
+            activated = self._activated(products.scaled(ScaledRows(gate, hidden.scale)))
             inner = ScaledRows(self.op("Mul", activated, linear), hidden.scale)
             return products.scaled(products.project(inner, f"{block}.wo"))
-        activated = self.op(kind, products.scaled(hidden), **attributes)
+        activated = self._activated(products.scaled(hidden))
         dip = _DIPS[architecture.activation]
         return products.scaled(products.project_after_dip(activated, f"{block}.wo", dip))
 
-    def logits(self, states: str) -> ScaledRows:
-        return self.products.project(ScaledRows(states), self.architecture.head_name, LOGIT_BIAS)
+    def _activated(self, x: str) -> str:
+        op, activation = self.op, self.architecture.activation
+        if activation == "relu":
+            return op("Relu", x)
+        if activation == "silu":
+            return op("Mul", x, op("Sigmoid", x))
+        if activation == "gelu":
+            curve = op("Erf", op("Div", x, math.sqrt(2)))
+        else:
+            cubic = op("Add", x, op("Mul", op("Pow", x, 3.0), 0.044715))
+            curve = op("Tanh", op("Mul", cubic, math.sqrt(2 / math.pi)))
+        return op("Mul", op("Mul", x, 0.5), op("Add", curve, 1.0))
 
-    def output_logits(self, states: str, rows: str) -> None:
-        logits = self.logits(states)
-        self.graph.output("unscaled_logits", logits.values, np.float32, [rows, self.architecture.vocab_size])
-        self.graph.output("logit_scales", self.scales_of(logits), np.float32, [rows, 1])
+    def attend(self, q: str, k: str, v: str, bias: str) -> str:
+        """[batch, queries, inner] over keys and values by head. Returns [batch x queries, inner]."""
+        op = self.op
+        scores = op("MatMul", self.by_head(q), op("Transpose", k, perm=[0, 1, 3, 2]))
+        context = op("MatMul", op("Softmax", op("Add", scores, bias), axis=-1), v)
+        return op("Reshape", op("Transpose", context, perm=[0, 2, 1, 3]), [-1, self.inner_size])
 
-    def scales_of(self, x: ScaledRows) -> str:
-        shape = self.op("Concat", self.op("Shape", x.values, end=1), [1], axis=0)
-        return x.scale or self.op("Expand", 1.0, shape)
+    def padding_bias(self, mask: str) -> str:
+        """[batch, 1, 1, keys] for a [batch, keys] mask."""
+        is_real = self.op("Cast", self.op("Unsqueeze", mask, [1, 2]), to=TensorProto.BOOL)
+        return self.op("Where", is_real, 0.0, MASKED)
 
     def look_up(self, stack: Stack, ids: str, positions: str) -> str:
         """The vectors of [tokens] ids at those positions."""
@@ -87,23 +93,17 @@ class Layers:
             )
         return self.op("Add", x, vectors)
 
-    def look_up_inputs(self, ids: str, real_places: str) -> str:
-        """The encoder's vectors of [batch, length] ids, at the flat places that are not padding."""
-        op, positionless = self.op, self.architecture.positionless_id
-        if positionless is None:
-            positions = op("Mod", real_places, op("Gather", op("Shape", ids), 1))
-        else:
-            counts = op("Where", op("Equal", ids, positionless), 0, 1)
-            positions = op("Gather", op("Reshape", op("CumSum", counts, 1, exclusive=1), [-1]), real_places)
-        return self.look_up("encoder", op("Gather", op("Reshape", ids, [-1]), real_places), positions)
-
     def unbalanced(self, x: str, name: str) -> str:
         """Undoes `quantization.balancing` where a value leaves the products that it was balanced for."""
         name = unbalancer_of(name)
         return self.op("Mul", x, self.graph.weight(name)) if self.graph.has_weight(name) else x
 
+    def offsets(self, queries: str, length: str) -> str:
+        """[1, queries, keys]: key position less query position, given the queries' positions."""
+        return self.op("Sub", self.op("Range", 0, length, 1), self.op("Unsqueeze", queries, [0, 2]))
+
     def position_biases(self, stack: Stack, offsets: str) -> dict[str, str]:
-        """Each table's [rows, heads, queries, keys] bias, from [rows, queries, keys] offsets."""
+        """Each table's [1, heads, queries, keys] bias."""
         reach = self.architecture.position_reach
         entries = self.op("Clip", self.op("Add", offsets, reach), 0, 2 * reach)
         return {
@@ -118,3 +118,16 @@ class Layers:
     def cache_outputs(self, name: str, pair: list[str], rows: str, length: str) -> None:
         for part, value in zip(_KEYS_AND_VALUES, pair, strict=True):
             self.graph.output(f"{name}.{part}", value, np.float32, [rows, self.heads, length, self.head_size])
+
+    def split(self, x: str, parts: int) -> list[str]:
+        """Values that lie side by side along the last axis."""
+        return self.graph.ops("Split", parts, x, axis=-1, num_outputs=parts)
+
+    def by_head(self, x: str) -> str:
+        """[batch, length, inner] as [batch, heads, length, head_size]."""
+        return self.op(
+            "Transpose", self.op("Reshape", x, [0, 0, self.heads, self.head_size]), perm=[0, 2, 1, 3]
+        )
+
+    def size_of(self, x: str, axis: int) -> str:
+        return self.op("Gather", self.op("Shape", x), axis)

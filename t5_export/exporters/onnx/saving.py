@@ -7,8 +7,6 @@ from t5_export.exporters.onnx import packaging, weights
 from t5_export.exporters.onnx.decoder import Decoder
 from t5_export.exporters.onnx.encoder import Encoder
 from t5_export.exporters.onnx.graph import Graph, WeightFile
-from t5_export.exporters.onnx.portable import decoder as portable_decoder
-from t5_export.exporters.onnx.portable import encoder as portable_encoder
 from t5_export.models.text import Seq2SeqModel
 from t5_export.quantization import balancing
 from t5_export.runtime.description import Description
@@ -16,38 +14,29 @@ from t5_export.runtime.description.files import DECODER_FILE, ENCODER_FILE, WEIG
 from t5_export.runtime.description.weights import Entry, Weights, role_of
 
 
-def save(
-    model: Seq2SeqModel,
-    directory: str,
-    bits: int | None,
-    kept_in_float: Collection[str],
-    is_portable: bool = False,
-) -> None:
+def save(model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: Collection[str]) -> None:
     architecture = model.architecture
     with open(os.path.join(directory, WEIGHTS_FILE), "wb") as stream:
         file = WeightFile(stream)
         stored, typical_inputs = balancing.balance(model) if bits else (model, {})
         weights.write(stored, file, bits, kept_in_float, typical_inputs)
-    _save_graphs(model, file, directory, is_portable)
+    _save_graphs(model, file, directory)
     roles = architecture.fused_roles()
     index = {
         name: Entry(role, dtype, shape, offset)
         for name, (offset, dtype, shape) in file.places.items()
         if (role := role_of(name, roles))
     }
-    Description(directory, architecture, model.policy, Weights(directory, index), is_portable).save()
+    Description(directory, architecture, model.policy, Weights(directory, index), is_portable=not bits).save()
     model.vocabulary.save(directory)
     packaging.add_runtime(directory)
 
 
-def _save_graphs(model: Seq2SeqModel, file: WeightFile, directory: str, is_portable: bool) -> None:
+def _save_graphs(model: Seq2SeqModel, file: WeightFile, directory: str) -> None:
     architecture, encoder = model.architecture, Graph("encoder", file)
-    if is_portable:
-        portable_encoder.Encoder(architecture, encoder).build()
-    else:
-        Encoder(architecture, encoder, model.policy.max_input_length).build()
+    Encoder(architecture, encoder, model.policy.max_input_length).build()
     encoder.save(os.path.join(directory, ENCODER_FILE))
     if architecture.decoder_layers:
         decoder = Graph("decoder", file)
-        (portable_decoder.Decoder if is_portable else Decoder)(architecture, decoder).build()
+        Decoder(architecture, decoder).build()
         decoder.save(os.path.join(directory, DECODER_FILE))

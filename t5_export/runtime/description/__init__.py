@@ -37,7 +37,7 @@ class Description:
             Weights(directory, index, hashes),
             fields["is_portable"],
             fields["may_saturate"],
-            fields.get("attends_at_once", False) or fields["is_portable"],
+            fields.get("attends_at_once", fields["is_portable"]),
         )
 
     def save(self) -> None:
@@ -46,6 +46,7 @@ class Description:
             "architecture": dataclasses.asdict(self.architecture),
             "policy": dataclasses.asdict(self.policy),
             "is_portable": self.is_portable,
+            "attends_at_once": self.attends_at_once,
             "may_saturate": self.may_saturate,
             "weights": {name: dataclasses.asdict(entry) for name, entry in self.weights.index.items()},
         }

@@ -84,7 +84,7 @@ class Architecture:
 
     @property
     def head_size(self) -> int:
-        """`d_kv` in weights.bin. GroupQueryAttention takes only multiples of 8, so zeros fill the rest."""
+        """`d_kv` in weights.bin and in the graphs' caches: a multiple of 8, with zeros for the rest."""
         return -(-self.d_kv // 8) * 8
 
     @property

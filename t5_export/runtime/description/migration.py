@@ -39,7 +39,7 @@ def current(directory: str, fields: dict[str, Any]) -> dict[str, Any]:
         "policy": fields["policy"],
         "weights": index,
         "is_portable": fields.get("is_portable", False),
-        "attends_at_once": is_first,
+        "attends_at_once": is_first or fields.get("is_portable", False),
         "may_saturate": fields.get("may_saturate", True) and any(name.endswith(".int8") for name in index),
     }
 

@@ -65,8 +65,8 @@ BUILDERS = {
     **{name: translators.TRANSLATORS[name] for name in ("m2m", "mbart50")},
     "bart": functools.partial(families.FAMILIES["bart"], max_position_embeddings=72, **_ODD),
 }
-_FORMS = {"float32": (None, False), "int8": (8, False), "int4": (4, False), "portable": (None, True)}
-EXACT = [*(f"{name}-float32" for name in BUILDERS if name != "encoder"), "bart-portable", "m2m-portable"]
+_BITS = {"float32": None, "int8": 8, "int4": 4}
+EXACT = [f"{name}-float32" for name in BUILDERS if name != "encoder"]
 QUANTIZED = [f"{name}-{form}" for name in ("t5", "gated", "wide", "bart") for form in ("int8", "int4")]
 QUANTIZED += ["pegasus-int8"]
 
@@ -183,8 +183,8 @@ def _export(name, directory):
     from t5_export.exporters.onnx.exporter import OnnxWriter
     from t5_export.quantization import Precision
 
-    source, (bits, is_portable) = checkpoint(name), _FORMS[name.partition("-")[2]]
-    OnnxWriter(_read(source.directory), Precision(bits), is_portable).write(str(directory))
+    source, bits = checkpoint(name), _BITS[name.partition("-")[2]]
+    OnnxWriter(_read(source.directory), Precision(bits)).write(str(directory))
     return directory, bits and ask_the_graphs(directory, source.inputs, source.targets)
 
 

@@ -59,7 +59,7 @@ class Graphs:
         ):
             raise ValueError(
                 f"an input of {len(ids)} tokens would fill the memory in this export's encoder.onnx: "
-                "export the model again, without --portable"
+                "export the model again"
             )
         row = ids.astype(np.int64)[None]
         return self._opened()[0].run(outputs, {"input_ids": row, "attention_mask": np.ones_like(row)})

@@ -27,7 +27,7 @@ def open_sessions(
     if not description.is_portable and (gpus := [name for name in asked if name in _NVIDIA]):
         raise BackendError(  # ONNX Runtime would hand those ops back to the CPU without a word.
             f"this export's graphs are tuned for CPUs, and {gpus[0]} lacks some of their ops.\n"
-            "Use device=cuda in place of providers, or export the model again with --portable."
+            "Use device=cuda in place of providers, or export the model again without --quantize."
         )
     if _CUDA in asked:  # By default it rounds a product's factors to 10 bits, as no verification did.
         asked[_CUDA] = {"use_tf32": "0", **asked[_CUDA]}

@@ -53,12 +53,6 @@ def test_a_provider_that_did_not_start_is_an_error(portable_of, asked):
     assert "intact" not in str(raised.value)
 
 
-def test_an_export_for_cpus_is_refused_on_cuda(portable_of, tmp_path):
-    path = t5_export.export(portable_of("t5").checkpoint, tmp_path, target="onnx").path
-    with pytest.raises(t5_export.InputError, match="again with --portable"):
-        t5_export.load(path, providers=[CUDA, CPU])
-
-
 def test_another_provider_takes_the_same_path(portable_of):
     portable = portable_of("t5")
     model = t5_export.load(portable.path, providers=["AzureExecutionProvider", CPU])

@@ -15,15 +15,13 @@ BUILDERS = families.FAMILIES | {
 
 
 class Portable(Reference):
-    """A checkpoint in transformers, and its portable export, which has passed verification."""
+    """A checkpoint in transformers, and its float32 export, which has passed verification."""
 
     def __init__(self, checkpoint, export_dir):
         super().__init__(checkpoint)
-        self.checkpoint, exporter = checkpoint, t5_export.OnnxExporter(portable=True)
+        self.checkpoint = checkpoint
         with no_workers():
-            self.path = t5_export.export(
-                checkpoint, export_dir, exporter=exporter, max_decode_length=LENGTH
-            ).path
+            self.path = t5_export.export(checkpoint, export_dir, target="onnx", max_decode_length=LENGTH).path
         self.loaded = t5_export.load(self.path, threads=1)
 
     def texts(self, prompts, **settings):

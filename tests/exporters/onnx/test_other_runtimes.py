@@ -31,12 +31,12 @@ def in_openvino(path):
     return lambda inputs: {name: x for port, x in compiled(inputs).items() for name in port.get_names()}
 
 
-@pytest.mark.parametrize("room", [0, 4, 9])
+@pytest.mark.parametrize("capacity", [0, 4, 9])
 @pytest.mark.parametrize(
     "opened",
     [in_onnx_runtime, in_the_reference_evaluator, pytest.param(in_openvino, marks=pytest.mark.thorough)],
 )
-def test_the_logits_are_transformers(portable, opened, room):
+def test_the_logits_are_transformers(portable, opened, capacity):
     import torch
 
     encoder, decoder = (opened(f"{portable.path}/{name}.onnx") for name in ("encoder", "decoder"))
@@ -50,7 +50,7 @@ def test_the_logits_are_transformers(portable, opened, room):
     found = encoder({"input_ids": encoded.input_ids.numpy(), "attention_mask": mask})
     memory = {name: x for name, x in found.items() if name.startswith("memory.")}
     _, heads, _, head_size = memory["memory.0.keys"].shape
-    unused = np.full((rows, heads, room, head_size), np.nan, np.float32)
+    unused = np.full((rows, heads, capacity, head_size), np.nan, np.float32)
     past, length = {name.replace("memory", "past"): unused for name in memory}, 0
     for new in STEPS:
         fed = {
@@ -62,4 +62,4 @@ def test_the_logits_are_transformers(portable, opened, room):
         logits = (found["unscaled_logits"] * found["logit_scales"]).reshape(rows, new, -1)
         np.testing.assert_allclose(logits, expected[:, length : length + new], atol=1e-3)
         past, length = {name: found[name.replace("past", "present")] for name in past}, length + new
-        assert past["past.0.keys"].shape[2] == max(room, length)
+        assert past["past.0.keys"].shape[2] == max(capacity, length)

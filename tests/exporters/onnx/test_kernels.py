@@ -1,11 +1,11 @@
-"""Every node of a portable export has a kernel in ONNX Runtime's CUDA provider."""
+"""Every node of a float32 export has a kernel in ONNX Runtime's CUDA provider."""
 
 from pathlib import Path
 
 import onnx
 import pytest
 
-from tests.exporters.onnx.portable.conftest import BUILDERS
+from tests.exporters.onnx.conftest import BUILDERS
 from tests.runtime.backends import models as conformance
 
 # Read for opset 18 from "Operators implemented by CUDAExecutionProvider" in docs/OperatorKernels.md of
@@ -79,7 +79,7 @@ def without_a_kernel(model):
 @pytest.fixture(scope="module")
 def graphs(portable_of):
     found = {family: models_in(portable_of(family).path) for family in BUILDERS}
-    return found | {"m2m": models_in(conformance.export("m2m-portable").directory)}
+    return found | {"m2m": models_in(conformance.export("m2m-float32").directory)}
 
 
 @pytest.mark.parametrize("family", [*BUILDERS, "m2m"])
