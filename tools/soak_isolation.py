@@ -50,7 +50,8 @@ def cases() -> Iterator[Case]:
     def ruled(name: str, **rule: Any) -> Case:
         return Case(name, "/generate", {"inputs": "Hello.", "parameters": rule}, patience=15)
 
-    definitions = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(1200)} | {"d1200": {}}
+    definitions: dict[str, Any] = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(1200)}
+    definitions["d1200"] = {}
     yield ruled("a schema of 1,200 $defs", json_schema={"$defs": definitions, "$ref": "#/$defs/d0"})
     yield ruled("the regex a? 30,000 times", regex="a?" * 30_000)
     yield ruled("the regex a? 30,000 times, hung up on", regex="a?" * 30_001)._replace(patience=0.3)

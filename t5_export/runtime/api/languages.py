@@ -223,7 +223,7 @@ class Languages:
 
     def listing(self) -> list[dict[str, Any]]:
         """For `GET /languages`: each language, by its plain code if that is its alone, and its targets."""
-        short = {language.code: self._shortest(language) for language in self.known}
+        short = {language.code: self.shortest(language) for language in self.known}
         everyone = list(dict.fromkeys(short.values()))
 
         def targets(code: str) -> list[str]:
@@ -235,7 +235,7 @@ class Languages:
             for x in self.known
         ]
 
-    def _shortest(self, language: Language) -> str:
+    def shortest(self, language: Language) -> str:
         """The language's plain code if that is its alone, and else the model's own."""
         tables = [self.spellings(side) for side in ("source", "target")]
         for code in language.plain_codes:

@@ -107,7 +107,7 @@ class Asker:
         results = self._ask(Kind.GENERATE, prompts, options)
         marked = {i: _marked(x) for i, x in enumerate(results) if x.outputs and x.outputs[0].gaps}
         guesses = {i: mending.guesses(text, self._target, lacking) for i, text in cancellable(marked.items())}
-        questions = [Row(prompts[i], self._reading, x) for i in marked for x in guesses[i] if len(x) > 1]
+        questions = [Row(prompts[i], self._reading, [*x]) for i in marked for x in guesses[i] if len(x) > 1]
         ranked = iter(self._answer(Kind.RANK, questions))
         for i in filter(guesses.get, marked):
             probabilities = [next(ranked).probabilities if len(x) > 1 else [1.0] for x in guesses[i]]

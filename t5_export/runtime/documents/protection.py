@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..api.cancellation import cancellable
+from ..api.cancellation import cancellable, checkpoint
 from .glossary import Glossary
 from .passage import CLOSE, MARKS, OPEN, SIGN, UNSPACED, WORD, Mark, Passage
 
@@ -42,6 +42,7 @@ _MARKS = {
 }
 _IS_UNSPACED = re.compile(f"[{UNSPACED}]").match
 _LONGEST_WORD = 40
+_WINDOW = 2**16  # Characters. A search holds the GIL, for 0.2 s a million.
 
 
 class _Span(NamedTuple):
@@ -58,8 +59,7 @@ def protect(passage: Passage, glossary: Glossary, lacking: set[str]) -> Passage:
         for start, end, translation in glossary.find(text)
     )
     patterns = (
-        _Span(*found.span(), _MARKS[found.lastgroup or ""])
-        for found in cancellable(_PROTECTED.finditer(text))
+        _Span(*found.span(), _MARKS[found.lastgroup or ""]) for found in cancellable(_protected_in(text))
     )
     spans: list[_Span] = []
     done = 0
@@ -69,6 +69,21 @@ def protect(passage: Passage, glossary: Glossary, lacking: set[str]) -> Passage:
             done = span.end
     spans += _unreadable(text, done, len(text), lacking)
     return _with_marks(passage, _joined(text, spans)) if spans else passage
+
+
+def _protected_in(text: str) -> Iterator[re.Match[str]]:
+    """As `finditer`. A search looks a window past where a match may start, and the whole text decides."""
+    position = 0
+    while position < len(text):
+        near = _PROTECTED.search(text, position, position + 2 * _WINDOW)
+        if not near or near.start() >= position + _WINDOW:
+            checkpoint()
+            position += _WINDOW
+        elif found := _PROTECTED.match(text, near.start()):
+            yield found
+            position = found.end()
+        else:
+            position = near.start() + 1
 
 
 def _unreadable(text: str, start: int, end: int, lacking: set[str]) -> Iterator[_Span]:

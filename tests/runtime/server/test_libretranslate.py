@@ -10,7 +10,7 @@ import pytest
 
 import t5_export
 from t5_export.artifacts.serving import AnyExportLoader
-from t5_export.runtime.documents import sentences
+from t5_export.runtime.documents import protection, sentences
 from t5_export.runtime.server import application, concurrency
 from t5_export.runtime.server.protocols import libretranslate
 from t5_export.runtime.server.settings import Settings
@@ -55,7 +55,9 @@ def test_a_labelled_export_translates_only_its_own_pair(start, checkpoint, onnx_
     client = client_of(start(AnyExportLoader().load(path, Settings(threads=1))))
     assert [(x["code"], x["targets"]) for x in client.languages()] == [("en", ["pt"]), ("pt", [])]
     [expected] = t5_export.load(onnx_export).translate(["A fox."])
-    assert client.translate("A fox.", "en", "pt") == client.translate("A fox.", "auto", "pt-BR") == expected
+    assert (
+        client.translate("A fox.", "en-GB", "pt") == client.translate("A fox.", "auto", "pt-BR") == expected
+    )
     for pair in (("en", "de"), ("pt", "en")):
         with pytest.raises(urllib.error.HTTPError, match="400"):
             client.translate("A fox.", *pair)
@@ -63,11 +65,11 @@ def test_a_labelled_export_translates_only_its_own_pair(start, checkpoint, onnx_
 
 def test_fields_may_come_in_the_address(start):
     server = start(Interpreter().served(), api_keys=(b"key",))
-    path = "/translate?api_key=key&source=en&target=de"
+    path = "/translate?api_key=key&source=en-US&target=de-DE"
     for reply in (
         server.call(path + "&q=gr%C3%BCn+1%2B1", ""),
         server.call(path, "q=gr%C3%BCn+1%2B1"),
-        server.call(path, {"q": "grün 1+1", "target": "de"}),
+        server.call(path, {"q": "grün 1+1", "target": "de-DE"}),
     ):
         assert reply == (200, {"translatedText": "GRÜN 1+1"})
     assert server.call(path, {"q": "a", "target": "fr"})[0] == 400
@@ -155,6 +157,15 @@ def test_a_document_keeps_its_place_until_its_work_has_stopped_after_a_hang_up(s
     go.set()
     until(lambda: server.call(PREDICT, other)[0] == 200)
     assert (status_meanwhile, split) == (429, ["One."])
+
+
+def test_a_long_passage_is_searched_in_windows_that_lose_no_placeholder(start, monkeypatch):
+    monkeypatch.setattr(protection, "_WINDOW", 16)
+    server, kept = start(Interpreter().served()), ["{name}", "https://example.org/" + "a" * 40, "%(count)d"]
+    for gap in range(1, 40):
+        text = "".join(f"{'a' * gap} {span} " for span in kept)
+        expected = "".join(f"{'A' * gap} {span} " for span in kept)
+        assert server.call("/translate", {"q": text, "target": "de"})[1] == {"translatedText": expected}
 
 
 def test_large_documents_are_bounded_alone_and_together(start, monkeypatch):

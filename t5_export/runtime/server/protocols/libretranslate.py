@@ -122,7 +122,7 @@ def _key_in(body: bytes, query: str) -> str:
 def _only_source(languages: Languages) -> str:
     """The code of the one language that the model reads, or BCP 47's for an undetermined one."""
     read = languages.of("source")
-    return languages._shortest(read[0]) if len(read) == 1 and not languages.reads_any else "und"
+    return languages.shortest(read[0]) if len(read) == 1 and not languages.reads_any else "und"
 
 
 async def _languages(context: RequestContext) -> web.StreamResponse:

@@ -211,7 +211,10 @@ def _reply(given: Input, copies: list[Completion]) -> tuple[dict[str, Any], Resu
         untitled = (
             Token(id, "", x, False, False) for id, x in zip(output.ids, output.log_probs, strict=False)
         )
-        fields = {"prefill": [], "tokens": (_token(x, x.text) for x in completion.tokens or untitled)}
+        fields: dict[str, Any] = {
+            "prefill": [],
+            "tokens": (_token(x, x.text) for x in completion.tokens or untitled),
+        }
         if given.own.top_n_tokens:
             fields["top_tokens"] = (_top(token, given) for token in completion.tokens)
         return _details(completion) | fields
