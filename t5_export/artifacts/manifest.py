@@ -40,6 +40,12 @@ def write(directory: str, fields: dict[str, Any], known_hashes: dict[str, str] |
         stream.write("\n")
 
 
+def write_draft(directory: str) -> None:
+    """An ONNX export opens only with a manifest. This one lists no file, and serves for its verification."""
+    with open(os.path.join(directory, layout.MANIFEST), "w", encoding="utf-8") as stream:
+        json.dump({"format_version": FORMAT_VERSION, "files": {}}, stream)
+
+
 def read(directory: str) -> dict[str, Any] | None:
     """None for a SavedModel that someone else wrote."""
     for location in _LOCATIONS:

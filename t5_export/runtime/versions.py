@@ -108,15 +108,14 @@ class Contents:
 def _read_by_a_load(directory: str, names: Iterable[str]) -> Iterator[str]:
     runs_its_code = os.path.realpath(__file__).startswith(os.path.join(os.path.realpath(directory), ""))
     for name in names:
-        if name in _ADAPTABLE or (name.startswith(_CODE) and not runs_its_code):
-            continue
-        # A library that was left out is built again.
-        if not name.endswith(".so") or os.path.exists(os.path.join(directory, name)):
+        # The library ends in a hash of its own, and the Dockerfile builds it again with another compiler.
+        is_free = name in _ADAPTABLE or name.endswith(".so")
+        if not is_free and (runs_its_code or not name.startswith(_CODE)):
             yield name
 
 
 def read_manifest(directory: str) -> dict[str, Any] | None:
-    """None for someone else's SavedModel, and for an export that is being verified before it gets one."""
+    """None for a SavedModel that is someone else's, or is being verified."""
     for name in (SAVED_MODEL_MANIFEST, MANIFEST):
         path = os.path.join(directory, name)
         if not os.path.lexists(path):

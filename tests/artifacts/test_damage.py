@@ -1,5 +1,6 @@
 """Every way of opening an export refuses a file that is not as it was published."""
 
+import hashlib
 import pickle
 import shutil
 import subprocess
@@ -35,6 +36,13 @@ def test_an_onnx_export_does_not_load(exports, tmp_path, name, backend):
         OnnxT5(copy, backend=backend)
 
 
+def test_an_onnx_export_does_not_load_without_its_manifest(exports, tmp_path):
+    copy = damaged(exports["onnx"].path, tmp_path, "vocabulary.json")
+    (copy / "t5_export.json").unlink()
+    with pytest.raises(OSError, match="t5_export.json is missing"):
+        OnnxT5(copy)
+
+
 @pytest.mark.parametrize("name", ["saved_model.pb", "variables/variables.index", VARIABLES])
 def test_a_saved_model_does_not_load(exports, tmp_path, name):
     with pytest.raises(t5_export.InputError, match=f"is damaged: {name} has changed"):
@@ -63,6 +71,16 @@ def test_the_exports_own_runtime_checks_its_code_too(exports, tmp_path, name):
     code = "import t5_runtime; t5_runtime.OnnxT5('.')"
     done = subprocess.run([sys.executable, "-B", "-c", code], cwd=copy, capture_output=True, text=True)
     assert f"{name} has changed" in done.stderr
+
+
+def test_the_library_may_be_built_again_as_the_dockerfile_does(exports, tmp_path):
+    copy = Path(shutil.copytree(exports["onnx"].path, tmp_path / "1"))
+    (library,) = copy.rglob("*.so")
+    content = library.read_bytes()
+    library.write_bytes(content + hashlib.sha256(content).digest())  # Whole, but not the same bytes.
+    code = "import t5_runtime; print(t5_runtime.OnnxT5('.').backend)"
+    done = subprocess.run([sys.executable, "-B", "-c", code], cwd=copy, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("compiled\n", "")
 
 
 def test_a_worker_checks_its_own_copy(exports, tmp_path):

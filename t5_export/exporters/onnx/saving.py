@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection
 
+from t5_export.artifacts import manifest
 from t5_export.exporters.onnx import packaging, weights
 from t5_export.exporters.onnx.decoder import Decoder
 from t5_export.exporters.onnx.encoder import Encoder
@@ -30,6 +31,7 @@ def save(model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: C
     Description(directory, architecture, model.policy, Weights(directory, index), is_portable=not bits).save()
     model.vocabulary.save(directory)
     packaging.add_runtime(directory)
+    manifest.write_draft(directory)
 
 
 def _save_graphs(model: Seq2SeqModel, file: WeightFile, directory: str) -> None:

@@ -27,6 +27,11 @@ class Description:
     def load(cls, directory: str | os.PathLike[str]) -> "Description":
         """Raises `versions.DamagedExport` if any of the export's files but its weights has changed."""
         directory = os.fspath(directory)
+        if not os.path.exists(os.path.join(directory, versions.MANIFEST)):
+            raise versions.DamagedExport(
+                f"{directory} is not a whole export: {versions.MANIFEST} is missing.\n"
+                "Name the numbered directory of an export, or copy it again."
+            )
         hashes = versions.Contents.checked(directory).hashes
         fields = migration.current(directory, read_json(os.path.join(directory, DESCRIPTION_FILE)))
         index = {name: Entry.from_json(entry) for name, entry in fields["weights"].items()}

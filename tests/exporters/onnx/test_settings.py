@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import t5_export
-from t5_export.runtime import OnnxT5, versions
+from t5_export.artifacts import manifest
+from t5_export.runtime import OnnxT5
 from t5_export.runtime.description import Description
 from tests.builders import huggingface
 from tests.builders.huggingface import PROMPTS
@@ -62,7 +63,7 @@ def test_another_provider_takes_the_same_path(portable_of):
 @pytest.mark.parametrize("options", [{}, {"beam_size": 2}], ids=str)
 def test_one_logit_of_nan_is_an_error_and_not_a_token(portable_of, tmp_path, options):
     copy = shutil.copytree(portable_of("t5").path, tmp_path / "1")
-    (copy / versions.MANIFEST).unlink()
+    manifest.write_draft(copy)
     table = Description.load(copy).weights.index["embedding"]
     np.memmap(copy / "weights.bin", table.type, "r+", table.offset, table.shape)[-1] = np.nan
     with pytest.raises(ArithmeticError, match="NaN"):
