@@ -22,8 +22,8 @@ def since_previous(version: str) -> tuple[str, ...]:
             earlier = manifest.read(other) if (versions.number_of(other) or 0) < number else None
             if record and earlier:
                 return _described(earlier, record, f"version {os.path.basename(other)}")
-        except (InputError, LookupError, TypeError):  # A damaged neighbour is no fault of this export.
-            continue
+        except (InputError, LookupError, TypeError, ValueError):
+            continue  # A damaged neighbour is no fault of this export.
     return ()
 
 

@@ -1,4 +1,4 @@
-"""The names of an export's files. `runtime.description.files` has those that the runtime itself opens."""
+"""The names of an export's files. `runtime.versions` has those that the runtime itself opens."""
 
 import os
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from t5_export.artifacts import changes, manifest
 from t5_export.runtime.api.languages import Languages
+from t5_export.runtime.api.typed_json import from_json
 from t5_export.system import files
 from t5_export.verification.report import Report
 
@@ -71,7 +72,7 @@ class ExportResult:
 
 def _language_flags(decoding: Mapping[str, Any]) -> tuple[str, ...]:
     """An example for each language that a translator must be told, and has no default for."""
-    languages = Languages.from_json(decoding.get("languages", {}))
+    languages = from_json(Languages, decoding.get("languages", {}))
     if not languages.is_required:
         return ()
     example = zip(("source_language", "target_language"), languages.examples()[0], strict=True)

@@ -4,21 +4,24 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import hashlib
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, Protocol
 
+from .api.typed_json import read_json
+
 MANIFEST = "t5_export.json"
 SAVED_MODEL_MANIFEST = f"assets.extra/{MANIFEST}"
 FORMAT_VERSION = 4
+DESCRIPTION_FILE, WEIGHTS_FILE = "runtime.json", "weights.bin"
+ENCODER_FILE, DECODER_FILE = "encoder.onnx", "decoder.onnx"
 REQUIREMENTS, DOCKERFILE, DOCKERIGNORE = "requirements.txt", "Dockerfile", ".dockerignore"
 CUDA_REQUIREMENTS, CUDA_DOCKERFILE = "requirements-cuda.txt", "Dockerfile.cuda"
 WARM_UP_REQUESTS = "assets.extra/tf_serving_warmup_requests"
 # No load reads these, and users adapt them to their own environment.
 _ADAPTABLE = (REQUIREMENTS, DOCKERFILE, DOCKERIGNORE, CUDA_REQUIREMENTS, CUDA_DOCKERFILE, WARM_UP_REQUESTS)
 _CODE = ("t5_runtime/", "t5_triton/", "model.py")  # The installed package runs its own instead.
-_WEIGHTS = ("weights.bin", "variables/variables.data-")
+_WEIGHTS = (WEIGHTS_FILE, "variables/variables.data-")
 
 
 class DamagedExport(OSError):
@@ -121,8 +124,7 @@ def read_manifest(directory: str) -> dict[str, Any] | None:
         if not os.path.lexists(path):
             continue
         try:
-            with open(path, encoding="utf-8-sig") as text:
-                manifest = json.load(text)
+            manifest = read_json(path)
         except (OSError, ValueError, RecursionError) as error:
             raise DamagedExport(f"cannot read {path}: {error}.\nCopy or export it again.") from error
         if fault := manifest_fault(manifest):

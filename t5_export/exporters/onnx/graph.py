@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from t5_export.runtime.description.files import WEIGHTS_FILE
+from t5_export.runtime.versions import WEIGHTS_FILE
 
 # Pinned, because the onnx package writes a newer IR than older runtimes read.
 _IR_VERSION = 9

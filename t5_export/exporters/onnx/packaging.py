@@ -14,6 +14,7 @@ _TO_RUN = (
     "babel>=2.14",
     "cffi>=1.17,<3",
     "llguidance>=1.9,<2",
+    "msgspec>=0.19",
     "numpy>=1.26,<3",
     "onnxruntime>=1.24,<2",
     "sentencepiece>=0.2",
@@ -21,7 +22,6 @@ _TO_RUN = (
 _ON_A_GPU = ("torch>=2.9", "triton>=3.5")
 _TO_SERVE = (
     "aiohttp>=3.9,<4",
-    "msgspec>=0.19",
     "prometheus-client>=0.17",
     "pyromark>=0.10",
     "sentencex>=1.0.32,<2",

@@ -11,8 +11,8 @@ from t5_export.exporters.onnx.graph import Graph, WeightFile
 from t5_export.models.text import Seq2SeqModel
 from t5_export.quantization import balancing
 from t5_export.runtime.description import Description
-from t5_export.runtime.description.files import DECODER_FILE, ENCODER_FILE, WEIGHTS_FILE
 from t5_export.runtime.description.weights import Entry, Weights, role_of
+from t5_export.runtime.versions import DECODER_FILE, ENCODER_FILE, WEIGHTS_FILE
 
 
 def save(model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: Collection[str]) -> None:

@@ -78,12 +78,6 @@ class Languages:
     def __bool__(self) -> bool:
         return bool(self.known)
 
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "Languages":
-        known = (Language(**{**x, "plain_codes": tuple(x["plain_codes"])}) for x in fields.get("known", ()))
-        pairs = (Pair(*pair) for pair in fields.get("pairs", ()))
-        return cls(**{**fields, "known": tuple(known), "pairs": tuple(pairs)})
-
     @property
     def has_tokens(self) -> bool:
         return bool(self.known) and not self.pairs

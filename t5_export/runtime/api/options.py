@@ -15,6 +15,7 @@ from .errors import OptionError
 from .languages import Languages
 from .limits import MAX_BANNED_WORDS, MAX_SEED
 from .option_strings import split_options
+from .typed_json import from_json
 
 
 class Role(enum.Enum):
@@ -237,15 +238,7 @@ class Policy:
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Policy":
         # Every export that says nothing of truncate was made to cut.
-        defaults = {"truncate": True, **fields["defaults"]}
-        defaults["banned_words"] = tuple(defaults.get("banned_words", ()))
-        nested: dict[str, Any] = {
-            "defaults": Options(**defaults),
-            "choices": tuple(fields.get("choices", ())),
-            "sequence_bias": tuple((tuple(ids), bias) for ids, bias in fields.get("sequence_bias", ())),
-            "languages": Languages.from_json(fields.get("languages") or {}),
-        }
-        return cls(**{**fields, **nested})
+        return from_json(cls, {**fields, "defaults": {"truncate": True, **fields["defaults"]}})
 
     def options(self, chosen: str | Mapping[str, Any] = "") -> Options:
         """Lays one row's choices over the defaults, and checks the whole."""

@@ -6,9 +6,10 @@ import os
 
 from .. import versions
 from ..api.options import Policy
+from ..api.typed_json import from_json, read_json
+from ..versions import DESCRIPTION_FILE
 from . import migration
 from .architecture import Architecture
-from .files import DESCRIPTION_FILE, read_json
 from .weights import Entry, Weights
 
 
@@ -34,10 +35,10 @@ class Description:
             )
         hashes = versions.Contents.checked(directory).hashes
         fields = migration.current(directory, read_json(os.path.join(directory, DESCRIPTION_FILE)))
-        index = {name: Entry.from_json(entry) for name, entry in fields["weights"].items()}
+        index = {name: from_json(Entry, entry) for name, entry in fields["weights"].items()}
         return cls(
             directory,
-            Architecture.from_json(fields["architecture"]),
+            from_json(Architecture, fields["architecture"]),
             Policy.from_json(fields["policy"]),
             Weights(directory, index, hashes),
             fields["is_portable"],

@@ -2,8 +2,8 @@
 
 import dataclasses
 import enum
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Literal
 
 from ..api.limits import MAX_LENGTH
 from .pooling import Pooling
@@ -76,11 +76,6 @@ class Architecture:
     source_vocab_size: int | None = None  # Rows of the encoder's token table, if it has one of its own.
     # This token gets no position vector, and in the encoder it takes up no position: M2M-100's pad token.
     positionless_id: int | None = None
-
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "Architecture":
-        pooling = Pooling.from_json(fields["pooling"]) if "pooling" in fields else Pooling()
-        return cls(**{**fields, "pooling": pooling})
 
     @property
     def head_size(self) -> int:

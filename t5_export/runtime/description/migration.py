@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import versions
+from ..api.typed_json import from_json, read_json
+from ..versions import DECODER_FILE, DESCRIPTION_FILE, ENCODER_FILE
 from .architecture import Architecture, Role
-from .files import DECODER_FILE, DESCRIPTION_FILE, ENCODER_FILE, read_json
 from .weights import role_of
 
 # Field numbers and types of onnx.proto.
@@ -27,7 +28,7 @@ def current(directory: str, fields: dict[str, Any]) -> dict[str, Any]:
         return fields
     manifest = read_json(os.path.join(directory, versions.MANIFEST))
     is_first = manifest["format_version"] == 1
-    architecture = Architecture.from_json(manifest["architecture"])
+    architecture = from_json(Architecture, manifest["architecture"])
     index = _index(directory, architecture, fields.get("arrays", {}))
     for name, entry in index.items() if is_first else ():
         # It stored an untied output projection as [width, token], and at first every token table.

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -20,11 +19,6 @@ class Pooling:
     dense: tuple[Dense, ...] = ()
     normalizes: bool = False
     kept: int | None = None  # Last of all, the vector is cut to this length.
-
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "Pooling":
-        dense = tuple(Dense(**layer) for layer in fields["dense"])
-        return cls(tuple(fields["modes"]), dense, fields["normalizes"], fields.get("kept"))
 
     def sizes(self, d_model: int) -> list[int]:
         """The vector's length after the pooling and after each dense layer."""

@@ -20,12 +20,12 @@ import math
 import mmap
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from .. import versions
-from .files import WEIGHTS_FILE
+from ..versions import WEIGHTS_FILE
 
 INT4_BLOCK = 32
 _TYPES = ("float32", "int8", "uint8")
@@ -42,10 +42,6 @@ class Entry:
     shape: tuple[int, ...]
     offset: int
     order: Literal["C", "F"] = "C"  # As in NumPy.
-
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "Entry":
-        return cls(**{**fields, "shape": tuple(fields["shape"])})
 
 
 class Opened(NamedTuple):

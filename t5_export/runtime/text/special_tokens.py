@@ -1,8 +1,6 @@
 """The ids that mean something other than text. They travel with the vocabulary, and default to T5's."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 from ..api.languages import Direction
 
@@ -21,10 +19,6 @@ class SpecialTokens:
     banned_first: tuple[int, ...] = ()  # At the first step that is not forced.
     renormalizes: bool = False  # Whether a beam search shares out the probability of what is banned.
 
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "SpecialTokens":
-        return cls(**{name: _frozen(value) for name, value in fields.items()})
-
     def in_direction(self, direction: Direction) -> "SpecialTokens":
         """Those of a row with these languages."""
         if direction.start is not None:
@@ -37,7 +31,3 @@ class SpecialTokens:
     def has_rules(self) -> bool:
         """Whether any token is forced or banned."""
         return self.forced_first is not None or bool(self.forced_last or self.banned or self.banned_first)
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -14,8 +14,8 @@ import os
 from typing import Any
 
 from ..api.languages import Frame
-from ..description.files import read_json
-from ..text.special_tokens import SpecialTokens
+from ..api.typed_json import from_json, read_json
+from .special_tokens import SpecialTokens
 
 FIRST_BYTE_ID = 3  # In a vocabulary of bytes, after the pad, end and unknown tokens.
 BYTE_IDS = FIRST_BYTE_ID + 256
@@ -126,7 +126,8 @@ class Vocabulary:
         if not fields.pop("bytes"):
             with open(os.path.join(directory, "spiece.model"), "rb") as stream:
                 model = stream.read()
-        return _from_json(_from_format_1(fields, model) if "normalizer" in fields else fields, model)
+        fields = _from_format_1(fields, model) if "normalizer" in fields else fields
+        return from_json(cls, fields | {"sentencepiece_model": model})
 
 
 def byte_surface(byte: int) -> str:
@@ -141,33 +142,11 @@ def _to_json(value: Any) -> Any:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else vars(value)
 
 
-def _from_json(fields: dict[str, Any], model: bytes | None) -> Vocabulary:
-    for name in ("added_tokens", "token_ids", "unknown_piece_ids", "output_rules"):
-        fields[name] = _pairs(fields.get(name, ()))
-    for name in ("piece_ids", "opening", "surfaces"):
-        fields[name] = tuple(fields.get(name, ()))
-    if fields.get("closing") is not None:
-        fields["closing"] = tuple(fields["closing"])
-    fields["stages"] = tuple(
-        Stage(_pairs(stage["rules"]), base64.b64decode(stage["normalizer"] or "") or None)
-        for stage in fields["stages"]
-    )
-    fields["special"] = SpecialTokens.from_json(fields.get("special", {}))
-    fields["bad_bytes"] = BadBytes(fields.get("bad_bytes", BadBytes.DROP))
-    if target := fields.get("target"):
-        fields["target"] = _from_json(target, base64.b64decode(target.pop("sentencepiece_model")))
-    return Vocabulary(sentencepiece_model=model, **fields)
-
-
-def _pairs(lists: Any) -> tuple[Any, ...]:
-    return tuple(map(tuple, lists))
-
-
 def _from_format_1(fields: dict[str, Any], model: bytes | None) -> dict[str, Any]:
     """It had one normalizer, T5's special ids, and the added tokens as the model's last pieces."""
-    normalizer = fields.pop("normalizer")
+    normalizer = fields.pop("normalizer") or None
     for stage in fields["stages"]:
-        stage["normalizer"] = normalizer if stage["normalizes"] else None
+        stage["normalizer"] = normalizer if stage.pop("normalizes") else None
     if fields["convention"] == "mesh":
         return fields
     import sentencepiece

@@ -14,6 +14,7 @@ from t5_export.exporters.saved_model.native.languages import GraphLanguages
 from t5_export.models import decoding, language_names
 from t5_export.runtime.api.errors import OptionError
 from t5_export.runtime.api.languages import Languages, Pair
+from t5_export.runtime.api.typed_json import from_json
 from t5_export.runtime.text.special_tokens import SpecialTokens
 from t5_export.sources.huggingface.tokenizers import language_codes
 from tests.builders import families, huggingface
@@ -94,7 +95,7 @@ def test_a_senseless_label_is_refused(labels, cause):
 
 @pytest.mark.parametrize("languages", [NLLB, MBART_50, M2M, T5, TAGGED])
 def test_every_listed_code_names_its_own_language_and_survives_saving(languages):
-    assert Languages.from_json(json.loads(json.dumps(dataclasses.asdict(languages)))) == languages
+    assert from_json(Languages, json.loads(json.dumps(dataclasses.asdict(languages)))) == languages
     listing = {entry["code"]: entry for entry in languages.listing()}
     for code in {code for entry in listing.values() for code in entry["targets"]}:
         assert languages.find(code, "target").code == listing[code]["model_code"]

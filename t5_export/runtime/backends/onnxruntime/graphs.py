@@ -10,7 +10,7 @@ import numpy as np
 
 from ... import machine
 from ...description import Description
-from ...description.files import DECODER_FILE, ENCODER_FILE
+from ...versions import DECODER_FILE, ENCODER_FILE
 from .sessions import Session, open_sessions
 
 Cache = list[np.ndarray]  # Of [rows, heads, tokens, head_size].

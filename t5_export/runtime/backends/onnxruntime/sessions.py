@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...description import Description
-from ...description.files import WEIGHTS_FILE
+from ...versions import WEIGHTS_FILE
 from ..seam import BackendError
 
 Session = Any
