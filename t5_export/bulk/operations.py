@@ -168,6 +168,11 @@ class TranslationSettings:
 OperationSettings = PredictionSettings | TranslationSettings
 
 
+@dataclasses.dataclass(slots=True)
+class Translated(Result):
+    doubts: Sequence[Any] = ()
+
+
 class _Translation(Operation):
     def __init__(self, model: Model, pace: Pace, settings: TranslationSettings) -> None:
         if Kind.GENERATE not in model.kinds:
@@ -187,11 +192,11 @@ class _Translation(Operation):
     def _results(self, model: Model, texts: list[str]) -> list[Result]:
         from t5_export.runtime.documents import Translator
 
-        def translate(some: list[str]) -> list[str]:
+        def translate(some: list[str]) -> list[Any]:
             chosen = self._settings
             try:
                 return Translator(model).translate(
-                    some, chosen.format, chosen.glossary, chosen.prefix, **chosen.options
+                    some, chosen.format, chosen.glossary, chosen.prefix, details=True, **chosen.options
                 )
             except ImportError as error:
                 raise InputError(str(error)) from error
@@ -201,7 +206,7 @@ class _Translation(Operation):
             if isinstance(found, Exception):
                 results.append(Result(error=str(found)))
             else:
-                results += [Result([Output(text)]) for text in found]
+                results += [Translated([Output(x["text"])], doubts=x["doubts"]) for x in found]
         return results
 
 

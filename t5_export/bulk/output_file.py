@@ -38,33 +38,35 @@ def beside(path: str | None, suffix: str) -> str | None:
     return os.path.join(directory, f".{name}.{suffix}") if os.access(directory, os.W_OK) else None
 
 
-def check(path: str | None, input_path: str | None, input_status: os.stat_result | None, export: str) -> None:
+def check(
+    path: str | None,
+    input_path: str | None,
+    input_status: os.stat_result | None,
+    export: str,
+    flag: str = "--output_file",
+) -> None:
     """Refuses an output that cannot be written, or that would destroy what is being read."""
     status = status_of(sys.stdout.buffer) if not path else os.stat(path) if os.path.exists(path) else None
     is_file = status and stat.S_ISREG(status.st_mode)
     is_input = is_file and status and input_status and os.path.samestat(status, input_status)
     if is_input or (path and files.is_remote(path) and path == input_path):
-        raise InputError(f"{path or 'stdout'} is the input file too.\nChoose another --output_file.")
+        raise InputError(f"{path or 'stdout'} is the input file too.\nChoose another {flag}.")
     if not path or files.is_remote(path):
         return
     real = os.path.realpath(path)
     if os.path.isdir(path) or path.endswith(os.sep):
-        raise InputError(f"{path} is a directory.\nGive --output_file a file's name.")
+        raise InputError(f"{path} is a directory.\nGive {flag} a file's name.")
     if not status and not os.path.isdir(os.path.dirname(real)):
-        raise InputError(
-            f"the directory of {path} does not exist.\nMake it, or choose another --output_file."
-        )
+        raise InputError(f"the directory of {path} does not exist.\nMake it, or choose another {flag}.")
     if not os.access(path if status else os.path.dirname(real), os.W_OK):
-        raise InputError(
-            f"{path} may not be written.\nCheck its permissions, or choose another --output_file."
-        )
+        raise InputError(f"{path} may not be written.\nCheck its permissions, or choose another {flag}.")
     if is_file and real.startswith(os.path.join(os.path.realpath(export), "")):
         recorded = manifest.read(export) or {"files": {}}
         if os.path.relpath(real, os.path.realpath(export)) in (
             *recorded["files"],
             *layout.MARKS_OF_COMPLETION,
         ):
-            raise InputError(f"{path} is a part of the export.\nChoose another --output_file.")
+            raise InputError(f"{path} is a part of the export.\nChoose another {flag}.")
 
 
 @contextlib.contextmanager

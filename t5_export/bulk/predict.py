@@ -10,6 +10,7 @@ from t5_export.bulk import answering, input_file, journal, output_file, tables
 from t5_export.bulk.inputs import Inputs, InputSettings
 from t5_export.bulk.operations import Operation, OperationSettings
 from t5_export.bulk.outputs import Layout, OutputSettings
+from t5_export.bulk.review import Review
 from t5_export.errors import InputError
 from t5_export.runtime.api.calls import Placement
 from t5_export.system.tally import Tally
@@ -23,6 +24,7 @@ class PredictSettings:
     placement: Placement = Placement()
     scheduler: str | None = None
     resume: bool = False
+    review_file: str | None = None
 
     def __post_init__(self) -> None:
         self.output.check_suffix(self.input)
@@ -35,10 +37,15 @@ class PredictSettings:
 def predict(path: str, settings: PredictSettings) -> None:
     tally, output = Tally(), settings.output.file
     version, journal_path = loading.find_version(path), _journal_path(settings)
-    report = answering.Report(tally)
+    report, review = answering.Report(tally), Review(settings.review_file)
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(input_file.open_input(settings.input.file, settings.input.encoding))
         output_file.check(output, settings.input.file, file.status, version)
+        if settings.review_file:
+            output_file.check(
+                settings.review_file, settings.input.file, file.status, version, "--review_file"
+            )
+        stack.enter_context(review.listing())
         model, pace = stack.enter_context(answering.opened(version, settings.placement, settings.scheduler))
         operation = settings.operation.prepare(model, pace)
         if operation.needs_trial:
@@ -55,12 +62,15 @@ def predict(path: str, settings: PredictSettings) -> None:
             )
         answered = answering.answer(model, operation, inputs.records(tally), file.can_pause)
         stack.callback(answered.close)
-        layout.write(report.following(answered, inputs.table.size, not file.is_terminal), stream, tally)
+        unit = inputs.table.unit
+        reviewed = review.following(answered, unit, file.name if unit == "document" else "")
+        layout.write(report.following(reviewed, inputs.table.size, not file.is_terminal), stream, tally)
         answering.require_an_answer([report], output)
     if journal_path:
         with contextlib.suppress(FileNotFoundError):
             os.remove(journal_path)
     tally.report()
+    review.report()
     answering.refuse_failures(report.failures, "and their answers are empty")
 
 

@@ -34,6 +34,30 @@ def test_a_format_without_a_reader_is_not_taken_for_plain_text(translate):
     assert (done.status, done.out) == (2, b"") and "--format=text" in done.err
 
 
+@pytest.mark.parametrize("name", ["doubts.csv", "doubts.jsonl.gz", "doubts.parquet", "doubts.xlsx"])
+def test_doubts_are_named_on_stderr_and_listed_in_a_table(translate, name):
+    import pandas
+
+    readers = {".csv": pandas.read_csv, ".parquet": pandas.read_parquet, ".xlsx": pandas.read_excel}
+    read = readers.get(Path(name).suffix, lambda path: pandas.read_json(path, lines=True))
+    done = translate("--lines", f"--review_file={name}", stdin="12\n東京\n".encode())
+    assert done.status == 0 and "read 1 of the sentences" in done.err and "line 2: '東京'" in done.err
+    reason = "the model cannot read some of its letters"
+    expected = {"where": "line 2", "source": "東京", "translation": "東京", "reason": reason}
+    assert read(name).to_dict("records") == [expected]
+    assert translate(f"--review_file={name}", stdin=b"12").err == "" and read(name).empty
+
+
+@pytest.mark.parametrize("name", ["in.csv", "out.csv", "terms.csv", "doubts.txt", "absent/doubts.csv"])
+def test_a_review_file_destroys_nothing(translate, name):
+    for path in ("in.csv", "out.csv", "terms.csv"):
+        Path(path).write_text("a,b\n")
+    flags = ("--input_file=in.csv", "--column=a", "--output_file=out.csv", "--glossary=terms.csv")
+    done = translate(*flags, f"--review_file={name}")
+    assert done.status == 2 and "--review_file" in done.err
+    assert {path.read_text() for path in Path().glob("*.csv")} == {"a,b\n"}
+
+
 def test_a_column_is_translated_and_scored(translate, t5, exports, runtimes):
     cells = [f"{TEXTS[0]} {TEXTS[1]}", TEXTS[3], ""]
     expected = runtimes["onnx"].translate(cells)

@@ -32,6 +32,7 @@ class Mark:
     is_positional: bool = False  # As %s is: it must keep its order among its like.
     stands_apart: bool = False  # As a URL must: whatever is joined to it becomes part of it.
     is_replacement: bool = False  # A glossary's.
+    is_unreadable: bool = False  # Words that stay untranslated, since the vocabulary lacks their letters.
     if_translated: str | None = None  # Its source once the passage has changed, where that differs.
     covers: "tuple[Passage, int, int] | None" = (
         None  # The part of the unprotected passage that it stands for.

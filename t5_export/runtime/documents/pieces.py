@@ -4,9 +4,10 @@ import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from ..api.cancellation import checkpoint
+from ..api.cancellation import cancellable, checkpoint
 from . import carrying, sentences
 from .asking import Output
+from .checks import Reason
 from .passage import CLOSE, LETTER, OPEN, SIGN, SPACES, WORD, Passage
 
 _MOST_CHARACTERS = 450
@@ -21,6 +22,7 @@ class Piece:
         self.passage, self.start, self.end = passage, start, end
         # Texts, and between each two the position of a mark or a line break. None leaves the piece as it is.
         self.translation: list[str | int] | None = None
+        self.reason: Reason | None = None  # Why its sentence is doubted.
         self._is_fragment = is_fragment
         self._style = 0
         self._second_best: carrying.Sequenced | None = None  # Its words were written with the tags in sight.
@@ -40,7 +42,8 @@ class Piece:
         if (not is_usable or output.is_doubtful) and (middle := sentences.halfway(passage.text, start, end)):
             return list(_parts(passage, [start, middle, end]))
         if not is_usable:
-            return []  # A single word, for which the model has nothing.
+            self.reason = Reason.NOTHING
+            return []
         restored = self._restored(self._tidied(text), helpers)
         self._style += 1
         if not restored and self._style < len(carrying.STYLES) + bool(self._carrier.phrases()):
@@ -97,9 +100,28 @@ class Piece:
         return [*parts, whole[done:]]
 
 
-def pieces_of(passage: Passage, language: str) -> Iterator[Piece]:
-    for start, end in sentences.ranges(passage.text, language):
-        yield from _within(passage, start, end, is_fragment=False)
+class Sentence:
+    def __init__(self, passage: Passage, start: int, end: int) -> None:
+        self.passage, self.start, self.end = passage, start, end
+        self.pending = list(_within(passage, start, end, is_fragment=False))
+        self.translated: list[Piece] = []
+        marks = map(passage.marks.__getitem__, passage.positions_of_marks(start, end))
+        self.reasons = {Reason.UNREADABLE for mark in marks if mark.is_unreadable}
+
+    def take(self, outputs: Sequence[Sequence[Output]]) -> None:
+        """The answers to each pending piece's prompts."""
+        asked, self.pending = self.pending, []
+        for piece, own in zip(asked, outputs, strict=True):
+            checkpoint()
+            self.pending += piece.take(*own)
+            if piece.translation is not None:
+                self.translated.append(piece)
+            if piece.reason:
+                self.reasons.add(piece.reason)
+
+
+def sentences_of(passage: Passage, language: str) -> list[Sentence]:
+    return [Sentence(passage, *span) for span in cancellable(sentences.ranges(passage.text, language))]
 
 
 def _parts(passage: Passage, cuts: list[int]) -> Iterator[Piece]:

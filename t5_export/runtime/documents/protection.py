@@ -43,6 +43,7 @@ _MARKS = {
 _IS_UNSPACED = re.compile(f"[{UNSPACED}]").match
 _LONGEST_WORD = 40
 _WINDOW = 2**16  # Characters. A search holds the GIL, for 0.2 s a million.
+_OF_WORDS = ("Ll", "Lu", "Lo")
 
 
 class _Span(NamedTuple):
@@ -101,7 +102,10 @@ def _unreadable(text: str, start: int, end: int, lacking: set[str]) -> Iterator[
         while last < end and _are_joined(text, last, done) and last - position < _LONGEST_WORD:
             last += 1
         done = last
-        yield _Span(first, last, Mark(WORD if any(map(str.isalnum, text[first:last])) else SIGN))
+        word = text[first:last]
+        is_unreadable = any(x in lacking and unicodedata.category(x) in _OF_WORDS for x in word)
+        kind = WORD if any(map(str.isalnum, word)) else SIGN
+        yield _Span(first, last, Mark(kind, is_unreadable=is_unreadable))
 
 
 def _are_joined(text: str, position: int, earliest: int) -> bool:
@@ -124,6 +128,7 @@ def _joined(text: str, spans: list[_Span]) -> Iterator[_Span]:
                 WORD if WORD in (one.kind, other.kind) else SIGN,
                 is_positional=one.is_positional or other.is_positional,
                 stands_apart=other.stands_apart,
+                is_unreadable=one.is_unreadable or other.is_unreadable,
             )
             current = _Span(current.start, span.end, mark)
         else:
@@ -151,7 +156,7 @@ def _with_marks(passage: Passage, spans: Iterator[_Span]) -> Passage:
         if len(tags) > len(passage.partners(start, end)):
             mark = Mark(OPEN)  # It holds one end of a pair, so it must keep its place among the tags.
         elif source.endswith(("<", "&", "\\")):
-            mark = Mark(mark.kind, is_positional=mark.is_positional, stands_apart=True)
+            mark = dataclasses.replace(mark, stands_apart=True)
         covers = (passage, start, end) if replacement is None else None
         marks[len(sources)] = dataclasses.replace(mark, covers=covers)
         parts.append(mark.kind)

@@ -1,9 +1,9 @@
 """The whole job: read, protect, split, ask until every piece is answered, and put together again."""
 
-import collections
+import itertools
 import unicodedata
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypedDict
 
 from ..api.calls import Kind
 from ..api.cancellation import cancellable
@@ -11,14 +11,23 @@ from ..api.errors import OptionError
 from ..api.model import Model
 from ..api.options import Policy, spaced_prefix
 from . import asking, carrying, mending, writing
+from .checks import Reason
 from .formats import FORMATS
 from .glossary import Glossary
 from .passage import Document, Passage
-from .pieces import Piece, pieces_of
+from .pieces import Sentence, sentences_of
 from .protection import protect
 
 _BYTE_ORDER_MARK = "\ufeff"
 _BRACKETS = "".join(carrying.STYLES[0][1])
+
+
+class Doubt(TypedDict):
+    """A sentence that a person should read. Both texts are spelled as in their documents."""
+
+    source: str
+    translation: str
+    reason: str
 
 
 class Translator:
@@ -35,8 +44,10 @@ class Translator:
         format: str = "text",
         glossary: Mapping[str, str] | None = None,
         prefix: str | None = None,
+        details: bool = False,
         **options: Any,
-    ) -> list[str]:
+    ) -> list[Any]:
+        """Texts, or with `details` for each a dictionary of its "text" and its "doubts"."""
         if isinstance(texts, str | bytes):
             raise OptionError("pass a list of texts, not one string")
         if not isinstance(format, str) or format not in FORMATS:
@@ -49,20 +60,22 @@ class Translator:
         documents = [_read(text, format) for text in cancellable(texts)]
         prose = "".join(part.text for document in documents for part in document if isinstance(part, Passage))
         if not prose:
-            return list(texts)
+            return [{"text": text, "doubts": []} if details else text for text in texts]
         lacking = asker.lacking(prose + _composed(prose) + _BRACKETS + mending.LETTERS)
         protected = [
             [x if isinstance(x, str) else protect(x, terms, lacking) for x in cancellable(d)]
             for d in documents
         ]
         passages = (part for document in protected for part in document if isinstance(part, Passage))
-        translated = _translated(
-            [x for passage in cancellable(passages) for x in pieces_of(passage, language)], asker, lacking
-        )
-        return [
-            writing.written(*pair, translated, FORMATS[format].markup)
-            for pair in zip(documents, protected, strict=True)
-        ]
+        sentences = {passage: sentences_of(passage, language) for passage in cancellable(passages)}
+        _translate([x for own in sentences.values() for x in own], asker, lacking)
+        pieces = {key: [x for one in own for x in one.translated] for key, own in sentences.items()}
+        results = []
+        for source, document in zip(documents, protected, strict=True):
+            text, reverted = writing.written(source, document, pieces, FORMATS[format].markup)
+            doubts = (_doubts(sentences[x], x in reverted) for x in document if isinstance(x, Passage))
+            results.append({"text": text, "doubts": list(itertools.chain(*doubts))} if details else text)
+        return results
 
 
 def _composed(text: str) -> str:
@@ -71,20 +84,23 @@ def _composed(text: str) -> str:
     return "".join(unicodedata.normalize("NFC", text[start : start + 210]) for start in starts)
 
 
-def _translated(
-    pending: list[Piece], asker: asking.Asker, lacking: set[str]
-) -> Mapping[Passage, list[Piece]]:
+def _translate(pending: list[Sentence], asker: asking.Asker, lacking: set[str]) -> None:
     """Each round is one batch: first the sentences, then whatever must be asked again or in parts."""
-    translated = collections.defaultdict(list)
-    while pending:
-        asked, pending = pending, []
-        prompts = [piece.prompts(lacking) for piece in cancellable(asked)]
-        outputs = iter(asker.outputs([prompt for own in prompts for prompt in own], lacking))
-        for piece, own in cancellable(zip(asked, prompts, strict=True)):
-            pending += piece.take(*(next(outputs) for _ in own))
-            if piece.translation is not None:
-                translated[piece.passage].append(piece)
-    return translated
+    while pending := [sentence for sentence in cancellable(pending) if sentence.pending]:
+        prompts = [[piece.prompts(lacking) for piece in cancellable(x.pending)] for x in pending]
+        outputs = iter(asker.outputs([x for pieces in prompts for own in pieces for x in own], lacking))
+        for sentence, pieces in zip(pending, prompts, strict=True):
+            sentence.take([[next(outputs) for _ in own] for own in pieces])
+
+
+def _doubts(sentences: list[Sentence], is_reverted: bool) -> Iterator[Doubt]:
+    for sentence in cancellable(sentences):
+        passage, start, end = sentence.passage, sentence.start, sentence.end
+        if reasons := sentence.reasons | ({Reason.MARKUP} if is_reverted and sentence.translated else set()):
+            source = passage.source(start, end)
+            written = source if is_reverted else writing.excerpt(passage, sentence.translated, start, end)
+            reason = next(x for x in Reason if x in reasons)
+            yield Doubt(source=source.strip(), translation=written.strip(), reason=reason.value)
 
 
 def _settled(policy: Policy, prefix: str | None, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:

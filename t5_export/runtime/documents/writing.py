@@ -24,17 +24,21 @@ _CAREFUL_ROUNDS, _MOST_ROUNDS = 4, 8
 
 def written(
     source: Document, protected: Document, pieces: Mapping[Passage, list[Piece]], markup: Markup
-) -> str:
-    """A passage that changes the markup is written escaped. If it still does, it keeps its source."""
+) -> tuple[str, set[Passage]]:
+    """A passage that changes the markup is written escaped. If it still does, it is reverted to its source.
+
+    Returns the text, and the reverted passages.
+    """
     originals = [x if isinstance(x, str) else x.source(0, len(x.text)) for x in cancellable(source)]
     parts = [x if isinstance(x, str) else _passage(x, pieces[x], False) for x in cancellable(protected)]
+    reverted: set[Passage] = set()
     if parts == originals:
-        return "".join(parts)
+        return "".join(parts), reverted
     expected, escaped = _markup_by_part(originals, markup), set()
     for attempt in range(_MOST_ROUNDS):
         found = _markup_by_part(parts, markup)
         if found == expected:
-            return "".join(parts)
+            return "".join(parts), reverted
         changed = [i for i, part in enumerate(parts) if part != originals[i]]
         # A difference in a part that has not changed comes from the last one that has.
         differing = (i for i in {*found, *expected} if found.get(i) != expected.get(i))
@@ -47,6 +51,7 @@ def written(
                 escaped.add(index)
             elif attempt >= _CAREFUL_ROUNDS or turn - 1 not in blamed:
                 parts[index] = originals[index]
+                reverted.add(passage)
     raise OptionError("the translation cannot be written without changing the document's markup: split it")
 
 
@@ -63,7 +68,12 @@ def _passage(passage: Passage, pieces: list[Piece], is_strict: bool) -> str:
     """The model's text is escaped. Strictly, so is the source's, even inside a protected span."""
     if not pieces and not any(mark.is_replacement for mark in passage.marks.values()):
         return passage.source(0, len(passage.text))
-    groups = itertools.groupby(cancellable(_runs(passage, pieces, is_strict)), lambda run: run[0])
+    return excerpt(passage, pieces, 0, len(passage.text), is_strict)
+
+
+def excerpt(passage: Passage, pieces: list[Piece], start: int, end: int, is_strict: bool = False) -> str:
+    """The translation of a range that holds these pieces."""
+    groups = itertools.groupby(cancellable(_runs(passage, pieces, start, end, is_strict)), lambda run: run[0])
     runs = [(is_text, "".join(text for _, text in group)) for is_text, group in groups]
     parts = []
     for index, (is_text, text) in enumerate(cancellable(runs)):
@@ -77,8 +87,8 @@ def _passage(passage: Passage, pieces: list[Piece], is_strict: bool) -> str:
     return "".join(parts)
 
 
-def _runs(passage: Passage, pieces: list[Piece], is_strict: bool) -> Iterator[_Run]:
-    done = 0
+def _runs(passage: Passage, pieces: list[Piece], start: int, end: int, is_strict: bool) -> Iterator[_Run]:
+    done = start
     for piece in sorted(pieces, key=lambda piece: piece.start):
         assert piece.translation
         yield from _kept(passage, done, piece.start, is_strict)
@@ -88,7 +98,7 @@ def _runs(passage: Passage, pieces: list[Piece], is_strict: bool) -> Iterator[_R
         # Chinese has no space between two sentences, and its translation needs one.
         if passage.text[done : done + 1].isalnum() and str(piece.translation[-1])[-1:].isascii():
             yield True, " "
-    yield from _kept(passage, done, len(passage.text), is_strict)
+    yield from _kept(passage, done, end, is_strict)
 
 
 def _kept(passage: Passage, start: int, end: int, is_strict: bool) -> Iterator[_Run]:

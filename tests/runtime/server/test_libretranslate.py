@@ -38,11 +38,13 @@ def test_a_document_comes_back_whole_in_the_language_that_was_asked_for(start):
 def test_a_real_export_gives_what_its_translate_method_does(server, exports, onnx_export):
     is_onnx = server.server.versions.current.model.gives_tokens
     model = t5_export.load(onnx_export if is_onnx else exports["saved_model"].path)
-    document = "The house is wonderful. Why does it rain?\n\nA fox."
+    document = "The house is wonderful. Why does it rain?\n\nA fox.\n\n東京"
+    [found] = model.translate([document], details=True)
     assert server.call("/translate", {"q": document}) == (
         200,
-        {"translatedText": model.translate([document])[0]},
+        {"translatedText": found["text"], "doubts": found["doubts"]},
     )
+    assert found["doubts"][-1]["source"] == "東京"
     status, reply = server.call("/translate", {"q": document, "source": "en", "target": "ja"})
     assert status == 400 and "--target_language" in reply["error"]
 
@@ -71,7 +73,7 @@ def test_fields_may_come_in_the_address(start):
         server.call(path, "q=gr%C3%BCn+1%2B1"),
         server.call(path, {"q": "grün 1+1", "target": "de-DE"}),
     ):
-        assert reply == (200, {"translatedText": "GRÜN 1+1"})
+        assert reply == (200, {"translatedText": "GRÜN 1+1", "doubts": []})
     assert server.call(path, {"q": "a", "target": "fr"})[0] == 400
     assert [server.call(f"/languages?api_key={key}")[0] for key in ("key", "ke")] == [200, 401]
 
@@ -91,7 +93,8 @@ def test_json_may_hold_several_texts_markup_and_a_glossary(start):
     reply = start(Interpreter().served()).call(
         "/translate", body | {"glossary": {"cat": "Katze"}, "alternatives": 3}
     )
-    assert reply == (200, {"translatedText": ["<p>A <b>BIG</b> Katze.</p>", ""], "alternatives": [[], []]})
+    texts = ["<p>A <b>BIG</b> Katze.</p>", ""]
+    assert reply == (200, {"translatedText": texts, "doubts": [[], []], "alternatives": [[], []]})
 
 
 @pytest.mark.parametrize(

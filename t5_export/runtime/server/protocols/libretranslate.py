@@ -44,21 +44,22 @@ async def _translate(context: RequestContext) -> web.StreamResponse:
     if not languages and body.source not in ("", "auto"):  # It still says by whose rules sentences end.
         options["source_language"] = body.source
 
-    def translate(model: Model) -> list[str]:
+    def translate(model: Model) -> list[Any]:
         from ...documents import Translator
 
         texts = wire.rows(body.q, "q")
         return Translator(model).translate(
-            texts, body.format or "text", body.glossary, body.prefix, **options
+            texts, body.format or "text", body.glossary, body.prefix, details=True, **options
         )
 
     try:
-        texts = await context.asking_model(translate)
+        found = await context.asking_model(translate)
     except ImportError as error:
         raise HttpError(501, str(error)) from None
     except ValueError as error:
         raise parameters.in_clients_words(error, chosen.client_names) from None
-    columns: dict[str, list[Any]] = {"translatedText": texts}
+    texts = [x["text"] for x in found]
+    columns: dict[str, list[Any]] = {"translatedText": texts, "doubts": [x["doubts"] for x in found]}
     if body.alternatives is not None:
         columns["alternatives"] = [[]] * len(texts)
     if body.source == "auto":  # The text has not been looked at, hence no confidence.
