@@ -141,7 +141,9 @@ def _digest(value: Any) -> str:
 
 
 def _result(fields: dict[str, Any]) -> Result:
-    return Result(**fields | {name: [Output(*x) for x in fields[name]] for name in ("outputs", "choices")})
+    for name in ("outputs", "choices"):
+        fields[name] = [Output(*output) for output in fields[name]]
+    return Result(**fields)
 
 
 def _packed(value: Any) -> bytes:

@@ -190,6 +190,21 @@ def test_every_output_comes_back_from_the_journal(predict, monkeypatch, flags, t
     assert Path("out.jsonl").read_text() == first and "scores" in first and "error" in first
 
 
+def test_someone_else_s_signature_is_answered_and_resumed(t5, monkeypatch):
+    import tensorflow as tf
+
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        texts = tf.compat.v1.placeholder(tf.string, [None])
+        outputs = {"outputs": tf.strings.upper(texts), "bytes": tf.strings.length(texts)}
+        tf.compat.v1.saved_model.simple_save(session, "theirs", {"inputs": texts}, outputs)
+    assert t5("predict", "theirs", stdin="ab\n\nc é".encode()).lines == ["AB", "", "C é"]
+    monkeypatch.setattr("t5_export.bulk.predict.os", types.SimpleNamespace(remove=lambda _: None))
+    for _ in range(2):
+        done = t5("predict", "theirs", "--json", "--output_file=out.jsonl", "--resume", stdin="é".encode())
+        assert json.loads(Path("out.jsonl").read_text("utf-8")) == {"outputs": "é", "bytes": 2}
+    assert "Resuming after" in done.err
+
+
 def test_arrays_resume_too(predict, interrupt, runtimes):
     texts = [f"the {number}" for number in range(70)]
     Path("in.txt").write_text("\n".join(texts))
