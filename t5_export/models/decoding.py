@@ -10,7 +10,7 @@ from t5_export.models import language_names
 from t5_export.runtime.api.errors import OptionError
 from t5_export.runtime.api.languages import Languages
 from t5_export.runtime.api.limits import MAX_CHOICES, MAX_LENGTH
-from t5_export.runtime.api.options import ONNX_ONLY, TABLE, Options, Policy, overlaid, spaced_prefix
+from t5_export.runtime.api.options import ONNX_ONLY, TABLE, Options, Policy, Role, overlaid, spaced_prefix
 
 _DEFAULT_LENGTH_PENALTY = {"mesh": 0.6, "transformers": 1.0}
 _POLICY_RANGES = {
@@ -64,14 +64,21 @@ def overruled(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str,
     def numbers(settings: Mapping[str, Any]) -> dict[str, Any]:  # `resolve` refuses whatever else they are.
         return {name: x for name, x in settings.items() if name in TABLE and isinstance(x, int | float)}
 
-    unset = Options(max_decode_length=MAX_LENGTH)
+    # What neither says may yet come from the checkpoint, so it bounds nothing.
+    unset = Options(beam_size=MAX_LENGTH, max_decode_length=MAX_LENGTH)
     before, chosen = overlaid(unset, numbers(earlier)), numbers(later)
     if isinstance(limit := later.get("decode_length_limit"), int):
         chosen.setdefault("max_decode_length", min(before.max_decode_length, max(limit, 1)))
+    # A contradiction within `earlier` that `later` has no part in is a mistake, and stays to be reported.
+    contested = ["min_decode_length", "max_decode_length"] * ("max_decode_length" in chosen)
+    if any(TABLE[name].role in (Role.SEARCH, Role.CUT) for name in chosen.keys() - {"n_best"}):
+        contested += ["temperature", "beam_size", "n_best"]
+    after = overlaid(before, chosen)
     changes = {
-        name: value
-        for name, value in vars(overlaid(before, chosen)).items()
-        if value != (old := getattr(before, name)) and (name in earlier or old != getattr(unset, name))
+        name: getattr(after, name)
+        for name in contested
+        if getattr(after, name) != (old := getattr(before, name))
+        and (name in earlier or old != getattr(unset, name))
     }
     if (
         earlier.get("beam_scoring")

@@ -95,10 +95,28 @@ def test_checkpoint_gin_flag_and_request_fold_alike(layers):
             policy = Policy(policy.options(layer))
     except OptionError:
         return
-    checkpoint, *files, flags = [[Binding("", "Decoding", *pair) for pair in x.items()] for x in layers]
-    chosen = Decoding(**{x.argument: x.value for x in precedence.combine([checkpoint, *files], flags)})
     stacked = functools.reduce(lambda below, x: overlay(Decoding(**x), below), layers, Decoding())
-    assert resolve(chosen).defaults == resolve(stacked).defaults == policy.defaults
+    assert resolve(combined(*layers)).defaults == resolve(stacked).defaults == policy.defaults
+
+
+def combined(*layers):
+    """Gin files, and then flags."""
+    *files, flags = [[Binding("", "Decoding", *pair) for pair in layer.items()] for layer in layers]
+    return Decoding(**{x.argument: x.value for x in precedence.combine(files, flags)})
+
+
+@pytest.mark.parametrize("flags", [{}, {"max_decode_length": 9}, {"temperature": 0}])
+def test_gins_n_best_holds_for_the_checkpoints_beams(flags):
+    assert resolve(overlay(combined({"n_best": 3}, flags), Decoding(beam_size=4))).defaults.n_best == 3
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [{"beam_size": 4, "temperature": 0.8}, {"min_decode_length": 9, "max_decode_length": 4}, {"n_best": 3}],
+)
+def test_a_contradiction_within_one_gin_file_is_reported(mistake):
+    with pytest.raises(InputError):
+        resolve(combined(mistake, {"seed": 1}))
 
 
 def test_an_export_with_choices_refuses_what_it_would_ignore():
