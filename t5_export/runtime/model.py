@@ -89,6 +89,8 @@ def signatures_of(description: Description) -> dict[str, Signature]:
 
 class OnnxT5(LoadedModel):
     gives_tokens = True
+    # Not a method: the scheduler would hold the model, whose weights `del` then could not free.
+    _clock = staticmethod(time.monotonic)
 
     def __init__(
         self,
@@ -135,10 +137,10 @@ class OnnxT5(LoadedModel):
             if not is_quick:
                 resolve()
 
-        def stop(_: object) -> None:
+        def stop(done: Future[list[Result]]) -> None:
             state.is_over.set()
             scheduler.cancel(submission)
-            self._futures.discard(future)
+            self._futures.discard(done)
 
         submission = Submission(finish, call.deadline, _survived(call), None if is_quick else events.put)
         self._futures.add(future)
@@ -174,9 +176,6 @@ class OnnxT5(LoadedModel):
 
     def _open_backend(self) -> Backend:
         return open_backend(self._description, self._placement)
-
-    def _clock(self) -> float:
-        return time.monotonic()
 
     def _start(self, backend: Backend) -> None:
         architecture = self._description.architecture

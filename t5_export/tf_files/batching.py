@@ -12,7 +12,7 @@ from t5_export.runtime.api.calls import Activity, Call, Result, Row
 from t5_export.runtime.api.errors import CLOSED, DeadlineExceeded, OptionError, RowError, by_halves
 
 # Takes a plan, its rows, and whether it may stop at a row that is at fault. It then leaves the rest None.
-Run = Callable[[Any, Sequence[Row], bool], list[Result | None]]
+Run = Callable[[Any, Sequence[Row], bool], Sequence[Result | None]]
 
 
 class _Pending:
@@ -50,11 +50,11 @@ class Batcher:
     """A batch is whatever came in while the last one ran, so a lone call never waits for company.
 
     Calls take turns, a batch at a time. A batch that has begun runs to its end. The thread lives only
-    while it has work.
+    while it has work, and only it holds `run`, so an idle model is freed as soon as it is dropped.
     """
 
-    def __init__(self, run: Run, batch_rows: int) -> None:
-        self._run, self._batch_rows = run, batch_rows
+    def __init__(self, batch_rows: int) -> None:
+        self._batch_rows = batch_rows
         self._lock = threading.Lock()
         self._waiting: list[_Pending] = []
         self._running: _Batch = []
@@ -62,16 +62,17 @@ class Batcher:
         self._thread: threading.Thread | None = None
         self._is_closed = False
 
-    def submit(self, call: Call, plans: Sequence[Hashable]) -> Future[list[Result]]:
-        """Rows with equal plans may share a batch."""
+    def submit(self, call: Call, plans: Sequence[Hashable], run: Run) -> Future[list[Result]]:
+        """Rows with equal plans may share a batch. Every call brings the same `run`."""
         pending = _Pending(call, plans, self._batch_rows)
         with self._lock:
             if self._is_closed:
                 raise RuntimeError(CLOSED)
             self._waiting = [x for x in (*self._waiting, pending) if x.parts and not x.future.done()]
             if self._waiting and not self._thread:
-                self._thread = threading.Thread(target=self._work, name="t5 batches")
-                self._thread.start()
+                thread = threading.Thread(target=self._work, args=(run,), name="t5 batches")
+                thread.start()
+                self._thread = thread  # Had it failed to start, later calls would wait for it in vain.
         if not plans:
             pending.future.set_result([])
         return pending.future
@@ -93,7 +94,7 @@ class Batcher:
         if thread and thread is not threading.current_thread():
             thread.join()
 
-    def _work(self) -> None:
+    def _work(self, run: Run) -> None:
         while True:
             with self._lock:
                 self._waiting = [x for x in self._waiting if x.parts and not x.future.done()]
@@ -101,8 +102,9 @@ class Batcher:
                     self._running, self._thread = [], None
                     return
                 plan = self._waiting[0].parts[0][0]
-                self._running, self._running_since = self._next_batch(plan), time.monotonic()
-            self._answer(plan, self._running)
+                self._running = batch = self._next_batch(plan)
+                self._running_since = time.monotonic()
+            _answer(run, plan, batch)
 
     def _next_batch(self, plan: Hashable) -> _Batch:
         batch: _Batch = []
@@ -116,28 +118,29 @@ class Batcher:
         self._waiting.sort(key=served.__contains__)
         return batch
 
-    def _answer(self, plan: Hashable, batch: _Batch) -> None:
-        def run(some: _Batch) -> _Batch:
-            """Returns the rows that are still to be answered."""
-            for pending in {pending for pending, _ in some}:
-                if pending.call.deadline is not None and pending.call.deadline <= time.monotonic():
-                    pending.fail(DeadlineExceeded("the deadline passed while the request waited"))
-            some = [(pending, number) for pending, number in some if not pending.future.done()]
-            rows = [pending.call.rows[number] for pending, number in some]
-            results = self._run(plan, rows, not any(x.call.row_errors for x, _ in some)) if some else []
-            for (pending, number), result in zip(some, results, strict=True):
-                if result:
-                    pending.take(number, result)
-            return [entry for entry, result in zip(some, results, strict=True) if not result]
 
-        for some, found in by_halves(run, batch, Exception):
-            pending, number = some[0]
-            if isinstance(found, OptionError):
-                pending.take(number, Result(error=str(found)))
-            elif isinstance(found, Exception):
-                pending.fail(found)
-            elif found:
-                self._answer(plan, found)
+def _answer(run: Run, plan: Hashable, batch: _Batch) -> None:
+    def attempt(some: _Batch) -> _Batch:
+        """Returns the rows that are still to be answered."""
+        for pending in {pending for pending, _ in some}:
+            if pending.call.deadline is not None and pending.call.deadline <= time.monotonic():
+                pending.fail(DeadlineExceeded("the deadline passed while the request waited"))
+        some = [(pending, number) for pending, number in some if not pending.future.done()]
+        rows = [pending.call.rows[number] for pending, number in some]
+        results = run(plan, rows, not any(x.call.row_errors for x, _ in some)) if some else []
+        for (pending, number), result in zip(some, results, strict=True):
+            if result:
+                pending.take(number, result)
+        return [entry for entry, result in zip(some, results, strict=True) if not result]
+
+    for some, found in by_halves(attempt, batch, Exception):
+        pending, number = some[0]
+        if isinstance(found, OptionError):
+            pending.take(number, Result(error=str(found)))
+        elif isinstance(found, Exception):
+            pending.fail(found)
+        elif found:
+            _answer(run, plan, found)
 
 
 def _size(row: Row) -> int:

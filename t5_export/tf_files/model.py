@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -30,6 +30,8 @@ from t5_export.tf_files.session import Session
 
 _BATCH_ROWS = 512  # The graph sorts a batch's rows by length, so a large one wastes less.
 _NEEDED = {Kind.SCORE: "scores", Kind.RANK: "scores", Kind.EMBED: "embeddings"}
+_COUNTS = ("input_tokens", "truncated", "unknown_tokens")
+_OF_PADDING = "ids of padding"  # In the one refusal of a graph that depends on a row's neighbours.
 
 
 class _Plan(NamedTuple):
@@ -39,7 +41,7 @@ class _Plan(NamedTuple):
     signature: str
     log_probs: bool = False
     echoes: bool = False
-    reading: tuple[Any, ...] = ()  # The values of READING_OPTIONS, for a signature with no `options` input.
+    feeds: tuple[tuple[str, Any], ...] = ()  # The options of a signature that has no input for them.
     apart: object = None  # Keeps tensors apart that cannot be joined.
 
 
@@ -51,29 +53,26 @@ class SavedModel(LoadedModel):
         """`record` is the manifest. Someone else's model has none, and ELMo's has no policy."""
         record = record or {}
         self.session = Session(directory, placement.threads)
-        self._is_text_export = "defaults" in (record.get("decoding") or {})
-        self.policy = Policy.from_json(record["decoding"]) if self._is_text_export else Policy()
+        self._is_ours = "defaults" in (record.get("decoding") or {})  # And a text export.
+        self.policy = Policy.from_json(record["decoding"]) if self._is_ours else Policy()
         self._unknown_id = (record.get("vocabulary") or {}).get("unknown_id", SpecialTokens().unknown)
         self.signatures = {
-            name: dataclasses.replace(found, kind=kind_of(name, found.outputs))
-            if self._is_text_export
-            else found
+            name: dataclasses.replace(found, kind=kind_of(name, found.outputs)) if self._is_ours else found
             for name, found in self.session.signatures.items()
         }
         self.kinds = frozenset(self._kinds())
-        self._batcher = Batcher(self._run, placement.batch_rows or _BATCH_ROWS)
+        self._has_generate = self._is_ours and "generate" in self.signatures
+        self._fed_options = READING_OPTIONS if self._is_ours and self.session.takes_feeds else ()
+        self._batcher = Batcher(placement.batch_rows or _BATCH_ROWS)
 
     def options(self, chosen: Mapping[str, Any], kind: Kind = Kind.GENERATE) -> Options:
         options = super().options(chosen, kind)
-        changed: Collection[str] = options.changed(self.policy.defaults)
-        if not self._is_text_export:  # Nobody knows its defaults.
-            changed = [name for name in chosen if chosen[name] is not None]
         for name in ONNX_ONLY:
             if getattr(options, name):
                 raise OptionError(NEEDS_ONNX.format(name=name))
-        has_input = kind is Kind.GENERATE and self._is_text_export and "generate" in self.signatures
-        fed = READING_OPTIONS if self._is_text_export and self.session.takes_feeds else ()
-        if not has_input and (unused := [name for name in changed if name not in fed]):
+        # Nobody knows the defaults of someone else's model.
+        unused = self._unfed(options) if self._is_ours else [x for x in chosen if chosen[x] is not None]
+        if unused and not (kind is Kind.GENERATE and self._has_generate):
             raise OptionError(
                 f"this SavedModel does not take {', '.join(unused)} here: leave that out, "
                 "or choose it when you export"
@@ -83,10 +82,10 @@ class SavedModel(LoadedModel):
     def submit(self, call: Call) -> Future[list[Result]]:
         self.session.check_process()
         if call.kind is Kind.TENSORS:
-            return self._batcher.submit(call, [self._tensors_plan(call, row) for row in call.rows])
+            return self._batcher.submit(call, [self._tensors_plan(call, row) for row in call.rows], self._run)
         distinct = {id(row.options): row.options for row in call.rows}
         plans = {key: self._plan(call, options) for key, options in distinct.items()}
-        return self._batcher.submit(call, [plans[id(row.options)] for row in call.rows])
+        return self._batcher.submit(call, [plans[id(row.options)] for row in call.rows], self._run)
 
     def prepare(self, name: str) -> None:
         """Has TensorFlow optimize a signature for `run`, beside whatever batch is running."""
@@ -108,75 +107,96 @@ class SavedModel(LoadedModel):
             if kind in self.signatures and output in self.signatures[kind].outputs:
                 yield kind
 
+    def _unfed(self, options: Options) -> list[str]:
+        """Those that only the `options` input of `generate` can carry."""
+        return [name for name in options.changed(self.policy.defaults) if name not in self._fed_options]
+
     def _plan(self, call: Call, options: Options) -> _Plan:
-        name = str(call.kind)
-        if call.kind is Kind.TOKENIZE:
-            name = "score" if call.rows[0].targets else "serving_default"
-        elif call.kind is Kind.GENERATE and not self._needs_generate(call, options):
-            name = "serving_default"
-        reading = () if name == "generate" else tuple(getattr(options, x) for x in READING_OPTIONS)
-        return _Plan(call.kind, name, call.log_probs, call.echoes, reading)
+        if call.kind is Kind.GENERATE and self._needs_generate(call, options):
+            return _Plan(call.kind, "generate", call.log_probs)
+        name = str(call.kind) if call.kind in _NEEDED else "serving_default"
+        if call.kind is Kind.TOKENIZE and call.rows[0].targets:
+            name = "score"
+        feeds = tuple((option, getattr(options, option)) for option in self._fed_options)
+        return _Plan(call.kind, name, call.log_probs, call.echoes, feeds)
 
     def _needs_generate(self, call: Call, options: Options) -> bool:
         """`serving_default` is faster, and has the probabilities of an export's choices."""
-        if self.policy.choices or not (self._is_text_export and "generate" in self.signatures):
+        if self.policy.choices or not self._has_generate:
             return False
-        fed = READING_OPTIONS if self.session.takes_feeds else ()
         # Up to format 3, only `generate` tells whether an output met its limit.
         tells_enough = call.echoes or self.session.has(names.detail("serving_default", "finished"))
-        return (
-            call.log_probs
-            or not tells_enough
-            or any(x not in fed for x in options.changed(self.policy.defaults))
-        )
+        return call.log_probs or not tells_enough or bool(self._unfed(options))
 
     def _tensors_plan(self, call: Call, row: Row) -> _Plan:
         """Another call's rows must not change a reply, as they would by its padding."""
-        signature, shapes = self.signatures[call.signature], [x.shape for x in (row.tensors or {}).values()]
+        signature, tensors = self.signatures[call.signature], row.tensors or {}
         specs = (*signature.inputs.values(), *signature.outputs.values())
-        if any(not x.shape or x.shape[0] for x in specs) or len({x[:1] for x in shapes} - {(), (0,)}) != 1:
+        counts = {sum(tensor.shape[:1]) for tensor in tensors.values()}
+        if any(not spec.shape or spec.shape[0] for spec in specs) or len(counts) != 1 or 0 in counts:
             return _Plan(Kind.TENSORS, call.signature, apart=object())
         is_padded = any(None in (spec.shape or ())[1:] for spec in signature.outputs.values())
-        return _Plan(Kind.TENSORS, call.signature, apart=(is_padded and id(call), *(x[1:] for x in shapes)))
+        forms = frozenset((name, tensor.dtype, tensor.shape[1:]) for name, tensor in tensors.items())
+        return _Plan(Kind.TENSORS, call.signature, apart=(is_padded and id(call), forms))
 
-    def _run(self, plan: _Plan, rows: Sequence[Row], stops_early: bool) -> list[Result | None]:
+    def _run(self, plan: _Plan, rows: Sequence[Row], stops_early: bool) -> Sequence[Result | None]:
         if plan.kind is Kind.TENSORS:
-            return list(self._run_tensors(plan.signature, [row.tensors or {} for row in rows]))
-        name, signature = plan.signature, self.signatures[plan.signature]
-        inputs = self._inputs(signature, rows)
-        feeds = dict(zip(READING_OPTIONS, plan.reading, strict=False)) if self._is_text_export else {}
+            return self._run_tensors(plan.signature, [row.tensors or {} for row in rows])
         try:
-            columns = self._fetch(name, inputs, self._wanted(plan), feeds | {"row_errors": not stops_early})
+            columns = self._fetch(plan, rows, self._wanted(plan), row_errors=not stops_early)
         except OptionError:
             if not (stops_early and self.session.takes_feeds):
                 raise
             # The graph's own failure neither names the row nor quotes it.
-            errors = self._fetch(name, inputs, ["refusals"], feeds | {"row_errors": True})["refusals"]
+            errors = _errors(self._fetch(plan, rows, ["refusals"], row_errors=True))
             if not any(errors):
                 return self._run(plan, rows, False)
-            return [Result(error=as_str(error)) if error else None for error in errors]
-        if self._is_text_export and "unknown_tokens" not in columns:
-            columns = self._counted(rows) | columns
-        if any(column.shape[:1] != (len(rows),) for column in columns.values()):
-            raise OptionError(f"{name} does not give one row for each row that it takes")
-        lists = (x if key == "embeddings" else x.tolist() for key, x in columns.items())
-        fields = (dict(zip(columns, values, strict=True)) for values in zip(*lists, strict=True))
-        results = [self._result(plan, row, own) for row, own in zip(rows, fields, strict=True)]
+            return [Result(error=error) if error else None for error in errors]
+        if self._has_generate and "unknown_tokens" not in columns:
+            columns = self._counted(plan, rows) | columns
+        _require_rows(plan.signature, columns, len(rows))
+        lists = {name: x if name == "embeddings" else x.tolist() for name, x in columns.items()}
+        results = [
+            Result(error=error) if error else self._result(plan, row, {x: lists[x][place] for x in lists})
+            for place, (row, error) in enumerate(zip(rows, _errors(columns) or [""] * len(rows), strict=True))
+        ]
         if plan.kind is Kind.GENERATE and self.policy.choices and plan.log_probs:
             self._score_choices(plan, rows, results)
-        return list(results)
+        return results
 
-    def _run_tensors(self, name: str, requests: list[Arrays]) -> Iterable[Result]:
+    def _run_tensors(self, name: str, requests: list[Arrays]) -> list[Result]:
         if len(requests) == 1:
             return [Result(tensors=self.session.run(name, requests[0]))]
-        whole = self.session.run(
-            name, {key: np.concatenate([x[key] for x in requests]) for key in requests[0]}
-        )
+        joined = {key: np.concatenate([request[key] for request in requests]) for key in requests[0]}
+        whole = self.session.run(name, joined)
         ends = np.cumsum([len(next(iter(request.values()))) for request in requests])
-        if any(value.shape[:1] != (ends[-1],) for value in whole.values()):
-            raise OptionError(f"{name} does not give one row for each row that it takes")
+        _require_rows(name, whole, ends[-1])
         parts = zip(*(np.split(value, ends[:-1]) for value in whole.values()), strict=True)
         return [Result(tensors=dict(zip(whole, part, strict=True))) for part in parts]
+
+    def _wanted(self, plan: _Plan) -> list[str]:
+        signature = self.signatures[plan.signature]
+        if plan.kind is Kind.TOKENIZE:  # These do not wait for the model.
+            return ["inputs", *(("targets", "refusals", *_COUNTS) if self._is_ours else ())]
+        if not self._is_ours:  # Its other outputs may mean anything, whatever their names.
+            errors = ["errors"] * self.session.takes_feeds
+            return [_NEEDED.get(plan.kind) or _text_output(signature), *["inputs"] * plan.echoes, *errors]
+        unwanted = {KEY, "confidence", "labels", *(() if plan.echoes else ("inputs", "targets"))}
+        if plan.signature == "generate" and not plan.log_probs:
+            unwanted |= {"output_ids", "token_log_probs"}
+        ending = ("output_tokens", "finished") if plan.kind is Kind.GENERATE else ()
+        return [*signature.outputs.keys() - unwanted, "errors", *_COUNTS, *ending]
+
+    def _fetch(
+        self, plan: _Plan, rows: Sequence[Row], wanted: Iterable[str], **feeds: Any
+    ) -> dict[str, np.ndarray]:
+        """Those of `wanted` that the signature has, as outputs or as details."""
+        name, outputs = plan.signature, self.signatures[plan.signature].outputs
+        tensors = {x: x if x in outputs else names.detail(name, x) for x in wanted}
+        tensors = {x: tensor for x, tensor in tensors.items() if x in outputs or self.session.has(tensor)}
+        feeds = dict(plan.feeds) | feeds if self.session.takes_feeds else {}
+        found = self.session.run(name, self._inputs(self.signatures[name], rows), tensors.values(), feeds)
+        return {x: found[tensor] for x, tensor in tensors.items()}
 
     def _inputs(self, signature: Signature, rows: Sequence[Row]) -> dict[str, list[Any]]:
         """Any input that the rows do not fill, such as the key, is empty."""
@@ -186,44 +206,19 @@ class SavedModel(LoadedModel):
             distinct = {id(row.options): row.options for row in rows}
             written = {key: join_options(x.changed(self.policy.defaults)) for key, x in distinct.items()}
             inputs["options"] = [written[id(row.options)] for row in rows]
-        for name in inputs.keys() & {"targets", "choices"}:
-            inputs[name] = [b"\t".join(map(_as_bytes, row.targets)) for row in rows]
+        if "targets" in inputs:
+            inputs["targets"] = [row.targets[0] if row.targets else "" for row in rows]
+        if "choices" in inputs:
+            inputs["choices"] = [_joined([*map(as_str, row.targets)]) for row in rows]
         return inputs
 
-    def _wanted(self, plan: _Plan) -> list[str]:
-        signature = self.signatures[plan.signature]
-        counts = ["errors", "input_tokens", "truncated", "unknown_tokens"]
-        if plan.kind is Kind.TOKENIZE:  # These do not wait for the model.
-            return ["inputs", "targets", "refusals", *counts[1:]]
-        unwanted = {KEY, "confidence", "labels", *(() if plan.echoes else ("inputs", "targets"))}
-        if plan.signature == "generate" and not plan.log_probs:
-            unwanted |= {"output_ids", "token_log_probs"}
-        outputs = signature.outputs.keys() - unwanted
-        if plan.kind is Kind.GENERATE and not self._is_text_export:
-            outputs = {_text_output(signature), *outputs & {"inputs"}}
-        return [*outputs, *counts, *(("output_tokens", "finished") if plan.kind is Kind.GENERATE else ())]
-
-    def _fetch(
-        self, name: str, inputs: Mapping[str, Any], wanted: Iterable[str], feeds: Mapping[str, Any]
-    ) -> dict[str, np.ndarray]:
-        """Those of `wanted` that the signature has, as outputs or as details."""
-        outputs = self.signatures[name].outputs
-        tensors = {x: x if x in outputs else names.detail(name, x) for x in wanted}
-        tensors = {x: tensor for x, tensor in tensors.items() if x in outputs or self.session.has(tensor)}
-        found = self.session.run(name, inputs, tensors.values(), feeds if self.session.takes_feeds else {})
-        return {x: found[tensor] for x, tensor in tensors.items()}
-
-    def _counted(self, rows: Sequence[Row]) -> dict[str, np.ndarray]:
+    def _counted(self, plan: _Plan, rows: Sequence[Row]) -> dict[str, np.ndarray]:
         """Up to format 3 a graph has no details. The tokenizer's part of two signatures stands in."""
-        if not self.signatures.keys() >= {"generate", "score"}:
-            return {}
         feeds = {"truncate": True, "row_errors": True, **self.policy.example()[1]}
-        generate, score = (self._inputs(self.signatures[name], rows) for name in ("generate", "score"))
+        bare = [row._replace(targets=()) for row in rows]
         try:
-            found = self._fetch("generate", generate, ["input_tokens", "truncated"], feeds)
-            ids = self._fetch("score", score | {"targets": [""] * len(rows)}, ["input_ids"], feeds)[
-                "input_ids"
-            ]
+            found = self._fetch(plan._replace(signature="generate"), bare, _COUNTS, **feeds)
+            ids = self._fetch(plan._replace(signature="score"), bare, ["input_ids"], **feeds)["input_ids"]
         except OptionError:  # Such as for the padding of rows that the call's own signature took.
             return {}
         # Less the end token, which stands in for the unknown one where a tokenizer has none.
@@ -231,23 +226,12 @@ class SavedModel(LoadedModel):
         return found | {"unknown_tokens": ((ids == self._unknown_id) & is_text).sum(axis=1)}
 
     def _result(self, plan: _Plan, row: Row, fields: Mapping[str, Any]) -> Result:
-        own = ("errors", "refusals", ROW_ERROR) if self._is_text_export else ()
-        if error := next(filter(None, map(fields.get, own)), None):
-            return Result(error=as_str(error))
-        result = Result(
-            echo=as_str(fields["inputs"]) if "inputs" in fields else None,
-            vector=fields.get("embeddings"),
-            input_tokens=fields.get("input_tokens"),
-            output_tokens=fields.get("output_tokens"),
-            unknown_tokens=fields.get("unknown_tokens", 0),
-            truncated=fields.get("truncated", False),
-            finished=fields.get("finished", True),
-        )
+        told = {name: fields[name] for name in (*_COUNTS, "output_tokens", "finished") if name in fields}
+        echo = as_str(fields["inputs"]) if "inputs" in fields else None
+        result = Result(echo=echo, vector=fields.get("embeddings"), **told)
         if plan.signature == "score":
-            result.outputs, result.input_ids = (
-                [_scored(fields)],
-                _unpadded(fields, "input_ids", "input_tokens"),
-            )
+            result.outputs = [_scored(fields)]
+            result.input_ids = _unpadded(fields, "input_ids", "input_tokens")
             result.output_tokens = len(result.outputs[0].ids) or None
         elif plan.signature == "generate":
             result.outputs = _generated(fields)
@@ -266,7 +250,7 @@ class SavedModel(LoadedModel):
     def _score_choices(self, plan: _Plan, rows: Sequence[Row], results: Sequence[Result]) -> None:
         """`serving_default` gives the choices' probabilities among themselves, and not their scores."""
         chosen = [row._replace(targets=[result.text]) for row, result in zip(rows, results, strict=True)]
-        scored = self._run(_Plan(Kind.SCORE, "score", reading=plan.reading), chosen, False)
+        scored = self._run(_Plan(Kind.SCORE, "score", feeds=plan.feeds), chosen, False)
         for result, found in zip(results, scored, strict=True):
             if result.outputs and found and found.outputs:
                 best = found.outputs[0]._replace(text=result.text)
@@ -275,17 +259,35 @@ class SavedModel(LoadedModel):
                 result.outputs, result.output_tokens = [best], len(best.ids)
 
 
+def _errors(columns: Arrays) -> list[str]:
+    """Each row's, if the graph tells them. What a row's neighbours caused fails the batch, to be halved."""
+    name = next((name for name in ("errors", "refusals", ROW_ERROR) if name in columns), None)
+    errors = list(map(as_str, columns[name])) if name else []
+    for error in errors:
+        if _OF_PADDING in error:
+            raise OptionError(error)
+    return errors
+
+
+def _require_rows(signature: str, columns: Arrays, count: int) -> None:
+    if any(column.shape[:1] != (count,) for column in columns.values()):
+        raise OptionError(f"{signature} does not give one row for each row that it takes")
+
+
+def _joined(choices: Sequence[str]) -> str:
+    if any("\t" in choice for choice in choices):
+        raise OptionError("a SavedModel cannot take a choice with a tab in it: reword it")
+    return "\t".join(choices)
+
+
 def _generated(fields: Mapping[str, Any]) -> list[Output]:
+    empty: list[list[Any]] = [[]] * len(fields["outputs"])
+    by_token = (fields.get(name, empty) for name in ("output_ids", "token_log_probs"))
     outputs = []
-    for slot, (text, score) in enumerate(zip(fields["outputs"], fields["scores"], strict=True)):
+    for text, score, padded, log_probs in zip(fields["outputs"], fields["scores"], *by_token, strict=True):
         if score != NO_SCORE:
-            ids = (
-                [token for token in fields["output_ids"][slot] if token != NO_ID]
-                if "output_ids" in fields
-                else []
-            )
-            log_probs = fields["token_log_probs"][slot][: len(ids)] if ids else []
-            outputs.append(Output(as_str(text), score, ids, log_probs))
+            ids = [token for token in padded if token != NO_ID]
+            outputs.append(Output(as_str(text), score, ids, log_probs[: len(ids)]))
     return outputs
 
 
@@ -314,7 +316,3 @@ def _text_output(signature: Signature) -> str:
     if "outputs" in found:
         return "outputs"
     return found[0] if len(found) == 1 and found[0] not in signature.inputs else ""
-
-
-def _as_bytes(text: str | bytes) -> bytes:
-    return text.encode(errors="replace") if isinstance(text, str) else text

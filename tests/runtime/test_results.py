@@ -1,12 +1,17 @@
 """What a call tells beyond its text, on both targets: ids, log-probabilities, confidence and losses."""
 
+import gc
+import pickle
+import threading
 import warnings
+import weakref
 
 import numpy as np
 import pytest
 
 import t5_export
 from t5_export.runtime.api.calls import Call, Kind, Row
+from t5_export.runtime.api.errors import NotANumber, RowError
 from tests.builders.huggingface import PROMPTS
 
 LONG = "the lazy dog " * 700
@@ -148,3 +153,25 @@ def test_a_row_at_fault_costs_only_itself(loaded):
 def test_an_option_that_cannot_apply_is_refused(loaded):
     with pytest.raises(ValueError, match="score does not decode: leave out num_beams"):
         loaded.score(["a"], ["a"], num_beams=2)
+
+
+@pytest.mark.parametrize("target", ["onnx", "saved_model"])
+def test_a_model_that_is_dropped_is_freed_at_once(exports, target):
+    model = t5_export.load(exports[target].path)
+    gc.disable()
+    try:
+        model.submit(Call(Kind.EMBED, [Row("a")])).result()
+        for thread in threading.enumerate():
+            if thread.name.startswith("t5 "):
+                thread.join(60)
+        reference = weakref.ref(model)
+        del model
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("error", [NotANumber(), RowError("too long", 3)])
+def test_an_error_survives_the_way_back_from_a_worker(error):
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))

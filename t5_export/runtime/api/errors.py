@@ -26,8 +26,8 @@ class DeadlineExceeded(TimeoutError):
 
 
 class NotANumber(ArithmeticError):
-    def __init__(self) -> None:
-        super().__init__("the model computed NaN or infinity: check its files with `t5-export verify`")
+    def __str__(self) -> str:
+        return "the model computed NaN or infinity: check its files with `t5-export verify`"
 
 
 class LossWarning(UserWarning):

@@ -71,6 +71,8 @@ class Model(abc.ABC):
         """For each text: its outputs, best first, with their scores, ids and confidence, and its counts."""
         if "generate" not in self.signatures:
             raise OptionError(f"this export has no signature 'generate', only {', '.join(self.signatures)}")
+        if self.signatures["generate"].kind is not Kind.GENERATE:
+            raise OptionError("generate() needs an export with its manifest: call predict() or run()")
         results = self._results(Kind.GENERATE, texts, options, log_probs=True)
         return [fields_of(self, "generate", result) for result in results]
 

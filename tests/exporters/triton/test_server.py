@@ -74,6 +74,31 @@ def test_tritonclient_gets_predicts_answers(server, model, protocol):
             client.infer("t5", tensors(protocol, TEXTS, temperature=float("nan")))
 
 
+def test_ids_confidence_and_unknown_tokens_are_generates(server, model):
+    expected = model.generate(TEXTS, beam_size=3, n_best=2)
+    with connect(server, GRPC) as client:
+        result = client.infer("t5", tensors(GRPC, TEXTS, beam_size=3, n_best=2))
+    ids, log_probs = (
+        result.as_numpy(x).reshape(len(TEXTS), 2, -1) for x in ("output_ids", "token_log_probs")
+    )
+    assert [[own[own >= 0].tolist() for own in row] for row in ids] == [x["output_ids"] for x in expected]
+    flat = [value for row in expected for own in row["token_log_probs"] for value in own]
+    np.testing.assert_allclose(log_probs[ids >= 0], flat, atol=1e-4)
+    np.testing.assert_allclose(result.as_numpy("confidence"), [x["confidence"] for x in expected], atol=1e-4)
+    unknown = result.as_numpy("unknown_tokens")[:, 0].tolist()
+    assert unknown == [x["unknown_tokens"] for x in expected] and any(unknown)
+
+
+def test_min_p_narrows_the_samples(server, model):
+    def sampled(**options):
+        with connect(server, GRPC) as client:
+            result = client.infer("t5", tensors(GRPC, TEXTS, temperature=5.0, seed=1, **options))
+        return [row[0] for row in texts_of(result)]
+
+    assert sampled(min_p=1.0) == model.predict(TEXTS) != sampled()
+    assert sampled(min_p=0.5) == model.predict(TEXTS, temperature=5, seed=1, min_p=0.5)
+
+
 def test_curl_sends_one_string_and_gets_one(server, model):
     for text in TEXTS:
         assert (
@@ -231,8 +256,9 @@ def test_a_stream_ends_with_its_counts(server, model):
     for options in ({}, {"max_decode_length": 2}):
         [expected] = model.generate(TEXTS[:1], **options)
         last = events(curl(server, "t5_stream/generate_stream", text_input=TEXTS[0], **options))[-1]
-        for name in ("finished", "truncated", "input_tokens", "output_tokens"):
+        for name in ("finished", "truncated", "input_tokens", "output_tokens", "unknown_tokens"):
             assert last[name] == expected[name]
+        assert last["confidence"] == pytest.approx(expected["confidence"][0], abs=1e-4)
 
 
 def test_an_id_and_transformers_names_are_accepted_and_finished_tells_a_cut_answer(server, reference):
@@ -281,8 +307,8 @@ def test_score_rank_and_embed_give_transformers_numbers(server, model, reference
     [
         ({"signature": "rank"}, "rank needs the input choices"),
         ({"signature": "summarize"}, "no signature 'summarize'"),
-        ({"targets": "a", "beam_size": 2}, "not beam_size"),
-        ({"targets": "a", "choices": "a\tb"}, "not choices"),
+        ({"targets": "a", "beam_size": 2}, "leave out beam_size"),
+        ({"targets": "a", "choices": "a\tb"}, "unknown option 'choices'"),
         ({"choices": ["a\tb", "c"]}, "not both"),
         ({"choices": ["a", ""]}, "none of them empty"),
         ({"choices": []}, "choices"),

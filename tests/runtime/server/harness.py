@@ -173,10 +173,11 @@ class Batching(StandIn):
     gives_tokens = False
 
     def __init__(self, batch_rows=32):
-        self._batcher = Batcher(lambda kind, rows, _: self.results(kind, rows), batch_rows)
+        self._batcher = Batcher(batch_rows)
 
     def submit(self, call):
-        return self._batcher.submit(call, [call.kind] * len(call.rows))
+        plans = [call.kind] * len(call.rows)
+        return self._batcher.submit(call, plans, lambda kind, rows, _: self.results(kind, rows))
 
     def activity(self):
         return self._batcher.activity()
