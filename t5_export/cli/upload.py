@@ -42,10 +42,9 @@ FLAGS = (
 def run(path: str, options: Mapping[str, Any]) -> int:
     from t5_export.artifacts import loading
     from t5_export.deployment import gcloud, vertex
-    from t5_export.deployment.upload_settings import Upload
     from t5_export.system import progress
 
-    upload = Upload(**{field.name: options[field.name] for field in dataclasses.fields(Upload)})
+    upload = vertex.Upload(**{field.name: options[field.name] for field in dataclasses.fields(vertex.Upload)})
     version, moment = loading.find_version(path), vertex.now()
     rollout = vertex.rollout(version, upload, moment)
     _check(version)

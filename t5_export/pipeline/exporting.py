@@ -17,7 +17,7 @@ from t5_export.errors import CheckFailed, ExportError, InputError
 from t5_export.exporters.base import Exporter, Plan, Writer
 from t5_export.models.base import Model, Source
 from t5_export.models.decoding import as_meant
-from t5_export.pipeline import placement
+from t5_export.pipeline.export_dir import check_export_dir
 from t5_export.pipeline.result import ExportResult
 from t5_export.pipeline.settings import Job, check_types
 from t5_export.system import downloads, files, isolation, packages, progress, resources, text_lines
@@ -53,7 +53,7 @@ def _export(job: Job, live_model: Any, head_start: isolation.Worker) -> ExportRe
         model = sources.read(job.source_request, live_model).with_decoding(as_meant(settings.decoding))
         progress.say(f"  chose {_checkpoint_of(model.source)}")
     job.refuse_idle_settings(model)
-    placement.check(settings.export_dir, model.source)
+    check_export_dir(settings.export_dir, model.source)
     exporter, plan = _plan(job, model)
     gate = settings.quality_gate if plan.is_quantized else None
     checks = VerificationSettings(inputs, gate, oracle=settings.oracle)

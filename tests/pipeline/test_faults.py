@@ -12,7 +12,7 @@ import pytest
 
 import t5_export
 from t5_export import verification
-from t5_export.artifacts import manifest, numbering, publishing
+from t5_export.artifacts import manifest, publishing
 from t5_export.system import resources
 
 # Exports for real, and stops to wait for a signal once the named function has returned.
@@ -82,7 +82,7 @@ def assert_whole(export_dir, *versions):
         "system.resources.require",
         "system.isolation.run",
         "artifacts.manifest.write",
-        "artifacts.numbering.claim",
+        "artifacts.publishing._claim",
     ],
 )
 def test_kill_9(export, checkpoint, export_dir, stage):
@@ -129,8 +129,8 @@ def test_two_exports_at_once(export, checkpoint, export_dir):
 
 
 def test_a_version_number_taken_at_the_last_moment(export, export_dir, monkeypatch):
-    stale, first_unused = [1], numbering.first_unused
-    monkeypatch.setattr(numbering, "first_unused", lambda path: stale.pop() if stale else first_unused(path))
+    stale, first_unused = [1], publishing.first_unused
+    monkeypatch.setattr(publishing, "first_unused", lambda path: stale.pop() if stale else first_unused(path))
     assert export(export_dir).path == str(export_dir / "2")
     assert_whole(export_dir, "1", "2")
 

@@ -11,7 +11,7 @@ from t5_export.system import downloads, files
 _HUB_SNAPSHOTS = "snapshots"
 
 
-def check(export_dir: str, source: Source) -> None:
+def check_export_dir(export_dir: str, source: Source) -> None:
     resolved = _resolved(export_dir)
     for directory in _upwards(resolved):
         if _is_version(directory, is_export_dir=directory == resolved):
