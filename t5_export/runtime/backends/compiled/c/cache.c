@@ -72,16 +72,16 @@ void return_pages(Cache *cache, Page *list) {
 }
 
 Status reserve_past(Past *past, int tokens) {
-    int room = parts_of(tokens, PAGE);
-    if (room <= past->room) return T5_OK;
-    Page **pages = realloc(past->pages, room * sizeof *pages);
+    int capacity = parts_of(tokens, PAGE);
+    if (capacity <= past->capacity) return T5_OK;
+    Page **pages = realloc(past->pages, capacity * sizeof *pages);
     if (!pages) return fail_for_memory();
-    past->pages = pages, past->room = room;
+    past->pages = pages, past->capacity = capacity;
     return T5_OK;
 }
 
 void append_page(Past *past, Page **list) {
-    ASSERT(past->page_count < past->room);
+    ASSERT(past->page_count < past->capacity);
     past->pages[past->page_count++] = pop_page(list);
 }
 
@@ -96,7 +96,7 @@ void cut_past(Past *past, int length, Page **unused) {
 }
 
 void share_past(Past *past, const Past *source, int length) {
-    ASSERT(!past->page_count && length <= source->length && parts_of(length, PAGE) <= past->room);
+    ASSERT(!past->page_count && length <= source->length && parts_of(length, PAGE) <= past->capacity);
     past->length = length, past->page_count = parts_of(length, PAGE);
     for (int i = 0; i < past->page_count; i++) (past->pages[i] = source->pages[i])->references++;
 }
@@ -107,19 +107,19 @@ bool shares_open_page(const Past *past) {
 
 static Status add_input(Cache *cache, Input *input, int32_t *handle) {
     lock_shared();
-    while (cache->first_free < cache->input_room && cache->inputs[cache->first_free]) cache->first_free++;
-    if (cache->first_free == cache->input_room && cache->input_room < INT32_MAX / 4) {
-        int room = 2 * cache->input_room + 64;
-        Input **inputs = realloc(cache->inputs, room * sizeof *inputs);
+    while (cache->first_free < cache->input_capacity && cache->inputs[cache->first_free]) cache->first_free++;
+    if (cache->first_free == cache->input_capacity && cache->input_capacity < INT32_MAX / 4) {
+        int capacity = 2 * cache->input_capacity + 64;
+        Input **inputs = realloc(cache->inputs, capacity * sizeof *inputs);
         if (inputs) {
-            memset(inputs + cache->input_room, 0, (room - cache->input_room) * sizeof *inputs);
-            cache->inputs = inputs, cache->input_room = room;
+            memset(inputs + cache->input_capacity, 0, (capacity - cache->input_capacity) * sizeof *inputs);
+            cache->inputs = inputs, cache->input_capacity = capacity;
         }
     }
-    bool has_room = cache->first_free < cache->input_room;
-    if (has_room) cache->inputs[ *handle = cache->first_free] = input;
+    bool has_handle = cache->first_free < cache->input_capacity;
+    if (has_handle) cache->inputs[ *handle = cache->first_free] = input;
     unlock_shared();
-    return has_room ? T5_OK : fail_for_memory();
+    return has_handle ? T5_OK : fail_for_memory();
 }
 
 static void discard(Cache *cache, Input *input) {
@@ -155,7 +155,7 @@ Status new_input(Cache *cache, const int32_t *ids, int length, int32_t *handle) 
 
 Input *input_of(Cache *cache, int32_t handle) {
     lock_shared();
-    Input *input = is_below(handle, cache->input_room) ? cache->inputs[handle] : NULL;
+    Input *input = is_below(handle, cache->input_capacity) ? cache->inputs[handle] : NULL;
     unlock_shared();
     return input;
 }
@@ -179,7 +179,7 @@ void free_input(Cache *cache, int32_t handle) {
 }
 
 void free_cache(Cache *cache) {
-    for (int handle = 0; handle < cache->input_room; handle++) free_input(cache, handle);
+    for (int handle = 0; handle < cache->input_capacity; handle++) free_input(cache, handle);
     while (cache->spare) free_page(pop_page(&cache->spare), cache->page_bytes);
     free(cache->inputs);
 }

@@ -11,7 +11,7 @@
 
 typedef struct {
     Page **pages;
-    int page_count, room;
+    int page_count, capacity;
     int length;  // In tokens.
 } Past;
 
@@ -28,7 +28,7 @@ typedef struct {
     int64_t pages_in_use, most_pages, spare_count;
     Page *spare;
     Input **inputs;  // By handle.
-    int input_room, first_free;
+    int input_capacity, first_free;
 } Cache;
 
 // A list of that many pages. It takes all or none.

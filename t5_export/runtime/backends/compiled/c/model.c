@@ -6,13 +6,13 @@
 
 enum {
     MOST_THREADS = 1024,
-    LEAST_ROOM = 2 * HEAD_ROWS,
+    LEAST_CAPACITY = 2 * HEAD_ROWS,
     NARROWEST_HALVED = 128,
     KEPT_WORKSPACE_BYTES = 128 << 20
 };
 
 static void empty(Workspace *work) {
-    work->room = 0;
+    work->capacity = 0;
     arena_free(&work->arena);
 }
 
@@ -104,22 +104,22 @@ static float *take_rows(Workspace *work, size_t rows, size_t stride) {
     return arena_take(&work->arena, rows * stride * sizeof(float));
 }
 
-static Status make_room(Workspace *work, int room) {
+static Status reserve_tokens(Workspace *work, int capacity) {
     const Architecture *a = &work->model->architecture;
     Arena *arena = &work->arena;
-    int block = min(room, ROWS_AT_ONCE), inner = inner_size(a), pages = room / PAGE;
+    int block = min(capacity, ROWS_AT_ONCE), inner = inner_size(a), pages = capacity / PAGE;
     size_t strips = parts_of(a->vocab_size, STRIP),
            page_bytes = sizeof(Page) + work->model->cache.layer_bytes;
     empty(work);
-    work->ids = arena_take(arena, room * sizeof(int32_t));
-    work->positions = arena_take(arena, room * sizeof(int32_t));
-    work->own.items = arena_take(arena, room * sizeof(Span));
-    work->memory.items = arena_take(arena, room * sizeof(Span));
-    work->choices = arena_take(arena, room * sizeof(Choice));
+    work->ids = arena_take(arena, capacity * sizeof(int32_t));
+    work->positions = arena_take(arena, capacity * sizeof(int32_t));
+    work->own.items = arena_take(arena, capacity * sizeof(Span));
+    work->memory.items = arena_take(arena, capacity * sizeof(Span));
+    work->choices = arena_take(arena, capacity * sizeof(Choice));
     work->passing_pages = arena_take(arena, pages * sizeof(Page *));
-    work->x = take_rows(work, room, row_stride(a->d_model));
-    work->qkv = take_rows(work, room, row_stride(3 * inner));
-    work->mixed = take_rows(work, room, row_stride(inner));
+    work->x = take_rows(work, capacity, row_stride(a->d_model));
+    work->qkv = take_rows(work, capacity, row_stride(3 * inner));
+    work->mixed = take_rows(work, capacity, row_stride(inner));
     work->normed = take_rows(work, block, row_stride(max(a->d_model, inner)));
     work->hidden = take_rows(work, block, row_stride(hidden_size(a)));
     work->operand = new_operand(arena, block, max(max(a->d_model, inner), a->d_ff));
@@ -129,12 +129,12 @@ static Status make_room(Workspace *work, int room) {
     work->scores = take_rows(work, HEAD_ROWS, row_stride(a->vocab_size));
     if (arena->has_failed) return empty(work), fail_for_memory();
     for (int i = 0; i < pages; i++) work->passing_pages[i] = (Page *)(passing + i * page_bytes);
-    work->room = room;
+    work->capacity = capacity;
     return T5_OK;
 }
 
 Status begin_pass(Workspace *work, int tokens) {
-    if (tokens > work->room) TRY(make_room(work, round_up(tokens + tokens / 4, LEAST_ROOM)));
+    if (tokens > work->capacity) TRY(reserve_tokens(work, round_up(tokens + tokens / 4, LEAST_CAPACITY)));
     work->tokens = work->passing_count = work->own.count = work->memory.count = 0;
     work->own.is_split = work->memory.is_split = false;
     return T5_OK;

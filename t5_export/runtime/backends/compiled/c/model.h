@@ -29,7 +29,7 @@ typedef struct {
     Model *model;
     Team *team;
     Arena arena;
-    int room;  // In tokens.
+    int capacity;  // In tokens.
     TileConfig callers_tiles;
 
     // The pass that is being run.

@@ -9,15 +9,15 @@
 typedef struct {
     int first, end;
     int64_t start;  // Of their ids.
-    int tokens, room;
+    int tokens, capacity;
 } Batch;
 
 static bool next_batch(const Sequences *sequences, Batch *batch) {
     *batch = (Batch){.first = batch->end, .end = batch->end, .start = batch->start + batch->tokens};
     for (; batch->end < sequences->count; batch->end++) {
         int length = sequences->lengths[batch->end];
-        if (batch->tokens && batch->room + length > PASS_TOKENS) break;
-        batch->tokens += length, batch->room += round_up(length, PAGE);
+        if (batch->tokens && batch->capacity + length > PASS_TOKENS) break;
+        batch->tokens += length, batch->capacity += round_up(length, PAGE);
     }
     return batch->tokens;
 }
@@ -36,7 +36,7 @@ static void copy_states(const Workspace *work, float *states) {
 // Fills the inputs of `handles`, or else `states`.
 static Status run_encoder(Workspace *work, const Sequences *inputs, const int32_t *handles, float *states) {
     for (Batch batch = {0}; next_batch(inputs, &batch);) {
-        TRY(begin_pass(work, batch.room));
+        TRY(begin_pass(work, batch.capacity));
         for (int i = batch.first; i < batch.end; i++) {
             int length = inputs->lengths[i];
             add_tokens(work, ENCODING, inputs->ids + batch.start + work->tokens, length, 0,
@@ -86,7 +86,7 @@ Status t5_release(Model *model, const int32_t *handles, int32_t count) {
 static Status run_forced(Workspace *work, const int32_t *handles, int32_t start, const Sequences *targets,
                          float *log_probs, int32_t *top_ids) {
     for (Batch batch = {0}; next_batch(targets, &batch);) {
-        TRY(begin_pass(work, batch.room));
+        TRY(begin_pass(work, batch.capacity));
         for (int i = batch.first; i < batch.end; i++) {
             int length = targets->lengths[i];
             int32_t *fed = work->ids + work->tokens;

@@ -15,7 +15,7 @@ static void add_spans(Spans *spans, Span whole, int causal) {
 
 void add_tokens(Workspace *work, PassKind kind, const int32_t *ids, int count, int position,
                 Page *const *pages) {
-    ASSERT(count > 0 && work->tokens + count <= work->room);
+    ASSERT(count > 0 && work->tokens + count <= work->capacity);
     bool is_causal = kind != ENCODING;
     add_spans(&work->own, (Span){work->tokens, count, position, is_causal ? position + 1 : count, pages},
               is_causal);
@@ -38,7 +38,7 @@ void add_memory(Workspace *work, int count, const Past *memory) {
 
 Page *const *passing_pages(Workspace *work, int tokens) {
     work->passing_count += parts_of(tokens, PAGE);
-    ASSERT(work->passing_count <= work->room / PAGE);
+    ASSERT(work->passing_count <= work->capacity / PAGE);
     return work->passing_pages + work->passing_count - parts_of(tokens, PAGE);
 }
 
