@@ -30,7 +30,7 @@ class _State(NamedTuple):
 def beam_search(
     transformer: Transformer, memory: Memory, settings: RowSettings, policy: Policy, rules: TokenRules
 ) -> tuple[Hypotheses, tf.Tensor]:
-    """All rows have one beam_size, and get that many outputs, unless they are left for lack of room."""
+    """All rows have one beam_size, and get that many outputs, unless they are left at a full cache."""
     rows, beams, special = tf.size(settings.input_lengths), settings.options.beam_size[0], rules.special
     vocab_size = transformer.architecture.vocab_size
     # So many that enough go on even if every beam ends here, in every way that it can.
@@ -99,7 +99,7 @@ def beam_search(
         only_first,
         transformer.empty_cache(rows * beams),
     )
-    return loops.until_all_finish(stepper, start, (memory, settings), beams, transformer.room)
+    return loops.until_all_finish(stepper, start, (memory, settings), beams, transformer.cache_tokens)
 
 
 def _mesh_limit(settings: RowSettings, policy: Policy) -> tf.Tensor:

@@ -15,7 +15,7 @@ from t5_export.exporters.saved_model.native.token_rules import Leads, TokenRules
 from t5_export.runtime.api.limits import MAX_SEED, PREFIX_TOO_LONG, PREFIX_UNKNOWN
 from t5_export.runtime.api.signatures import NO_ID, NO_SCORE
 
-# Rows first share a chunk as if no output were longer. Those that then find no room are run again.
+# Rows first share a chunk as if no output were longer. Those that then fill the cache are run again.
 _USUAL_LENGTH = 128
 
 

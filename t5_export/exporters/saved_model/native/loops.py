@@ -84,7 +84,7 @@ def in_chunks_with_retries(
     groups: tf.Tensor | None = None,
     wanted: tf.Tensor | None = None,
 ) -> Any:
-    """`in_chunks`, where `answer` also marks the rows that it left. They go again, with more room."""
+    """`in_chunks`, where `answer` also marks the rows that it left. They go again, fewer at a time."""
     usual_bytes, groups, order = _in_order(usual_bytes, groups, wanted)
     # A row's second try has a number of its own, past all the first tries.
     size = tf.size(groups)
@@ -134,12 +134,12 @@ def until_all_finish(
     changing: Any,
     fixed: Any,
     copies: tf.Tensor | int,
-    room: int,
+    cache_tokens: int,
 ) -> tuple[Any, tf.Tensor]:
     """Repeats `changing = stepper(fixed)(changing)`, and drops finished rows along the way.
 
     `changing` has `done`; `result`, whose `ids` grow by one at each step, and which a step must otherwise
-    leave alone once a row is done; and `cache`, which has `copies` of each row. When the caches reach `room`
+    leave alone once a row is done; and `cache`, which has `copies` of each row. When the caches reach `cache_tokens`
     tokens, half of the rows are left unfinished. Returns each row's result, and which rows were left.
     """
 
@@ -150,7 +150,7 @@ def until_all_finish(
         rows, current, constants, filled = state
         # Dropping copies every cache, so it waits until a quarter of the rows have finished.
         enough = (tf.size(rows) + 3) // 4
-        widest = tf.where(tf.size(rows) > 1, room // (tf.size(rows) * copies), tf.int32.max)
+        widest = tf.where(tf.size(rows) > 1, cache_tokens // (tf.size(rows) * copies), tf.int32.max)
         current = while_loop(
             lambda now: (
                 (tf.reduce_sum(tf.cast(now.done, tf.int32)) < enough) & (width_of(now.result) <= widest)
@@ -160,7 +160,7 @@ def until_all_finish(
         )
         going, width = tf.cast(tf.where(~current.done)[:, 0], tf.int32), width_of(current.result)
         count = tf.size(going)
-        going = going[: tf.where(count * copies > room // width, (count + 1) // 2, count)]
+        going = going[: tf.where(count * copies > cache_tokens // width, (count + 1) // 2, count)]
         cache = take(current.cache, each_copy(going, copies))
         results, is_done = filled
         results = results.widened(width - width_of(results))

@@ -18,7 +18,7 @@ _DRAFT_LENGTH = 7
 
 # From logits and histories: each output's next token, and what it adds to the score.
 _Choose = Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
-Found = tuple[Hypotheses, tf.Tensor]  # With the rows that were left unfinished for lack of room.
+Found = tuple[Hypotheses, tf.Tensor]  # With the rows that were left unfinished at a full cache.
 
 
 class _State(NamedTuple):
@@ -128,7 +128,9 @@ def _token_by_token(
         tf.zeros([rows], tf.bool),
         transformer.empty_cache(rows * count),
     )
-    return loops.until_all_finish(stepper, start, (memory, limits, constants), count, transformer.room)
+    return loops.until_all_finish(
+        stepper, start, (memory, limits, constants), count, transformer.cache_tokens
+    )
 
 
 class _Drafting(NamedTuple):
