@@ -14,9 +14,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from t5_export.runtime.backends.cuda import weights
-from t5_export.runtime.backends.cuda.board import Memories
 from t5_export.runtime.backends.cuda.gpu import Gpu
 from t5_export.runtime.backends.cuda.network import Network
+from t5_export.runtime.backends.cuda.state import Memories
 from t5_export.runtime.backends.seam import Ragged
 from t5_export.runtime.description.architecture import Architecture, Role, bias_of
 from tests.runtime.backends.devices import StandIn

@@ -10,10 +10,10 @@ from ...description import Description
 from .. import checks
 from ..seam import PAGE, Backend, BackendError, Choices, Forced, OutOfRoom, Rows
 from . import weights
-from .board import Board, Memories
 from .gpu import Gpu
 from .network import Network
 from .pages import Pages, Plan, starts_of
+from .state import Memories, StepState
 from .steps import Steps
 
 # The rest is for products' results, and for the next version of the model while this one still answers.
@@ -78,11 +78,11 @@ class CudaBackend(Backend):
         if not len(rows.handles):
             return Choices(np.zeros((0, 1), np.int32), np.zeros((0, 1), np.float32), np.zeros(0, np.int32))
         plan = self._pages.plan(rows, 1 if rows.candidates.any() else min(steps, _MOST_STEPS))
-        board = self._board(rows, plan, self._steps.size_for(len(rows.handles)))
+        state = self._state(rows, plan, self._steps.size_for(len(rows.handles)))
         with self._running():
-            self._steps.prepare(board)
+            self._steps.prepare(state)
             lines = self._pages.commit(rows, plan)
-            found = self._steps.run(board, interrupt)
+            found = self._steps.run(state, interrupt)
         self._pages.cut(lines, rows.lengths + np.where(rows.candidates, 1, found.counts))
         return found
 
@@ -147,15 +147,15 @@ class CudaBackend(Backend):
             )
             plan = self._pages.plan(rows, 1)
             lines = self._pages.commit(rows, plan)
-            self._steps.check(self._board(rows, plan, size), _CAPTURE_TOLERANCES[self._dtype])
+            self._steps.check(self._state(rows, plan, size), _CAPTURE_TOLERANCES[self._dtype])
             self._pages.cut(lines, rows.lengths + 1)
         self.release(handle)
 
-    def _board(self, rows: Rows, plan: Plan, size: int) -> Board:
+    def _state(self, rows: Rows, plan: Plan, size: int) -> StepState:
         most_steps = np.full(len(rows.lengths), plan.steps)
         if self._architecture.max_positions:
             most_steps = np.minimum(most_steps, self._architecture.max_positions - rows.lengths)
-        return Board(
+        return StepState(
             rows, size, plan, self._memories(rows.handles), most_steps, self._architecture.vocab_size
         )
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ...description.architecture import LOGIT_BIAS, Architecture, Stack, bias_of
 from ..seam import PAGE
-from . import board
-from .board import Memories
+from . import state
 from .gpu import Gpu
 from .kernels import choice, norms, sequence_attention, step_attention
 from .pages import places_in, starts_of
+from .state import Memories
 from .weights import Weights, factors_of
 
 # From a layer's number and its [tokens, width] projection: queries, or those beside keys and values.
@@ -70,7 +70,7 @@ class Network:
         return logits.add_(self._weights[LOGIT_BIAS]) if self._architecture.biases else logits
 
     def step(self, words: Tensor, size: int) -> None:
-        """One token for each of the board's rows that is still going."""
+        """One token for each of the state's rows that is still going."""
 
         def attend(layer: int, new: Tensor, bias: Tensor | None = None) -> Tensor:
             return step_attention.attend(
@@ -80,7 +80,7 @@ class Network:
         def to_past(layer: int, qkv: Tensor) -> Tensor:
             return attend(layer, qkv, self._position_bias("decoder", layer))
 
-        ids, positions = board.column(words, board.TOKEN, size), board.column(words, board.LENGTH, size)
+        ids, positions = state.column(words, state.TOKEN, size), state.column(words, state.LENGTH, size)
         _, states = self._run("decoder", ids, positions, to_past, attend)
         choice.choose(words, self.logits(states), self._architecture.vocab_size)
 

@@ -7,18 +7,18 @@ import torch
 import triton
 import triton.language as tl
 
-from .. import board as b
+from .. import state as b
 from .sampling import sample
 
 _BLOCK = 4096
 
 
-def choose(board: torch.Tensor, logits: torch.Tensor, vocab_size: int) -> None:
+def choose(state: torch.Tensor, logits: torch.Tensor, vocab_size: int) -> None:
     """`logits` is float32, and may have more columns than there are tokens."""
     block = min(triton.next_power_of_2(vocab_size), _BLOCK)
     _choose[(len(logits),)](
-        board,
-        board.view(torch.float32),
+        state,
+        state.view(torch.float32),
         logits,
         torch.empty_like(logits),
         logits.stride(0),
@@ -29,35 +29,35 @@ def choose(board: torch.Tensor, logits: torch.Tensor, vocab_size: int) -> None:
 
 
 @triton.jit
-def _choose(board, floats, logits, scratch, STRIDE: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """`floats` is the board too."""
+def _choose(state, floats, logits, scratch, STRIDE: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """`floats` is the state too."""
     row = tl.program_id(0)
-    record, numbers = board + b.HEADER + row * b.RECORD, floats + b.HEADER + row * b.RECORD
+    record, numbers = state + b.HEADER + row * b.RECORD, floats + b.HEADER + row * b.RECORD
     if tl.load(record + b.IS_GOING) != 0:
         line, scores = logits + row.to(tl.int64) * STRIDE, scratch + row.to(tl.int64) * STRIDE
         count, candidates = tl.load(record + b.COUNT), tl.load(record + b.CANDIDATES)
         length, temperature = tl.load(record + b.LENGTH), tl.load(numbers + b.TEMPERATURE)
-        results, width = tl.load(record + b.RESULTS_AT) + count, tl.load(board + b.WIDTH)
+        results, width = tl.load(record + b.RESULTS_AT) + count, tl.load(state + b.WIDTH)
         top, token, log_total = _summary(line, VOCAB, BLOCK)
         is_sound = log_total == log_total
         if is_sound & (candidates > 0):
-            _edit(board, floats, record, numbers, line, scores, top, log_total, VOCAB, BLOCK)
-            renormalizes = tl.load(board + b.RENORMALIZES) != 0
-            _search(scores, renormalizes, candidates, board + results, floats + results + width, VOCAB, BLOCK)
+            _edit(state, floats, record, numbers, line, scores, top, log_total, VOCAB, BLOCK)
+            renormalizes = tl.load(state + b.RENORMALIZES) != 0
+            _search(scores, renormalizes, candidates, state + results, floats + results + width, VOCAB, BLOCK)
             count = candidates
         else:
             if is_sound & (_has_edits(record) | (temperature > 0)):
-                _edit(board, floats, record, numbers, line, scores, 0.0, 0.0, VOCAB, BLOCK)
+                _edit(state, floats, record, numbers, line, scores, 0.0, 0.0, VOCAB, BLOCK)
                 best, token, left = _summary(scores, VOCAB, BLOCK)
                 if (temperature > 0) & (left == left):
                     uniform = tl.load(floats + tl.load(record + b.UNIFORMS_AT) + count)
                     token = sample(numbers, scores, best, uniform, VOCAB, BLOCK)
-            tl.store(board + results, token)
+            tl.store(state + results, token)
             tl.store(floats + results + width, tl.load(line + token) - top - log_total)
             count += 1
         goes_on = is_sound & (count < tl.load(record + b.MOST_STEPS))
-        for stop in range(tl.load(board + b.STOPS_AT), tl.load(board + b.STOPS_END)):
-            goes_on = goes_on & (token != tl.load(board + stop))
+        for stop in range(tl.load(state + b.STOPS_AT), tl.load(state + b.STOPS_END)):
+            goes_on = goes_on & (token != tl.load(state + stop))
         tl.debug_barrier()
         tl.store(record + b.COUNT, count)
         if goes_on:  # A row that has ended keeps a position that the next step can look up.
@@ -65,7 +65,7 @@ def _choose(board, floats, logits, scratch, STRIDE: tl.constexpr, VOCAB: tl.cons
             tl.store(record + b.LENGTH, length + 1)
         else:
             tl.store(record + b.IS_GOING, 0)
-            tl.atomic_add(board + b.ENDED, 1)
+            tl.atomic_add(state + b.ENDED, 1)
 
 
 @triton.jit
@@ -93,13 +93,13 @@ def _has_edits(record):
 
 @triton.jit
 def _edit(
-    board, floats, record, numbers, line, scores, top, log_total, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+    state, floats, record, numbers, line, scores, top, log_total, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ):
     """Fills `scores`. The mask may come first, since no later edit lifts a ban."""
     mask, lane = tl.load(record + b.MASK_AT), tl.arange(0, BLOCK)
     for first in range(0, VOCAB, BLOCK):
         ids = first + lane
-        word = tl.load(board + mask + ids // 32, ids < tl.where(mask != 0, VOCAB, 0), -1)
+        word = tl.load(state + mask + ids // 32, ids < tl.where(mask != 0, VOCAB, 0), -1)
         x = tl.load(line + ids, ids < VOCAB) - top - log_total
         tl.store(scores + ids, tl.where((word >> (ids % 32)) & 1 != 0, x, float("-inf")), ids < VOCAB)
     tl.debug_barrier()
@@ -107,14 +107,14 @@ def _edit(
     biases = floats + (tl.load(record + b.BIASES_AT) - start)
     for first in range(start, end, BLOCK):
         inside = first + lane < end
-        at = scores + tl.load(board + first + lane, inside, 0)
+        at = scores + tl.load(state + first + lane, inside, 0)
         x = tl.load(at, inside)
         tl.store(at, tl.where(x == float("-inf"), x, x + tl.load(biases + first + lane, inside)), inside)
     tl.debug_barrier()
     end, penalty = tl.load(record + b.PENALIZED_END), tl.load(numbers + b.PENALTY)
     for first in range(tl.load(record + b.PENALIZED_AT), end, BLOCK):
         inside = first + lane < end
-        at = scores + tl.load(board + first + lane, inside, 0)
+        at = scores + tl.load(state + first + lane, inside, 0)
         x = tl.load(at, inside)
         tl.store(at, tl.where(x < 0, x * penalty, x / penalty), inside)
     tl.debug_barrier()

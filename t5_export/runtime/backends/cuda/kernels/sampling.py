@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..board import CUT_FIELDS, TEMPERATURE
+from ..state import CUT_FIELDS, TEMPERATURE
 
 TOP_K, TOP_P, MIN_P, TYPICAL_P = CUT_FIELDS.values()
 _INFINITY_BITS = tl.constexpr(0x7F800000)

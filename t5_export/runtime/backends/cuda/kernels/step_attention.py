@@ -1,4 +1,4 @@
-"""Attention for one new token of each row, over the pages that the board lists.
+"""Attention for one new token of each row, over the pages that the state lists.
 
 A layer's cache is [places, 2 x heads x size]: a token's keys, then its values.
 """
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ... import seam
-from ..board import COPIES_AT, HEADER, IS_GOING, LENGTH, MEMORY_AT, MEMORY_LENGTH, PAST_AT, RECORD
+from ..state import COPIES_AT, HEADER, IS_GOING, LENGTH, MEMORY_AT, MEMORY_LENGTH, PAST_AT, RECORD
 
 PAGE = tl.constexpr(seam.PAGE)
 _KEYS_AT_ONCE = 64
@@ -16,7 +16,7 @@ _COPIED_AT_ONCE = 2048
 
 
 def attend(
-    board: torch.Tensor,
+    state: torch.Tensor,
     new: torch.Tensor,
     cache: torch.Tensor,
     bias: torch.Tensor | None,
@@ -29,7 +29,7 @@ def attend(
     block, reach = triton.next_power_of_2(size), 0 if bias is None else bias.shape[1] // 2
     together = min(max(tile // block, 1), triton.next_power_of_2(pairs))
     _attend[(triton.cdiv(pairs, together),)](
-        board,
+        state,
         new,
         cache,
         bias,
@@ -46,15 +46,15 @@ def attend(
     return out
 
 
-def copy_pages(board: torch.Tensor, caches: torch.Tensor, count: int) -> None:
-    """The board's copies, in every layer of [layers, places, width]."""
+def copy_pages(state: torch.Tensor, caches: torch.Tensor, count: int) -> None:
+    """The state's copies, in every layer of [layers, places, width]."""
     layers, places, width = caches.shape
-    _copy_page[count, layers](board, caches, places // seam.PAGE, seam.PAGE * width, _COPIED_AT_ONCE)
+    _copy_page[count, layers](state, caches, places // seam.PAGE, seam.PAGE * width, _COPIED_AT_ONCE)
 
 
 @triton.jit(do_not_specialize=["pairs"])
 def _attend(
-    board,
+    state,
     new,
     cache,
     bias,
@@ -73,10 +73,10 @@ def _attend(
     pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)[:, None, None]
     channel = tl.arange(0, BLOCK)[None, None, :]
     row, head, is_channel = pair // HEADS, pair % HEADS, channel < SIZE
-    record, within = board + HEADER + row * RECORD, head * SIZE + channel
+    record, within = state + HEADER + row * RECORD, head * SIZE + channel
     is_going = tl.load(record + IS_GOING, pair < pairs, 0) != 0
     length = tl.load(record + (LENGTH if IS_SELF else MEMORY_LENGTH), is_going, 0)
-    pages = board + tl.load(record + (PAST_AT if IS_SELF else MEMORY_AT), is_going, 0)
+    pages = state + tl.load(record + (PAST_AT if IS_SELF else MEMORY_AT), is_going, 0)
     own, is_own = new + row * ((3 if IS_SELF else 1) * INNER) + within, is_going & is_channel
     query = tl.load(own, is_own, 0.0).to(tl.float32)
     if IS_SELF:
@@ -110,9 +110,9 @@ def _attend(
 
 
 @triton.jit(do_not_specialize=["pages"])
-def _copy_page(board, caches, pages, WORDS: tl.constexpr, BLOCK: tl.constexpr):
+def _copy_page(state, caches, pages, WORDS: tl.constexpr, BLOCK: tl.constexpr):
     copy, before = (
-        board + tl.load(board + COPIES_AT) + 2 * tl.program_id(0),
+        state + tl.load(state + COPIES_AT) + 2 * tl.program_id(0),
         tl.program_id(1).to(tl.int64) * pages,
     )
     source, target = caches + (before + tl.load(copy)) * WORDS, caches + (before + tl.load(copy + 1)) * WORDS

@@ -1,7 +1,7 @@
-"""The board: one array of 32-bit words that holds all of a call, and all that its steps have done so far.
+"""A call's state on the GPU: one array of 32-bit words that holds all of a call, and all that its steps have done so far.
 
 A captured graph has its addresses fixed, so whatever varies is read from here. It has a header, a record for
-each row, the rows' results and then lists. A field that ends in `_AT` or `_END` is a place in the board.
+each row, the rows' results and then lists. A field that ends in `_AT` or `_END` is a place in the state.
 """
 
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class Memories(NamedTuple):
     lengths: np.ndarray
 
 
-class Board:
+class StepState:
     """On the host. `size` is the rows of the step that will read it, padding included."""
 
     def __init__(
@@ -68,7 +68,7 @@ class Board:
         self.words = np.concatenate(self._parts)
 
     def choices(self, words: np.ndarray) -> Choices:
-        """From the board's start, up to `results_end`, once the steps have run."""
+        """From the state's start, up to `results_end`, once the steps have run."""
         results = words[len(self._front) : self.results_end].reshape(self.rows, 2, self._width)
         counts = column(words, COUNT, self.rows)
         return Choices(results[:, 0].copy(), results[:, 1].copy().view(np.float32), counts.copy())
