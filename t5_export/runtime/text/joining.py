@@ -52,13 +52,13 @@ class TextStream:
         self._joiner = joiner
         self._window: list[int] = []
         self._sent = 0  # Characters of the window's text.
-        self._settled = 0  # Ids of the window after which nothing was held back.
+        self._flushed = 0  # Ids of the window after which nothing was held back.
 
     def add(self, token: int) -> str:
         self._window.append(token)
         text = self._joiner.so_far(self._window)
         new, self._sent = text[self._sent :], max(self._sent, len(text))
-        if len(self._window) - self._settled >= _SHORT_WINDOW and new.strip():
+        if len(self._window) - self._flushed >= _SHORT_WINDOW and new.strip():
             self._move_on(text)
         return new
 
@@ -69,10 +69,10 @@ class TextStream:
     def _move_on(self, text: str) -> None:
         if text != self._joiner.whole(self._window):
             return
-        rest = self._window[self._settled :]
+        rest = self._window[self._flushed :]
         context = self._joiner.so_far(rest)
         if context.strip() and context == self._joiner.whole(rest):
-            self._window, self._sent, self._settled = rest, len(context), len(rest)
+            self._window, self._sent, self._flushed = rest, len(context), len(rest)
 
 
 def _as_text(raw: bytes, bad_bytes: BadBytes) -> str:

@@ -121,7 +121,7 @@ def fill_from_shapes(config: ModelConfig, shapes: Mapping[str, Shape], notes: No
         blocks = [int(match[1]) for name in shapes if (match := re.match(rf"{stack}/block_(\d+)/", name))]
         biases = [name for name in shapes if re.fullmatch(f"{stack}/.*/relative_attention_bias", name)]
         _ask_for_the_unseen(config, stack, gated, notes)
-        settled: dict[str, dict[str, Any]] = {
+        required: dict[str, dict[str, Any]] = {
             "make_layer_stack": {
                 "layers": [Reference(f"transformer_layers.{name}", False) for name in layers.values()],
                 "num_layers": max(blocks) + 1,
@@ -141,7 +141,7 @@ def fill_from_shapes(config: ModelConfig, shapes: Mapping[str, Shape], notes: No
             },
             "DenseReluDense": {"hidden_size": output[0]},
         }
-        for configurable, values in settled.items():
+        for configurable, values in required.items():
             for argument, value in values.items():
                 config.set_default(stack, configurable, argument, value)
 

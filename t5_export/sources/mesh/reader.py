@@ -90,7 +90,7 @@ def _read(
     registered = task_lookup(mesh_vocabulary.task_name(bindings), rows) if task_lookup else None
     mesh_vocabulary.require_usual(bindings, notes)
     found = mesh_vocabulary.find(request, directory, bindings, rows, registered)
-    found = found.with_sentinels_settled(rows, notes)
+    found = found.with_sentinels_for(rows, notes)
     vocabulary = found.mesh_vocabulary()
     rows = rows or vocabulary.size
     check_vocabulary_fits(vocabulary, rows, found.path or directory)

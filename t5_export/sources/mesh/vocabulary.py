@@ -51,7 +51,7 @@ class Found:
     path: str | None = None
     notes: tuple[str, ...] = ()
 
-    def with_sentinels_settled(self, rows: int | None, notes: Notes) -> "Found":
+    def with_sentinels_for(self, rows: int | None, notes: Notes) -> "Found":
         """seqio adds none unasked and t5 adds 100. An embedding's spare rows may be sentinels or padding."""
         if self.extra_ids is not None or self.sentencepiece_model is None:
             return self

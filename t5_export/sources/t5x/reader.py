@@ -49,7 +49,7 @@ def _read(request: SourceRequest, step: steps.Step, config: Config, notes: Notes
     seqio_vocabulary.require_usual(config.bindings, notes)
     named = None if request.vocabulary else config.vocabulary()
     found = seqio_vocabulary.find(request, home, config.sentinels(), rows, named)
-    found = found.with_sentinels_settled(rows, notes)
+    found = found.with_sentinels_for(rows, notes)
     vocabulary = found.vocabulary()
     check_vocabulary_fits(vocabulary, rows, found.path or home)
     decoding = dataclasses.replace(decoding, languages=language_names.of_madlad(vocabulary))
