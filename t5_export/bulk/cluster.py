@@ -19,7 +19,7 @@ from t5_export.errors import ExportError, InputError
 from t5_export.runtime.api.calls import Call, Kind, Placement, Result
 from t5_export.runtime.api.model import Model
 from t5_export.runtime.api.options import Options
-from t5_export.system import extras, isolation, streams
+from t5_export.system import isolation, packages, streams
 
 _SECONDS_BETWEEN_LOOKS = 15
 
@@ -42,7 +42,7 @@ class Cluster(Model):
     """Calls are cut as on one machine, so the answers are the same. Dask repeats a lost worker's."""
 
     def __init__(self, version: str, placement: Placement, address: str) -> None:
-        self._dask = extras.require("distributed", "dask", "--scheduler")
+        self._dask = packages.import_extra("distributed", "dask", "--scheduler")
         if not os.environ.get(isolation.VERBOSE_VARIABLE):
             logging.getLogger("distributed").setLevel(logging.ERROR)
         self._address, self._export = address, Reference.to(version, placement)

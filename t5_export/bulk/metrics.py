@@ -13,7 +13,7 @@ import numpy as np
 
 from t5_export.bulk.references import MAX_CLASSES, Script, Survey
 from t5_export.errors import InputError
-from t5_export.system import extras
+from t5_export.system import packages
 
 References = Sequence[Sequence[str]]  # For each row, one or more. Some of a row's may be empty.
 
@@ -103,7 +103,9 @@ class _FromSacrebleu(Metric):
     """sacrebleu's paired test resamples through the same two private methods, but gives only a p-value."""
 
     def __init__(self, class_name: str, **settings: Any) -> None:
-        self._metric = getattr(extras.require("sacrebleu", "evaluate", class_name), class_name)(**settings)
+        self._metric = getattr(packages.import_extra("sacrebleu", "evaluate", class_name), class_name)(
+            **settings
+        )
 
     def statistics(self, outputs: Sequence[str], references: References) -> np.ndarray:
         found = self._metric._extract_corpus_statistics(outputs, list(zip(*references, strict=True)))
@@ -126,7 +128,7 @@ class _Words:
 
 class _Rouge(Metric):
     def __init__(self, kind: str, script: Script) -> None:
-        scorer = extras.require("rouge_score.rouge_scorer", "evaluate", "ROUGE").RougeScorer
+        scorer = packages.import_extra("rouge_score.rouge_scorer", "evaluate", "ROUGE").RougeScorer
         words = None if script is Script.LATIN else _Words(script)
         self._kind, self._scorer = kind, scorer([kind], use_stemmer=True, tokenizer=words)
         units = {Script.LATIN: "stemmed", Script.OTHER: "words of any script"}.get(script, "characters")

@@ -1,8 +1,10 @@
 """What is installed. The light install has no TensorFlow, t5 or Mesh-TF."""
 
 import contextlib
+import importlib
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from t5_export.errors import InputError
 
@@ -55,3 +57,13 @@ def _absent(package: str) -> InputError:
         f"SavedModels and Mesh-TF checkpoints need {package}, which is not installed.\n"
         "Install the full t5-export, or export a Hugging Face model with --target=onnx."
     )
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{purpose} needs {module.partition('.')[0]} ({error}).\n"
+            f"Run `pip install '{own_name()}[{extra}]'`."
+        ) from error

@@ -10,11 +10,11 @@ from t5_export.bulk.input_file import InputFile
 from t5_export.bulk.tables import base
 from t5_export.bulk.tables.base import Record, Writer
 from t5_export.errors import InputError
-from t5_export.system import extras
+from t5_export.system import packages
 from t5_export.system.tally import Tally
 
-pq = extras.require("pyarrow.parquet", "parquet", "Parquet")
-pa = extras.require("pyarrow", "parquet", "Parquet")
+pq = packages.import_extra("pyarrow.parquet", "parquet", "Parquet")
+pa = packages.import_extra("pyarrow", "parquet", "Parquet")
 
 _ROWS_READ = 1024
 _GROUP_BYTES = 2**24

@@ -14,15 +14,15 @@ from t5_export.bulk.input_file import InputFile
 from t5_export.bulk.tables import base, header, workbook_writing
 from t5_export.bulk.tables.base import Record, Writer
 from t5_export.errors import InputError
-from t5_export.system import extras
+from t5_export.system import packages
 from t5_export.system.tally import Tally
 
-excel = extras.require("openpyxl.reader.excel", "xlsx", "A workbook")
-worksheet = extras.require("openpyxl.worksheet._reader", "xlsx", "A workbook")
-text = extras.require("openpyxl.cell.text", "xlsx", "A workbook")
-escape = extras.require("openpyxl.utils.escape", "xlsx", "A workbook")
-constants = extras.require("openpyxl.xml.constants", "xlsx", "A workbook")
-xml = extras.require("openpyxl.xml.functions", "xlsx", "A workbook")
+excel = packages.import_extra("openpyxl.reader.excel", "xlsx", "A workbook")
+worksheet = packages.import_extra("openpyxl.worksheet._reader", "xlsx", "A workbook")
+text = packages.import_extra("openpyxl.cell.text", "xlsx", "A workbook")
+escape = packages.import_extra("openpyxl.utils.escape", "xlsx", "A workbook")
+constants = packages.import_extra("openpyxl.xml.constants", "xlsx", "A workbook")
+xml = packages.import_extra("openpyxl.xml.functions", "xlsx", "A workbook")
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, LookupError, SyntaxError, TypeError, ValueError)
 

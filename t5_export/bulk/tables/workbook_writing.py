@@ -17,11 +17,11 @@ from xml.sax import saxutils
 from t5_export.bulk.tables import base
 from t5_export.bulk.tables.base import Record, Writer
 from t5_export.errors import InputError
-from t5_export.system import extras
+from t5_export.system import packages
 from t5_export.system.tally import Tally
 
-openpyxl = extras.require("openpyxl", "xlsx", "A workbook")
-sax = extras.require("defusedxml.sax", "xlsx", "A workbook")
+openpyxl = packages.import_extra("openpyxl", "xlsx", "A workbook")
+sax = packages.import_extra("defusedxml.sax", "xlsx", "A workbook")
 
 _MAX_CHARACTERS = 2**15 - 1
 _EXACT_BELOW = 10**15  # Excel keeps 15 digits.

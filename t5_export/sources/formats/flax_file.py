@@ -10,7 +10,7 @@ import numpy as np
 from t5_export.errors import InputError
 from t5_export.models.base import LazyTensor, Shape
 from t5_export.sources.formats.stored_tensor import FLOAT_TYPES, StoredTensor
-from t5_export.system import extras, files
+from t5_export.system import files, packages
 
 Path = tuple[str, ...]
 
@@ -30,7 +30,7 @@ class _Joined:
 
 def read(path: str) -> dict[Path, LazyTensor]:
     """The arrays of floats, by their keys. The file is passed through once, an array at a time."""
-    msgpack = extras.require("msgpack", "t5x", f"Reading {path}")
+    msgpack = packages.import_extra("msgpack", "t5x", f"Reading {path}")
     files.refuse_lfs_pointer(path)
 
     def header(code: int, content: bytes) -> StoredTensor | None:

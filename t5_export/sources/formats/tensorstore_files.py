@@ -15,7 +15,7 @@ import numpy as np
 from t5_export.errors import InputError
 from t5_export.models.base import LazyTensor
 from t5_export.sources.formats.stored_tensor import FLOAT_TYPES, refuse_type
-from t5_export.system import extras
+from t5_export.system import packages
 
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}  # By the file that describes an array.
 _OLD_BFLOAT16 = "uint16"  # Before TensorStore had that type.
@@ -75,7 +75,7 @@ def _store(directory: str) -> dict[str, Any]:
 
 
 def _library() -> Any:
-    return extras.require("tensorstore", "t5x", "A T5X checkpoint")
+    return packages.import_extra("tensorstore", "t5x", "A T5X checkpoint")
 
 
 @contextlib.contextmanager
