@@ -13,14 +13,14 @@ from t5_export.runtime.api.signatures import NO_ID, NO_SCORE
 _BYTES_PER_ID = 32  # What the tokenizer takes for each id of its padded result.
 
 
-class Choices(NamedTuple):
+class ChoiceTexts(NamedTuple):
     texts: tf.Tensor  # Of all rows, end to end.
     starts: tf.Tensor
     counts: tf.Tensor
     longest: tf.Tensor  # Each row's longest choice, in bytes.
 
 
-def split(joined: tf.Tensor) -> tuple[Choices, tf.Tensor]:
+def split(joined: tf.Tensor) -> tuple[ChoiceTexts, tf.Tensor]:
     """Each row's choices, and its error."""
     rows = tf.size(joined)
     places, texts, _ = tf.raw_ops.StringSplitV2(input=joined, sep="\t", maxsplit=MAX_CHOICES)
@@ -28,11 +28,11 @@ def split(joined: tf.Tensor) -> tuple[Choices, tf.Tensor]:
     counts = tf.math.unsorted_segment_sum(tf.ones_like(sizes), row, rows)
     is_valid = (counts <= MAX_CHOICES) & (tf.math.unsorted_segment_min(sizes, row, rows) > 0)
     longest = tf.math.unsorted_segment_max(sizes, row, rows)
-    choices = Choices(texts, tf.cumsum(counts, exclusive=True), counts, longest)
+    choices = ChoiceTexts(texts, tf.cumsum(counts, exclusive=True), counts, longest)
     return choices, faults.unless(is_valid, BAD_CHOICES)
 
 
-def rank(prompts: Prompts, choices: Choices, wanted: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
+def rank(prompts: Prompts, choices: ChoiceTexts, wanted: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
     """The outputs of `rank`, and each row's error."""
     counts = tf.where(wanted, choices.counts, 0)
     return _ranked(prompts, choices, wanted, tf.maximum(tf.reduce_max(counts), 1))
@@ -71,12 +71,12 @@ def generate(prompts: Prompts, wanted: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
 def _among_own_choices(prompts: Prompts, wanted: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
     texts = prompts.policy.choices
     longest = max(len(text.encode()) for text in texts)
-    choices = Choices(tf.constant(texts), *(tf.fill([prompts.rows], x) for x in (0, len(texts), longest)))
+    choices = ChoiceTexts(tf.constant(texts), *(tf.fill([prompts.rows], x) for x in (0, len(texts), longest)))
     return _ranked(prompts, choices, wanted, len(texts))
 
 
 def _ranked(
-    prompts: Prompts, choices: Choices, wanted: tf.Tensor, most: tf.Tensor | int
+    prompts: Prompts, choices: ChoiceTexts, wanted: tf.Tensor, most: tf.Tensor | int
 ) -> tuple[Tensors, tf.Tensor]:
     counts = tf.where(wanted, choices.counts, 0)
     most_ids = counts * tf.minimum(choices.longest + 1, prompts.policy.decode_length_limit)
@@ -102,7 +102,7 @@ def _ranked(
     return reply, errors
 
 
-def _scores(prompts: Prompts, choices: Choices, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def _scores(prompts: Prompts, choices: ChoiceTexts, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """[rows, count] and each row's error, for rows with equally many choices. The encoder runs once."""
     size, count = tf.size(rows), tf.gather(choices.counts, rows[0])
     memory = prompts.memory(rows)
