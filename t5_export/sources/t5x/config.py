@@ -31,7 +31,7 @@ _KNOWN_TO_DECODERS = [
 ]
 
 
-class Config:
+class GinConfig:
     def __init__(self, homes: Sequence[str], users: Sequence[Binding]) -> None:
         """The user's own bindings overrule the file's."""
         self.path = next(filter(files.exists, (os.path.join(home, FILE_NAME) for home in homes)), None)

@@ -14,7 +14,7 @@ from t5_export.sources.mesh import vocabulary as seqio_vocabulary
 from t5_export.sources.notes import Notes
 from t5_export.sources.request import SourceRequest
 from t5_export.sources.t5x import network, steps
-from t5_export.sources.t5x.config import FILE_NAME, Config
+from t5_export.sources.t5x.config import FILE_NAME, GinConfig
 from t5_export.system import downloads
 
 # Beside `target` lies the optimizer's `state`. Orbax leaves out the level above them, or adds an underscore.
@@ -33,12 +33,12 @@ def read(request: SourceRequest) -> Seq2SeqModel:
         )
     notes = Notes(request.ignored_settings)
     step = steps.find(request.model_dir, request.checkpoint_step, notes)
-    config = Config(step.homes, request.upstream_bindings)
+    config = GinConfig(step.homes, request.upstream_bindings)
     with notes.asking(config.path or os.path.join(step.homes[-1], FILE_NAME)):
         return _read(request, step, config, notes)
 
 
-def _read(request: SourceRequest, step: steps.Step, config: Config, notes: Notes) -> Seq2SeqModel:
+def _read(request: SourceRequest, step: steps.Step, config: GinConfig, notes: Notes) -> Seq2SeqModel:
     config.require_plain_t5(notes)
     decoding = config.decoding(notes)
     path, its_files = step.downloaded()
