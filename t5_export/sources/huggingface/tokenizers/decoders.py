@@ -22,18 +22,18 @@ _FROM_GPT_2 = {ord(character): byte_surface(byte) for character, byte in BYTE_OF
 
 
 @dataclasses.dataclass
-class Decoder:
+class Detokenizer:
     surfaces: list[str]
     rules: list[Rule] = dataclasses.field(default_factory=list)
     bad_bytes: BadBytes = BadBytes.DROP
     is_fused: bool = False  # The steps so far have joined the tokens into one.
 
 
-def read(description: Json | None, texts: list[str]) -> Decoder:
+def read(description: Json | None, texts: list[str]) -> Detokenizer:
     """`texts` has each id's piece, or nothing for an id that gives no text."""
     if description is None:
-        return Decoder([text and f" {text}" for text in texts], [("^ ", "")])
-    decoder = Decoder(texts)
+        return Detokenizer([text and f" {text}" for text in texts], [("^ ", "")])
+    decoder = Detokenizer(texts)
     for step in patterns.steps(description, "decoders"):
         if step["type"] == "Fuse":
             decoder.is_fused = True
@@ -56,7 +56,7 @@ def read(description: Json | None, texts: list[str]) -> Decoder:
     return decoder
 
 
-def _replace(decoder: Decoder, old: str, new: str) -> None:
+def _replace(decoder: Detokenizer, old: str, new: str) -> None:
     if decoder.is_fused or decoder.rules:
         if len(old) > 1:  # A stream would have sent its first half already.
             raise Unsupported(f"it replaces {old!r} after joining the pieces")
@@ -65,7 +65,7 @@ def _replace(decoder: Decoder, old: str, new: str) -> None:
         decoder.surfaces = [text.replace(old, new) for text in decoder.surfaces]
 
 
-def _metaspace(decoder: Decoder, step: Json) -> None:
+def _metaspace(decoder: Detokenizer, step: Json) -> None:
     if words.prefix_scheme(step) != "never":
         # The first token loses all of its spaces, so one that has several carries both of its forms.
         several = [
@@ -84,7 +84,7 @@ def _metaspace(decoder: Decoder, step: Json) -> None:
     decoder.rules.append((WORD_START, " "))
 
 
-def _word_pieces(decoder: Decoder, prefix: str, cleans_up: bool) -> None:
+def _word_pieces(decoder: Detokenizer, prefix: str, cleans_up: bool) -> None:
     """The first piece of a text keeps its prefix, which TOKEN stands for. Each piece is cleaned up alone."""
     rules = (*CLEAN_UP_RULES, (" do not", " don't")) if cleans_up else ()
     decoder.surfaces = [
