@@ -23,17 +23,17 @@ from t5_export.sources.notes import Notes
 
 
 @dataclasses.dataclass(frozen=True)
-class Generation:
+class GenerationConfig:
     decoding: Decoding
     special: SpecialTokens
 
 
 def read(
     settings: Settings, config: Config, architecture: Architecture, special: SpecialTokens, notes: Notes
-) -> Generation:
+) -> GenerationConfig:
     """`special` holds the tokenizer's own ids."""
     if not architecture.decoder_layers:
-        return Generation(Decoding(beam_scoring="transformers"), special)
+        return GenerationConfig(Decoding(beam_scoring="transformers"), special)
     beyond_us = NOT_APPLIED | (NOT_APPLIED_IN_SAMPLING if settings.flag("do_sample") else {})
     notes.cannot_apply(settings.path, changed(settings, beyond_us), "which an export cannot apply")
     stops = settings.take("early_stopping")
@@ -48,7 +48,9 @@ def read(
         sequence_bias=_sequence_bias(settings),
         beam_scoring="transformers",
     )
-    return Generation(decoding, _special_tokens(settings, config, special, architecture.vocab_size, notes))
+    return GenerationConfig(
+        decoding, _special_tokens(settings, config, special, architecture.vocab_size, notes)
+    )
 
 
 def _lengths(settings: Settings, most_tokens: int, notes: Notes) -> dict[str, Any]:

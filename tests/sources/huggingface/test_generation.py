@@ -112,7 +112,7 @@ def test_a_generation_config_of_its_own_overrules_config_json(directory):
 )
 def test_a_setting_that_the_reader_drops_fails_verification(directory, setting, in_process, monkeypatch):
     model = read(directory)
-    stale = generation.Generation(model.decoding, model.vocabulary.special)
+    stale = generation.GenerationConfig(model.decoding, model.vocabulary.special)
     monkeypatch.setattr(generation, "read", lambda *arguments: stale)
     edit_json(directory / "generation_config.json", **setting)
     with pytest.raises(CheckFailed, match="FAIL  (.* text|sampling)"):
