@@ -19,7 +19,7 @@ class State(NamedTuple):
     output: tf.Tensor
 
 
-class Network(tf.Module):
+class ElmoNetwork(tf.Module):
     def __init__(self, model: ElmoModel) -> None:
         super().__init__()
         self._architecture = model.architecture

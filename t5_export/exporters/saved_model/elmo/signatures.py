@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from t5_export.exporters.saved_model.elmo.network import Network
+from t5_export.exporters.saved_model.elmo.network import ElmoNetwork
 from t5_export.models.elmo import ElmoModel, Mix
 from t5_export.runtime.api.limits import MAX_ROWS, MAX_TEXT_BYTES, TOO_MANY_ROWS
 from t5_export.runtime.api.signatures import KEY
@@ -36,7 +36,7 @@ def _require(condition: tf.Tensor, message: str | tf.Tensor) -> Any:
 
 class Signatures:
     def __init__(self, model: ElmoModel, mix: Mix, dtype: str) -> None:
-        self._network = Network(model)
+        self._network = ElmoNetwork(model)
         self._layers = model.architecture.layer_outputs
         size = model.architecture.projection_size
         self._widths = dict.fromkeys((*self._layers, "elmo", "default"), 2 * size) | {"word_emb": size}
