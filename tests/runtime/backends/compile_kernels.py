@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from t5_export.runtime.backends.cuda import weights
 from t5_export.runtime.backends.cuda.gpu import Gpu
-from t5_export.runtime.backends.cuda.network import Network
+from t5_export.runtime.backends.cuda.network import CudaTransformer
 from t5_export.runtime.backends.cuda.state import Memories
 from t5_export.runtime.backends.seam import Ragged
 from t5_export.runtime.description.architecture import Architecture, Role, bias_of
@@ -87,7 +87,7 @@ def run(architecture, dtype):
             shape, dtype=dtype if name in [*products, *map(bias_of, products)] else None
         )
     loaded[weights.factors_of("embedding")] = torch.ones(1)
-    network = Network(architecture, loaded, Weightless(), dtype, pages=2)
+    network = CudaTransformer(architecture, loaded, Weightless(), dtype, pages=2)
     ids, lengths, words = np.zeros(1, np.int32), np.ones(1, np.int32), torch.zeros(64, dtype=torch.int32)
     network.remember(ids, lengths, np.arange(1))
     network.read(ids, lengths, Memories(Ragged(np.arange(2), ids), lengths))

@@ -11,7 +11,7 @@ from .. import checks
 from ..seam import PAGE, Backend, BackendError, Choices, Forced, OutOfRoom, Rows
 from . import weights
 from .gpu import Gpu
-from .network import Network
+from .network import CudaTransformer
 from .pages import Pages, Plan, starts_of
 from .state import Memories, StepState
 from .steps import Steps
@@ -121,7 +121,7 @@ class CudaBackend(Backend):
         loaded = weights.load(description, self._gpu.device, self._dtype)
         pages = (capacity or self._affordable_tokens()) // PAGE
         self.capacity, self._pages = pages * PAGE, Pages(pages)
-        self._network = Network(self._architecture, loaded, self._gpu, self._dtype, pages)
+        self._network = CudaTransformer(self._architecture, loaded, self._gpu, self._dtype, pages)
         self._steps = Steps(self._gpu, self._network)
         if self._architecture.decoder_layers and self._gpu.step_sizes:
             self._capture_steps()

@@ -28,7 +28,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Network:
+class CudaTransformer:
     def __init__(
         self, architecture: Architecture, weights: Weights, gpu: Gpu, dtype: torch.dtype, pages: int
     ) -> None:

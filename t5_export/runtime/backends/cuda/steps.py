@@ -9,7 +9,7 @@ import triton
 
 from ..seam import BackendError, Choices
 from .gpu import Gpu
-from .network import Network
+from .network import CudaTransformer
 from .state import ENDED, HEADER, StepState
 
 _FIRST_WORDS = 2**20
@@ -18,7 +18,7 @@ _STEPS_AFTER_AN_END, _SHARE_ENDED = 8, 1 / 4
 
 
 class Steps:
-    def __init__(self, gpu: Gpu, network: Network) -> None:
+    def __init__(self, gpu: Gpu, network: CudaTransformer) -> None:
         self._gpu, self._network = gpu, network
         self._words = torch.zeros(_FIRST_WORDS, dtype=torch.int32, device=gpu.device)
         self._graphs: dict[int, Callable[[], None]] = {}
