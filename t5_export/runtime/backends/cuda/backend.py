@@ -12,7 +12,7 @@ from ..seam import PAGE, Backend, BackendError, Choices, Forced, OutOfRoom, Rows
 from . import weights
 from .gpu import Gpu
 from .network import CudaTransformer
-from .pages import Pages, Plan, starts_of
+from .pages import PagePlan, Pages, starts_of
 from .state import Memories, StepState
 from .steps import Steps
 
@@ -151,7 +151,7 @@ class CudaBackend(Backend):
             self._pages.cut(lines, rows.lengths + 1)
         self.release(handle)
 
-    def _state(self, rows: Rows, plan: Plan, size: int) -> StepState:
+    def _state(self, rows: Rows, plan: PagePlan, size: int) -> StepState:
         most_steps = np.full(len(rows.lengths), plan.steps)
         if self._architecture.max_positions:
             most_steps = np.minimum(most_steps, self._architecture.max_positions - rows.lengths)

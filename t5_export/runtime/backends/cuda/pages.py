@@ -14,7 +14,7 @@ from ..seam import PAGE, OutOfRoom, Ragged, Rows
 _EMPTY = 0  # The line of every slot that has not been used.
 
 
-class Plan(NamedTuple):
+class PagePlan(NamedTuple):
     """The pages that a call's rows will have. Nothing has changed until it is committed."""
 
     steps: int  # As many as there is room for.
@@ -77,7 +77,7 @@ class Pages:
         self._slots[handles], self._is_input[handles] = _EMPTY, False
         self.cut(lines, np.zeros_like(lines))
 
-    def plan(self, rows: Rows, steps: int) -> Plan:
+    def plan(self, rows: Rows, steps: int) -> PagePlan:
         self._slots = _at_least(self._slots, 0, max(rows.slots.max(), rows.parents.max()) + 1)
         parents = self._slots[rows.handles, rows.parents]
         checks.pasts(rows.lengths, self.lengths[parents])
@@ -104,11 +104,11 @@ class Pages:
         is_used, needed = columns < sizes[:, None], sizes.sum() - is_kept.sum()
         _require(needed, len(free))
         table[is_used & ~is_kept], users[free[:needed]] = free[:needed], 1
-        return Plan(
+        return PagePlan(
             steps, Ragged(starts_of(sizes), table[is_used]), np.stack([sources, table[moved]], 1), users
         )
 
-    def commit(self, rows: Rows, plan: Plan) -> np.ndarray:
+    def commit(self, rows: Rows, plan: PagePlan) -> np.ndarray:
         """Returns the rows' lines, to be `cut` once it is known how far they got."""
         lines = self._slots[rows.handles, rows.slots]
         lines[lines == _EMPTY] = self._unused_lines(np.count_nonzero(lines == _EMPTY))

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ...api.options import CUTS
 from ..seam import NO_MASK, Choices, Edits, Ragged, Rows, Sampling
-from .pages import Plan
+from .pages import PagePlan
 
 # Kernels can read only globals that are `constexpr`.
 HEADER, RECORD = tl.constexpr(8), tl.constexpr(24)
@@ -40,7 +40,13 @@ class StepState:
     """On the host. `size` is the rows of the step that will read it, padding included."""
 
     def __init__(
-        self, rows: Rows, size: int, plan: Plan, memories: Memories, most_steps: np.ndarray, vocab_size: int
+        self,
+        rows: Rows,
+        size: int,
+        plan: PagePlan,
+        memories: Memories,
+        most_steps: np.ndarray,
+        vocab_size: int,
     ) -> None:
         self.rows, self.size, self.copies = len(rows.handles), size, len(plan.copies)
         self.steps = int(most_steps.max())
