@@ -18,7 +18,7 @@ from typing import NamedTuple
 from ..api.calls import Activity
 from ..api.errors import CLOSED, DeadlineExceeded, RowError
 from ..decoding.tasks import Batch, Task
-from .submissions import Queue, Submission
+from .submissions import FairQueue, Submission
 
 # The second takes only submissions that have nothing running, so that a full batch cannot shut them out.
 _BATCHES_OF_A_KIND = 2
@@ -65,7 +65,7 @@ class Scheduler:
         self._new_batch, self._limits, self._clock = new_batch, limits, clock
         self._lock = threading.Lock()
         self._lane_closed = threading.Condition(self._lock)
-        self._queue = Queue()
+        self._queue = FairQueue()
         self._submissions: set[Submission] = set()
         self._deadlines: list[tuple[float, int, Submission]] = []
         self._cancelled: collections.deque[Submission] = collections.deque()
@@ -223,7 +223,7 @@ class Scheduler:
         self._lanes.remove(lane)
         self._lane_closed.notify_all()
         if not self._submissions:
-            self._queue, self._deadlines, self._is_cache_full = Queue(), [], False
+            self._queue, self._deadlines, self._is_cache_full = FairQueue(), [], False
 
     def _abandon(self, lane: _Lane, cause: BaseException) -> None:
         reports: list[_Report] = []

@@ -36,7 +36,7 @@ class Submission:
         self.is_cancelled = self.is_over = False
 
 
-class Queue:
+class FairQueue:
     """The submission with the fewest tasks running goes first, and of those the oldest.
 
     No call looks at every submission: those with a task running are at most as many as the slots.
