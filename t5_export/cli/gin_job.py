@@ -18,7 +18,7 @@ from t5_export.models.decoding import Decoding
 from t5_export.pipeline import settings
 from t5_export.pipeline.settings import ExportSettings, Job
 from t5_export.sources.formats import gin_syntax
-from t5_export.sources.formats.gin_syntax import Binding, Macro, Reference
+from t5_export.sources.formats.gin_syntax import Binding, GinReference, Macro
 from t5_export.sources.mesh import bindings as mesh_bindings
 from t5_export.verification.settings import QualityGate
 
@@ -78,7 +78,7 @@ def _in_our_words(layer: list[Binding], reader: GinReader) -> list[Binding]:
     """A slip in the user's own binding is kept, to be refused later unless a flag overrules it."""
 
     def is_beyond_us(binding: Binding) -> bool:
-        is_from_t5 = isinstance(binding.value, Reference) or reader.is_operative(binding)
+        is_from_t5 = isinstance(binding.value, GinReference) or reader.is_operative(binding)
         return is_from_t5 and not mesh_bindings.is_usable(binding)
 
     translated = [binding for binding in mesh_bindings.decoding_bindings(layer) if not is_beyond_us(binding)]
@@ -132,7 +132,7 @@ def _import_modules(names: Any) -> None:
 
 def _evaluate(bindings: list[Binding]) -> Job:
     makers = register()
-    references = [binding.value.name for binding in bindings if isinstance(binding.value, Reference)]
+    references = [binding.value.name for binding in bindings if isinstance(binding.value, GinReference)]
     if any(name.rpartition("/")[2].removeprefix("t5_export.") not in makers for name in references):
         _import_modules(next((b.value for b in bindings if b.name == "export.module_import"), ()))
     gin.clear_config()
@@ -141,7 +141,7 @@ def _evaluate(bindings: list[Binding]) -> Job:
     for binding in bindings:
         _check(binding)
         try:
-            if isinstance(binding.value, Reference):
+            if isinstance(binding.value, GinReference):
                 gin.parse_config(str(binding))
             else:
                 gin.bind_parameter(binding.name, binding.value)

@@ -14,7 +14,7 @@ MAX_GIN_BYTES = 2**20  # Real operative configs have about 15 kB.
 
 
 @dataclasses.dataclass(frozen=True)
-class Reference:
+class GinReference:
     """`@name` or `@name()`."""
 
     name: str
@@ -77,8 +77,8 @@ Statement = Binding | Import | Include
 
 
 class _Inert(config_parser.ParserDelegate):
-    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> Reference:
-        return Reference(scoped_configurable_name, evaluate)
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> GinReference:
+        return GinReference(scoped_configurable_name, evaluate)
 
     def macro(self, macro_name: str) -> Macro:
         return Macro(macro_name)

@@ -8,7 +8,7 @@ from t5_export.errors import InputError
 from t5_export.mesh_tf import catalog
 from t5_export.models.base import Shape
 from t5_export.runtime.description.architecture import Architecture, TensorSpec
-from t5_export.sources.formats.gin_syntax import Reference
+from t5_export.sources.formats.gin_syntax import GinReference
 from t5_export.sources.mesh.operative_config import STACKS, ModelConfig, part_name
 from t5_export.sources.notes import Notes
 
@@ -103,7 +103,7 @@ def settle_norms(config: ModelConfig, shapes: Mapping[str, Shape]) -> None:
     for scope in ("", *STACKS):
         for argument, names in _SUBLAYERS.items():
             if config.get(scope, "LayerStack", argument) is None:
-                config.set(scope, "LayerStack", argument, [Reference(name, False) for name in names])
+                config.set(scope, "LayerStack", argument, [GinReference(name, False) for name in names])
 
 
 def fill_from_shapes(config: ModelConfig, shapes: Mapping[str, Shape], notes: Notes) -> None:
@@ -123,7 +123,7 @@ def fill_from_shapes(config: ModelConfig, shapes: Mapping[str, Shape], notes: No
         _ask_for_the_unseen(config, stack, gated, notes)
         required: dict[str, dict[str, Any]] = {
             "make_layer_stack": {
-                "layers": [Reference(f"transformer_layers.{name}", False) for name in layers.values()],
+                "layers": [GinReference(f"transformer_layers.{name}", False) for name in layers.values()],
                 "num_layers": max(blocks) + 1,
             },
             "Unitransformer": {

@@ -14,7 +14,7 @@ from typing import Any
 from t5_export.errors import InputError
 from t5_export.mesh_tf import catalog
 from t5_export.sources.formats import gin_syntax
-from t5_export.sources.formats.gin_syntax import Binding, Macro, Reference
+from t5_export.sources.formats.gin_syntax import Binding, GinReference, Macro
 from t5_export.system import files
 
 FILE_NAME = re.compile(r"operative_config(?:-(\d+))?\.gin")
@@ -51,8 +51,8 @@ def last_value(bindings: Sequence[Binding], configurables: Sequence[str], argume
     return matches[-1] if matches else None
 
 
-def references_in(value: Any) -> Iterator[Reference | Macro]:
-    if isinstance(value, Reference | Macro):
+def references_in(value: Any) -> Iterator[GinReference | Macro]:
+    if isinstance(value, GinReference | Macro):
         yield value
     elif isinstance(value, list | tuple | dict):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
@@ -61,7 +61,7 @@ def references_in(value: Any) -> Iterator[Reference | Macro]:
 
 def part_name(reference: Any) -> str | None:
     """The name of the Mesh-TF part behind a bare `@reference`: one with no scope and no call."""
-    if not isinstance(reference, Reference) or reference.evaluate:
+    if not isinstance(reference, GinReference) or reference.evaluate:
         return None
     part = catalog.model_part(reference.name)
     return part.name if part else None

@@ -8,7 +8,7 @@ from t5_export.errors import InputError
 from t5_export.mesh_tf.tasks import VocabularySpec
 from t5_export.models.decoding import Decoding
 from t5_export.sources.formats import gin_syntax
-from t5_export.sources.formats.gin_syntax import Binding, Reference
+from t5_export.sources.formats.gin_syntax import Binding, GinReference
 from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.mesh.operative_config import last_value, only_bindings, references_in
 from t5_export.sources.notes import Notes
@@ -49,7 +49,7 @@ class GinConfig:
     def require_plain_t5(self, notes: Notes) -> None:
         """Flaxformer's networks, for one, have T5's tensors and settings of their own."""
         module = last_value(self.bindings, [_MODEL], "module")
-        if isinstance(module, Reference) and not module.name.endswith("Transformer"):
+        if isinstance(module, GinReference) and not module.name.endswith("Transformer"):
             notes.cannot_apply(
                 self.where,
                 ["module"],
@@ -100,7 +100,7 @@ class GinConfig:
     def decoding(self, notes: Notes) -> Decoding:
         lengths = self._lengths()
         reference = last_value(self.bindings, [_MODEL], "decode_fn")
-        kind = reference.name.rpartition(".")[2] if isinstance(reference, Reference) else _DECODERS[0]
+        kind = reference.name.rpartition(".")[2] if isinstance(reference, GinReference) else _DECODERS[0]
         if kind not in _DECODERS:
             notes.cannot_apply(self.where, ["decode_fn"], f"to {reference}, which an export cannot run")
         if (count := last_value(self.bindings, _COUNTS_DECODES, "num_decodes")) not in (None, 1):
