@@ -44,4 +44,4 @@ class TritonExporter(config.Serving, OnnxExporter):
         return dataclasses.replace(plan, writers=writers)
 
     def destination(self, export_dir: str) -> Destination:
-        return repository.Repository(export_dir, self)
+        return repository.ModelRepository(export_dir, self)

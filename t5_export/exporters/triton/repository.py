@@ -22,7 +22,7 @@ _OLDEST_COMPANION = {"KIND_CPU": 2, "KIND_GPU": 3}
 _ELSEWHERE = "Choose another --export_dir or TritonExporter.model_name"
 
 
-class Repository(publishing.Destination):
+class ModelRepository(publishing.Destination):
     def __init__(self, export_dir: str, serving: config.Serving) -> None:
         super().__init__(export_dir)
         self._root, self._serving = export_dir, serving
