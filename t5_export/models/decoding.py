@@ -10,7 +10,15 @@ from t5_export.models import language_names
 from t5_export.runtime.api.errors import OptionError
 from t5_export.runtime.api.languages import Languages
 from t5_export.runtime.api.limits import MAX_CHOICES, MAX_LENGTH
-from t5_export.runtime.api.options import ONNX_ONLY, TABLE, Options, Policy, Role, overlaid, spaced_prefix
+from t5_export.runtime.api.options import (
+    ONNX_ONLY,
+    TABLE,
+    OptionRole,
+    Options,
+    Policy,
+    overlaid,
+    spaced_prefix,
+)
 
 _DEFAULT_LENGTH_PENALTY = {"mesh": 0.6, "transformers": 1.0}
 _POLICY_RANGES = {
@@ -71,7 +79,7 @@ def overruled(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str,
         chosen.setdefault("max_decode_length", min(before.max_decode_length, max(limit, 1)))
     # A contradiction within `earlier` that `later` has no part in is a mistake, and stays to be reported.
     contested = ["min_decode_length", "max_decode_length"] * ("max_decode_length" in chosen)
-    if any(TABLE[name].role in (Role.SEARCH, Role.CUT) for name in chosen.keys() - {"n_best"}):
+    if any(TABLE[name].role in (OptionRole.SEARCH, OptionRole.CUT) for name in chosen.keys() - {"n_best"}):
         contested += ["temperature", "beam_size", "n_best"]
     after = overlaid(before, chosen)
     changes = {

@@ -18,7 +18,7 @@ from .option_strings import split_options
 from .typed_json import from_json
 
 
-class Role(enum.Enum):
+class OptionRole(enum.Enum):
     READING = enum.auto()  # How an input is read. Scoring, ranking and embedding take these too.
     SEARCH = enum.auto()  # Chooses among greedy decoding, sampling and beams.
     CUT = enum.auto()  # Narrows the tokens that are sampled from. Setting one asks for sampling.
@@ -34,7 +34,7 @@ class Option(NamedTuple):
     """A row of the table."""
 
     default: Any
-    role: Role
+    role: OptionRole
     low: float
     high: float | str  # Of a number, or of a text's length. A string names a limit of the `Policy`.
     help: str
@@ -58,7 +58,7 @@ def _option(default: Any, *columns: Any, **more: Any) -> Any:
     return dataclasses.field(default=default, metadata={"option": Option(default, *columns, **more)})
 
 
-READING, SEARCH, CUT, EDIT, OTHER = Role
+READING, SEARCH, CUT, EDIT, OTHER = OptionRole
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
