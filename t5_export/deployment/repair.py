@@ -15,7 +15,7 @@ from t5_export.tf_files import platform_rules
 from t5_export.verification.report import Report
 
 if TYPE_CHECKING:
-    from t5_export.tf_files.saved_model_files import MetaGraph, SavedModel
+    from t5_export.tf_files.saved_model_files import MetaGraph, SavedModelInfo
 
 _STRICTEST = "ml_engine"
 _MENDABLE = ("tags", "devices")
@@ -98,7 +98,7 @@ def _rewrite_and_compare(original: str, staged: str, probes: Probes) -> tuple[li
         return changes, same_answers.compare(original, kept, staged, probes.texts, requests)
 
 
-def _graph_to_keep(model: "SavedModel") -> "MetaGraph":
+def _graph_to_keep(model: "SavedModelInfo") -> "MetaGraph":
     kept = platform_rules.servable_graph(model)
     if kept is None or kept.tpu_ops:
         is_tpu = any(graph.tpu_ops or "tpu" in graph.tags for graph in model.meta_graphs)
@@ -119,7 +119,7 @@ def _graph_to_keep(model: "SavedModel") -> "MetaGraph":
     return kept
 
 
-def _rewrite(model: "SavedModel", kept: "MetaGraph", staged: str) -> list[str]:
+def _rewrite(model: "SavedModelInfo", kept: "MetaGraph", staged: str) -> list[str]:
     from t5_export.tf_files import saved_model_files
 
     for name in files.walk(model.directory):

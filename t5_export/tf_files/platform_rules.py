@@ -12,7 +12,7 @@ from t5_export.runtime.api.signatures import KEY, TensorSpec
 from t5_export.system.files import format_size
 
 if TYPE_CHECKING:
-    from t5_export.tf_files.saved_model_files import MetaGraph, SavedModel
+    from t5_export.tf_files.saved_model_files import MetaGraph, SavedModelInfo
 
 PASS, WARN, FAIL = "pass", "warn", "fail"
 REST_TYPES, TEXT_OPS = "REST types", "text ops"
@@ -60,7 +60,7 @@ class Finding:
         return f"{line}\n{'':<23}{self.fix}" if self.fix else line
 
 
-def check(model: SavedModel, platform_name: str) -> list[Finding]:
+def check(model: SavedModelInfo, platform_name: str) -> list[Finding]:
     platform = PLATFORMS[platform_name]
     graph = servable_graph(model) or model.meta_graphs[0]
     findings = [
@@ -78,7 +78,7 @@ def check(model: SavedModel, platform_name: str) -> list[Finding]:
 
 
 def require(
-    model: SavedModel, platform_name: str, subject: str, waived: Collection[str] = ()
+    model: SavedModelInfo, platform_name: str, subject: str, waived: Collection[str] = ()
 ) -> list[Finding]:
     """Returns the warnings. Raises CheckFailed with every rule that failed, unless it is `waived`."""
     findings = [
@@ -93,7 +93,7 @@ def require(
     return [finding for finding in findings if finding.status == WARN]
 
 
-def check_export(model: SavedModel) -> list[str]:
+def check_export(model: SavedModelInfo) -> list[str]:
     """Holds a staged SavedModel to ML Engine's rules, which include those of the other platforms."""
     # An ELMo's outputs are float16 only where its user asked for that, and gRPC carries them.
     warnings = require(model, "ml_engine", "the exported model", waived=(REST_TYPES,))
@@ -101,7 +101,7 @@ def check_export(model: SavedModel) -> list[str]:
     return [f"{found.detail}. {found.fix}" for found in warnings if found.rule != "instance key"]
 
 
-def servable_graph(model: SavedModel) -> MetaGraph | None:
+def servable_graph(model: SavedModelInfo) -> MetaGraph | None:
     """The metagraph that a server without a TPU could run: for choice, the one tagged only `serve`."""
     candidates = [graph for graph in model.meta_graphs if "serve" in graph.tags and "tpu" not in graph.tags]
     return min(candidates, key=lambda graph: (bool(graph.tpu_ops), len(graph.tags)), default=None)
@@ -116,7 +116,7 @@ def _listed(names: Iterable[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def _tags(model: SavedModel, platform: Platform) -> Finding:
+def _tags(model: SavedModelInfo, platform: Platform) -> Finding:
     tag_sets = [graph.tags for graph in model.meta_graphs]
     with_serve = sum("serve" in tags for tags in tag_sets)
     if tag_sets.count(("serve",)) == 1 and (with_serve == 1 or platform.allows_other_serve_graphs):
@@ -209,7 +209,7 @@ def _files(graph: MetaGraph) -> Finding:
     return Finding("files", PASS, "the variables and assets are there")
 
 
-def _size(model: SavedModel, platform: Platform) -> Finding:
+def _size(model: SavedModelInfo, platform: Platform) -> Finding:
     size = format_size(model.size_bytes)
     for limit, machines in platform.size_limits:
         if model.size_bytes > limit:

@@ -50,7 +50,7 @@ class MetaGraph:
 
 
 @dataclasses.dataclass(frozen=True)
-class SavedModel:
+class SavedModelInfo:
     directory: str
     size_bytes: int
     meta_graphs: tuple[MetaGraph, ...]
@@ -74,9 +74,9 @@ def read_proto(directory: str) -> Any:
     return proto
 
 
-def describe(directory: str) -> SavedModel:
+def describe(directory: str) -> SavedModelInfo:
     meta_graphs = tuple(_describe_graph(graph, directory) for graph in read_proto(directory).meta_graphs)
-    return SavedModel(directory, files.tree_size(directory), meta_graphs)
+    return SavedModelInfo(directory, files.tree_size(directory), meta_graphs)
 
 
 def nodes(meta_graph: Any) -> Iterator[Any]:
