@@ -29,7 +29,7 @@ class AnsweringModel:
     def __init__(self, instance: Instance) -> None:
         self._output_types = instance.output_types
         # Before the weights, so that the streaming model sees it and waits instead of loading its own.
-        self._relay = relay.Server(instance.export)
+        self._relay = relay.RelayServer(instance.export)
         try:
             self._model = instance.load()
         except BaseException:

@@ -28,7 +28,7 @@ from t5_runtime.api.signatures import columns_of
 from . import messages
 
 
-class Server:
+class RelayServer:
     """Where no socket can be made, it does nothing, and the streaming model loads the weights itself."""
 
     def __init__(self, export: str) -> None:
