@@ -24,7 +24,7 @@ BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 @dataclasses.dataclass(frozen=True)
-class Splitter:
+class ConvertedModel:
     model: Any
     piece_ids: tuple[int, ...] = ()
     rules: tuple[Rule, ...] = ()  # For characters that it has no piece for.
@@ -50,7 +50,7 @@ def unknown_id(model: Json) -> int | None:
     return model["unk_id"] if kind(model) == "Unigram" else model["vocab"].get(model.get("unk_token"))
 
 
-def splitter(model: Json, reads_bytes: bool, unknown: int) -> Splitter:
+def splitter(model: Json, reads_bytes: bool, unknown: int) -> ConvertedModel:
     if kind(model) == "WordPiece":
         if reads_bytes:
             raise Unsupported("it is a WordPiece model of bytes")
@@ -68,17 +68,17 @@ def splitter(model: Json, reads_bytes: bool, unknown: int) -> Splitter:
     return found
 
 
-def _unigram(description: Json) -> Splitter:
+def _unigram(description: Json) -> ConvertedModel:
     if description["unk_id"] is None:
         raise Unsupported("it has no unknown token")
     model = piece_models.empty()
     for piece, score in description["vocab"]:
         model.pieces.add(piece=piece, score=round(score / _SCORE_STEP) * _SCORE_STEP)
     model.pieces[description["unk_id"]].type = Piece.UNKNOWN
-    return Splitter(model)
+    return ConvertedModel(model)
 
 
-def _word_pieces(description: Json) -> Splitter:
+def _word_pieces(description: Json) -> ConvertedModel:
     """A model of characters takes the longest user-defined piece at each place, which is WordPiece's rule.
 
     TEXT_START marks the start of a word, and the pieces that may stand there.
@@ -105,10 +105,10 @@ def _word_pieces(description: Json) -> Splitter:
     for piece in ids:
         model.pieces.add(piece=piece, type=Piece.USER_DEFINED)
     rules = ((f"[^{BREAK}]{{{longest + 1},}}", UNKNOWN), (f"([^{BREAK}]+)", rf"{TEXT_START}\1"))
-    return Splitter(model, (unknown, unknown, *ids.values()), rules)
+    return ConvertedModel(model, (unknown, unknown, *ids.values()), rules)
 
 
-def _bpe(description: Json, reads_bytes: bool, unknown: int) -> Splitter:
+def _bpe(description: Json, reads_bytes: bool, unknown: int) -> ConvertedModel:
     for key in ("continuing_subword_prefix", "end_of_word_suffix"):
         if description.get(key):
             raise Unsupported(f"its BPE has a {key}")
@@ -132,7 +132,7 @@ def _bpe(description: Json, reads_bytes: bool, unknown: int) -> Splitter:
         # A segment that starts with TOKEN is looked up, and this one is found nowhere.
         unknown_segment = "" if unknown_id(description) is None else f"{BREAK}{TOKEN}{BREAK}"
         rules = ((f"[^{alphabet}{BREAK}]", unknown_segment),)
-    return Splitter(model, (unknown, unknown, *(ids[piece] for piece in kept)), rules)
+    return ConvertedModel(model, (unknown, unknown, *(ids[piece] for piece in kept)), rules)
 
 
 def _fuses_unknown(description: Json) -> bool:
