@@ -38,7 +38,7 @@ def read(request: SourceRequest) -> Seq2SeqModel:
         return _read(request, step, config, notes)
 
 
-def _read(request: SourceRequest, step: steps.Step, config: GinConfig, notes: Notes) -> Seq2SeqModel:
+def _read(request: SourceRequest, step: steps.SavedStep, config: GinConfig, notes: Notes) -> Seq2SeqModel:
     config.require_plain_t5(notes)
     decoding = config.decoding(notes)
     path, its_files = step.downloaded()

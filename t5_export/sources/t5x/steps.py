@@ -19,7 +19,7 @@ _OF_TRAINING = re.compile(r"(_?optimizer\.)?state\.|train_ds-")
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class SavedStep:
     path: str  # Of its one file, or of the directory that has the arrays.
     number: int | None
     homes: tuple[str, ...]  # Where its config.gin may be, the nearest first.
@@ -39,7 +39,7 @@ def is_there(location: str) -> bool:
     return files.exists(location) and bool(_arrays_of(location) or _steps_in(location))
 
 
-def find(location: str, wanted: int, notes: Notes) -> Step:
+def find(location: str, wanted: int, notes: Notes) -> SavedStep:
     location = location.rstrip("/")
     if os.path.basename(location) == INDEX_NAME and not files.is_dir(location):
         location = os.path.dirname(location) or "."
@@ -59,10 +59,10 @@ def find(location: str, wanted: int, notes: Notes) -> Step:
     number = max(whole) if wanted == -1 else wanted
     if wanted == -1 and max(steps) > number:
         notes.append(f"checkpoint_{max(steps)} is not complete, so checkpoint_{number} is exported.")
-    return Step(whole[number], number, (location,))
+    return SavedStep(whole[number], number, (location,))
 
 
-def _named(location: str, path: str, wanted: int) -> Step:
+def _named(location: str, path: str, wanted: int) -> SavedStep:
     whole_name = location if files.is_remote(location) else os.path.abspath(location)
     if os.path.basename(whole_name) in _ORBAX_ITEMS:
         whole_name = os.path.dirname(whole_name)
@@ -72,8 +72,8 @@ def _named(location: str, path: str, wanted: int) -> Step:
         raise InputError(f"{location} is one step, and not {wanted}.\nName the run's directory instead.")
     parent = os.path.dirname(whole_name)
     if not files.is_dir(location):
-        return Step(path, number, (parent,))
-    return Step(path, number, (whole_name, parent) if own else (whole_name,))
+        return SavedStep(path, number, (parent,))
+    return SavedStep(path, number, (whole_name, parent) if own else (whole_name,))
 
 
 def _steps_in(location: str) -> dict[int, str]:
