@@ -35,7 +35,7 @@ class Storage:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tensor:
+class PickledTensor:
     storage: Storage
     offset: int  # In elements, as the strides are.
     shape: Shape
@@ -70,11 +70,11 @@ def _ordered_dict(pairs: Any = ()) -> Inert:
     return found
 
 
-def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *ignored: Any) -> Tensor:
+def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *ignored: Any) -> PickledTensor:
     is_sound = all(type(number) is int and number >= 0 for number in (offset, *shape, *strides))
     if not (is_sound and isinstance(storage, Storage) and len(shape) == len(strides)):
         raise pickle.UnpicklingError("a tensor's description makes no sense")
-    return Tensor(storage, offset, tuple(shape), tuple(strides))
+    return PickledTensor(storage, offset, tuple(shape), tuple(strides))
 
 
 def _parameter(tensor: Any, *ignored: Any) -> Any:

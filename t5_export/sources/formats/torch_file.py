@@ -14,7 +14,7 @@ import numpy as np
 from t5_export.errors import InputError
 from t5_export.models.base import LazyTensor
 from t5_export.sources.formats import inert_pickle
-from t5_export.sources.formats.inert_pickle import Tensor
+from t5_export.sources.formats.inert_pickle import PickledTensor
 from t5_export.sources.formats.stored_tensor import FLOAT_TYPES, StoredTensor, refuse_type
 from t5_export.system import files
 
@@ -70,7 +70,7 @@ def read(path: str) -> dict[str, LazyTensor]:
     return tensors
 
 
-def _is_in_row_order(tensor: Tensor) -> bool:
+def _is_in_row_order(tensor: PickledTensor) -> bool:
     return all(stride == math.prod(tensor.shape[axis + 1 :]) for axis, stride in enumerate(tensor.strides))
 
 
@@ -116,10 +116,11 @@ def _read_old_format(stream: IO[bytes]) -> tuple[Any, dict[str, _Place]]:
     return content, places
 
 
-def _weights(content: Any, path: str) -> dict[str, Tensor]:
+def _weights(content: Any, path: str) -> dict[str, PickledTensor]:
     def holds_tensors(value: Any) -> bool:
         return (
-            isinstance(value, Mapping) and sum(isinstance(x, Tensor) for x in value.values()) > len(value) / 2
+            isinstance(value, Mapping)
+            and sum(isinstance(x, PickledTensor) for x in value.values()) > len(value) / 2
         )
 
     if isinstance(content, Mapping):
@@ -132,7 +133,7 @@ def _weights(content: Any, path: str) -> dict[str, Tensor]:
             )
         if chosen or holds_tensors(content):
             weights = content[chosen[0]] if chosen else content
-            return {str(name): value for name, value in weights.items() if isinstance(value, Tensor)}
+            return {str(name): value for name, value in weights.items() if isinstance(value, PickledTensor)}
     raise InputError(f"{path} holds no model weights.\nGive a file that holds a model's state_dict().")
 
 
