@@ -11,17 +11,19 @@ from t5_export.runtime.api.options import TABLE
 from t5_export.runtime.backends import DTYPES
 
 
-class Tensor(NamedTuple):
+class TensorConfig(NamedTuple):
     name: str
     data_type: str
     size: int = 1  # After the batch dimension. -1 varies.
 
 
-def _option_input(name: str) -> Tensor:
+def _option_input(name: str) -> TensorConfig:
     option = TABLE[name]
     if option.is_text:
-        return Tensor(name, "TYPE_STRING", 1 if isinstance(option.default, str) else -1)
-    return Tensor(name, "TYPE_BOOL" if option.is_flag else "TYPE_INT32" if option.is_whole else "TYPE_FP32")
+        return TensorConfig(name, "TYPE_STRING", 1 if isinstance(option.default, str) else -1)
+    return TensorConfig(
+        name, "TYPE_BOOL" if option.is_flag else "TYPE_INT32" if option.is_whole else "TYPE_FP32"
+    )
 
 
 _KINDS = ("KIND_CPU", "KIND_GPU")
@@ -34,31 +36,31 @@ _RANGES = {
 }
 _OPTION_INPUTS = tuple(map(_option_input, TABLE))
 _SIGNATURE_INPUTS = (
-    Tensor("signature", "TYPE_STRING"),
-    Tensor("targets", "TYPE_STRING"),
-    Tensor("choices", "TYPE_STRING", -1),
+    TensorConfig("signature", "TYPE_STRING"),
+    TensorConfig("targets", "TYPE_STRING"),
+    TensorConfig("choices", "TYPE_STRING", -1),
 )
 _STREAM_OUTPUTS = (
-    Tensor("text_output", "TYPE_STRING", -1),
-    Tensor("input_tokens", "TYPE_INT32"),
-    Tensor("output_tokens", "TYPE_INT32"),
-    Tensor("truncated", "TYPE_BOOL"),
-    Tensor("finished", "TYPE_BOOL"),
-    Tensor("unknown_tokens", "TYPE_INT32"),
-    Tensor("confidence", "TYPE_FP32", -1),
+    TensorConfig("text_output", "TYPE_STRING", -1),
+    TensorConfig("input_tokens", "TYPE_INT32"),
+    TensorConfig("output_tokens", "TYPE_INT32"),
+    TensorConfig("truncated", "TYPE_BOOL"),
+    TensorConfig("finished", "TYPE_BOOL"),
+    TensorConfig("unknown_tokens", "TYPE_INT32"),
+    TensorConfig("confidence", "TYPE_FP32", -1),
 )
 _OUTPUTS = (
     *_STREAM_OUTPUTS,
-    Tensor("scores", "TYPE_FP32", -1),
-    Tensor("probabilities", "TYPE_FP32", -1),
-    Tensor("labels", "TYPE_STRING", -1),
-    Tensor("embeddings", "TYPE_FP32", -1),
-    Tensor("target_tokens", "TYPE_INT32"),
-    Tensor("token_log_probs", "TYPE_FP32", -1),
-    Tensor("input_ids", "TYPE_INT32", -1),
-    Tensor("target_ids", "TYPE_INT32", -1),
-    Tensor("top_ids", "TYPE_INT32", -1),
-    Tensor("output_ids", "TYPE_INT32", -1),
+    TensorConfig("scores", "TYPE_FP32", -1),
+    TensorConfig("probabilities", "TYPE_FP32", -1),
+    TensorConfig("labels", "TYPE_STRING", -1),
+    TensorConfig("embeddings", "TYPE_FP32", -1),
+    TensorConfig("target_tokens", "TYPE_INT32"),
+    TensorConfig("token_log_probs", "TYPE_FP32", -1),
+    TensorConfig("input_ids", "TYPE_INT32", -1),
+    TensorConfig("target_ids", "TYPE_INT32", -1),
+    TensorConfig("top_ids", "TYPE_INT32", -1),
+    TensorConfig("output_ids", "TYPE_INT32", -1),
 )
 
 _DOCKERFILE = """\
@@ -163,11 +165,11 @@ def _model_tensors() -> str:
     return _declared(_OPTION_INPUTS + _SIGNATURE_INPUTS, _OUTPUTS)
 
 
-def _declared(optional_inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> str:
-    def line(tensor: Tensor, extra: str = "") -> str:
+def _declared(optional_inputs: tuple[TensorConfig, ...], outputs: tuple[TensorConfig, ...]) -> str:
+    def line(tensor: TensorConfig, extra: str = "") -> str:
         return f'  {{ name: "{tensor.name}" data_type: {tensor.data_type} dims: [{tensor.size}]{extra} }}'
 
-    text_input = line(Tensor("text_input", "TYPE_STRING"))
+    text_input = line(TensorConfig("text_input", "TYPE_STRING"))
     inputs = ",\n".join([text_input, *(line(tensor, " optional: true") for tensor in optional_inputs)])
     results = ",\n".join(map(line, outputs))
     return f'backend: "python"\ninput [\n{inputs}\n]\noutput [\n{results}\n]\n'
