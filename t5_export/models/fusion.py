@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from t5_export.runtime.description.architecture import Architecture, Stack, TensorSpec
+from t5_export.runtime.description.architecture import Architecture, Stack, WeightSpec
 
 MASKED = -1e9
 
 
-def fused_tensors(architecture: Architecture) -> dict[str, dict[str, TensorSpec]]:
+def fused_tensors(architecture: Architecture) -> dict[str, dict[str, WeightSpec]]:
     """Each tensor of the graphs, with the model's tensors that stand side by side along its last axis."""
-    fused: dict[str, dict[str, TensorSpec]] = {}
+    fused: dict[str, dict[str, WeightSpec]] = {}
     for name, spec in architecture.tensors().items():
         fused.setdefault(spec.fused_into or name, {})[name] = spec
     return fused

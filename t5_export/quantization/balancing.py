@@ -15,7 +15,7 @@ import numpy as np
 from t5_export.models.base import LazyTensor
 from t5_export.models.text import Seq2SeqModel
 from t5_export.quantization import calibration
-from t5_export.runtime.description.architecture import Architecture, TensorSpec, bias_of
+from t5_export.runtime.description.architecture import Architecture, WeightSpec, bias_of
 
 _LARGEST_FACTOR = 32
 
@@ -74,7 +74,7 @@ def balance(model: Seq2SeqModel) -> Balanced:
     return Balanced(dataclasses.replace(model, tensors=tensors), typical)
 
 
-def _maker(architecture: Architecture, name: str, spec: TensorSpec) -> str | None:
+def _maker(architecture: Architecture, name: str, spec: WeightSpec) -> str | None:
     """The tensor that is to take the division of a matrix's input."""
     # Which channels are loud after an activation changes with the text, so factors there do harm.
     if spec.fed_by or architecture.norm_first or spec.part == "wo":

@@ -9,7 +9,7 @@ from t5_export import quantization
 from t5_export.exporters.onnx.graph import WeightFile
 from t5_export.models import fusion
 from t5_export.models.text import Seq2SeqModel
-from t5_export.runtime.description.architecture import Architecture, Role, TensorSpec, bias_of
+from t5_export.runtime.description.architecture import Architecture, Role, WeightSpec, bias_of
 from t5_export.runtime.description.weights import INT4_BLOCK
 from t5_export.system import progress
 
@@ -53,7 +53,7 @@ def write(
         file.add(name, model.tensors[name].read())
 
 
-def _with_padded_heads(architecture: Architecture, spec: TensorSpec, values: np.ndarray) -> np.ndarray:
+def _with_padded_heads(architecture: Architecture, spec: WeightSpec, values: np.ndarray) -> np.ndarray:
     missing = architecture.head_size - architecture.d_kv
     if not missing or spec.heads_axis is None:
         return values

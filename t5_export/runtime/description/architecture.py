@@ -24,7 +24,7 @@ class Role(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class TensorSpec:
+class WeightSpec:
     """All that anyone needs to know of a tensor, so that nobody has to parse its name."""
 
     role: Role
@@ -120,7 +120,7 @@ class Architecture:
         layers = range(0 if self.max_positions else self.depth(stack))
         return list(dict.fromkeys(self.position_bias_name(stack, layer) for layer in layers))
 
-    def tensors(self) -> dict[str, TensorSpec]:
+    def tensors(self) -> dict[str, WeightSpec]:
         """Every tensor that the model has."""
         found = {}
         for name, spec in self._tensors_without_biases():
@@ -130,10 +130,10 @@ class Architecture:
             ):
                 found[bias_of(name)] = _bias(spec)
         if self.decoder_layers and self.biases:
-            found[LOGIT_BIAS] = TensorSpec(Role.BIAS, (self.vocab_size,), "logits")
+            found[LOGIT_BIAS] = WeightSpec(Role.BIAS, (self.vocab_size,), "logits")
         for index, (name, shape) in enumerate(self.pooling.matrix_shapes(self.d_model).items()):
-            found[name] = TensorSpec(Role.POOLING, shape, "dense", layer=index)
-            found[bias_of(name)] = TensorSpec(Role.POOLING, shape[1:], "dense", layer=index)
+            found[name] = WeightSpec(Role.POOLING, shape, "dense", layer=index)
+            found[bias_of(name)] = WeightSpec(Role.POOLING, shape[1:], "dense", layer=index)
         return found
 
     def fused_roles(self) -> dict[str, str]:
@@ -142,46 +142,46 @@ class Architecture:
     def tensor_shapes(self) -> dict[str, Shape]:
         return {name: spec.shape for name, spec in self.tensors().items()}
 
-    def _tensors_without_biases(self) -> Iterator[tuple[str, TensorSpec]]:
+    def _tensors_without_biases(self) -> Iterator[tuple[str, WeightSpec]]:
         width, table = self.d_model, (self.vocab_size, self.d_model)
-        yield "embedding", TensorSpec(Role.TOKEN_TABLE, table, "embedding")
+        yield "embedding", WeightSpec(Role.TOKEN_TABLE, table, "embedding")
         if self.source_vocab_size:
-            own = TensorSpec(Role.TOKEN_TABLE, (self.source_vocab_size, width), "embedding", "encoder")
+            own = WeightSpec(Role.TOKEN_TABLE, (self.source_vocab_size, width), "embedding", "encoder")
             yield self.table_name("encoder"), own
         stacks: tuple[Stack, ...] = ("encoder", "decoder") if self.decoder_layers else ("encoder",)
         for stack in stacks:
             if self.max_positions:
                 shape = (self.max_positions, width)
-                yield f"{stack}.positions", TensorSpec(Role.POSITION_TABLE, shape, "positions", stack)
+                yield f"{stack}.positions", WeightSpec(Role.POSITION_TABLE, shape, "positions", stack)
             for layer, name in enumerate(self.position_bias_names(stack)):
                 shape = (self.position_buckets, self.num_heads)
                 yield (
                     name,
-                    TensorSpec(Role.POSITION_BIAS, shape, "position_bias", stack, layer, "self_attention"),
+                    WeightSpec(Role.POSITION_BIAS, shape, "position_bias", stack, layer, "self_attention"),
                 )
             for part, is_there in (("embedding_norm", self.embedding_norm), ("final_norm", self.norm_first)):
                 if is_there:
-                    yield f"{stack}.{part}", TensorSpec(Role.NORM, (width,), part, stack)
+                    yield f"{stack}.{part}", WeightSpec(Role.NORM, (width,), part, stack)
             for layer in range(self.depth(stack)):
                 for block in self.blocks(stack):
                     yield from self._block_tensors(stack, layer, block)
         if self.decoder_layers:
             fed_by = "decoder.final_norm" if self.norm_first else None
-            yield self.head_name, TensorSpec(Role.TOKEN_TABLE, table, self.head_name, fed_by=fed_by)
+            yield self.head_name, WeightSpec(Role.TOKEN_TABLE, table, self.head_name, fed_by=fed_by)
 
-    def _block_tensors(self, stack: Stack, layer: int, block: Block) -> Iterator[tuple[str, TensorSpec]]:
+    def _block_tensors(self, stack: Stack, layer: int, block: Block) -> Iterator[tuple[str, WeightSpec]]:
         prefix, width = f"{stack}.{layer}.{block}", self.d_model
         # A norm that comes after a block makes the residual too, so it cannot scale one input alone.
         norm, encoder_norm = (f"{prefix}.norm", "encoder.final_norm") if self.norm_first else (None, None)
 
         def matrix(
             part: str, shape: Shape, fed_by: str | None, fused: str = "", heads_axis: int | None = None
-        ) -> tuple[str, TensorSpec]:
+        ) -> tuple[str, WeightSpec]:
             fused_into = f"{prefix}.{fused or part}"
-            spec = TensorSpec(Role.MATRIX, shape, part, stack, layer, block, fed_by, fused_into, heads_axis)
+            spec = WeightSpec(Role.MATRIX, shape, part, stack, layer, block, fed_by, fused_into, heads_axis)
             return f"{prefix}.{part}", spec
 
-        yield f"{prefix}.norm", TensorSpec(Role.NORM, (width,), "norm", stack, layer, block)
+        yield f"{prefix}.norm", WeightSpec(Role.NORM, (width,), "norm", stack, layer, block)
         if block == "feed_forward":
             # The activation is applied to wi's product; wi_linear's is the other factor of a gated layer.
             yield matrix("wi", (width, self.d_ff), norm)
@@ -198,7 +198,7 @@ class Architecture:
         yield matrix("o", (self.inner_size, width), f"{prefix}.v", heads_axis=0)
 
 
-def _bias(owner: TensorSpec) -> TensorSpec:
+def _bias(owner: WeightSpec) -> WeightSpec:
     return dataclasses.replace(
         owner,
         role=Role.BIAS,

@@ -7,7 +7,7 @@ from typing import Any
 from t5_export.errors import InputError
 from t5_export.mesh_tf import catalog
 from t5_export.models.base import Shape
-from t5_export.runtime.description.architecture import Architecture, TensorSpec
+from t5_export.runtime.description.architecture import Architecture, WeightSpec
 from t5_export.sources.formats.gin_syntax import GinReference
 from t5_export.sources.mesh.operative_config import STACKS, ModelConfig, part_name
 from t5_export.sources.notes import Notes
@@ -258,7 +258,7 @@ def architecture(config: ModelConfig, vocab_size: int) -> Architecture:
     )
 
 
-def variable_of(spec: TensorSpec, plain: Architecture, config: ModelConfig) -> tuple[str, Shape, bool]:
+def variable_of(spec: WeightSpec, plain: Architecture, config: ModelConfig) -> tuple[str, Shape, bool]:
     """For one of the neutral tensors: its variable, that variable's shape, and whether it is transposed."""
     stack, block, part, shape = spec.stack, spec.block, spec.part, spec.shape
     if part == "embedding":

@@ -9,7 +9,7 @@ import numpy as np
 from t5_export.errors import InputError
 from t5_export.models import tensor_checks
 from t5_export.models.base import LazyTensor, Shape
-from t5_export.runtime.description.architecture import Architecture, Role, TensorSpec
+from t5_export.runtime.description.architecture import Architecture, Role, WeightSpec
 from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.formats.tensorstore_files import ZarrArray
 from t5_export.sources.notes import Notes
@@ -160,7 +160,7 @@ def _architecture(
 
 
 def _place(
-    spec: TensorSpec, architecture: Architecture, gate_order: tuple[str, ...], has_split_heads: bool
+    spec: WeightSpec, architecture: Architecture, gate_order: tuple[str, ...], has_split_heads: bool
 ) -> tuple[str, Shape, bool]:
     """The parameter's name and shape, and whether it is transposed."""
     if spec.role is Role.TOKEN_TABLE:

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from t5_export.models.base import Shape
-from t5_export.runtime.description.architecture import Architecture, Role, TensorSpec
+from t5_export.runtime.description.architecture import Architecture, Role, WeightSpec
 
 _PANEL_WIDTH = 64
 _FLOATS_FOR_MORE_OPS = 2**22
@@ -117,7 +117,7 @@ class _Panels(Matrix):
         return tf.gather(tf.reshape(self.stored, [-1]), firsts[:, None] + steps)
 
 
-def matrix_for(architecture: Architecture, name: str, spec: TensorSpec, shape: Shape) -> Matrix:
+def matrix_for(architecture: Architecture, name: str, spec: WeightSpec, shape: Shape) -> Matrix:
     if spec.role is Role.TOKEN_TABLE:
         is_head = architecture.decoder_layers and name == architecture.head_name
         return _Panels(shape) if is_head else _LookedUp(shape)

@@ -12,7 +12,7 @@ from t5_export.exporters.saved_model.native import products
 from t5_export.models import fusion
 from t5_export.models.base import Shape
 from t5_export.models.text import Seq2SeqModel
-from t5_export.runtime.description.architecture import Role, TensorSpec
+from t5_export.runtime.description.architecture import Role, WeightSpec
 from t5_export.system import progress
 
 _SHARD_BYTES = 2**29
@@ -129,7 +129,7 @@ class Variables(Weights):
             session.run(tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=shards, destination_prefix=prefix))
 
 
-def _arranged(model: Seq2SeqModel, parts: dict[str, TensorSpec]) -> tuple[Shape, Callable[[], np.ndarray]]:
+def _arranged(model: Seq2SeqModel, parts: dict[str, WeightSpec]) -> tuple[Shape, Callable[[], np.ndarray]]:
     """The shape of these tensors as the graph sees them, and a reader of their values."""
     architecture, spec = model.architecture, next(iter(parts.values()))
 

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from t5_export.errors import InputError
-from t5_export.runtime.description.architecture import Architecture, Role, TensorSpec
+from t5_export.runtime.description.architecture import Architecture, Role, WeightSpec
 from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.huggingface.families import family
 from t5_export.sources.huggingface.families.family import EMBEDDING, HEAD_BIAS, Family, Stored, Tensors
@@ -61,7 +61,7 @@ def _of_both_stacks(config: Settings, key: str, default: int) -> int:
     return encoder
 
 
-def stored(spec: TensorSpec, architecture: Architecture) -> Stored:
+def stored(spec: WeightSpec, architecture: Architecture) -> Stored:
     kind = "bias" if spec.role is Role.BIAS else "weight"
     if spec.role is Role.TOKEN_TABLE:
         return family.token_table(spec)
@@ -84,7 +84,7 @@ def stored(spec: TensorSpec, architecture: Architecture) -> Stored:
     )
 
 
-def stored_with_sinusoids(spec: TensorSpec, architecture: Architecture) -> Stored:
+def stored_with_sinusoids(spec: WeightSpec, architecture: Architecture) -> Stored:
     found = stored(spec, architecture)
     if spec.role is Role.POSITION_TABLE:
         return dataclasses.replace(found, shape=spec.shape, unused_rows=0, if_absent=_sinusoids)

@@ -8,7 +8,7 @@ import numpy as np
 
 from t5_export.errors import InputError
 from t5_export.models.base import LazyTensor, Shape
-from t5_export.runtime.description.architecture import Architecture, TensorSpec
+from t5_export.runtime.description.architecture import Architecture, WeightSpec
 from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.notes import Notes
 
@@ -43,7 +43,7 @@ class Family:
     first_query: str  # A tensor's name, by which the model is found inside whatever wraps it.
     defaults: Mapping[str, Any]  # Those of transformers' config class that the shapes cannot show.
     architecture: Callable[[Settings, Tensors, Notes], Architecture]
-    stored: Callable[[TensorSpec, Architecture], Stored]
+    stored: Callable[[WeightSpec, Architecture], Stored]
     unused_tensors: tuple[str, ...] = ()
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Other names of config keys.
     unread_keys: tuple[str, ...] = ()  # Old configs have them, and transformers does not look at them.
@@ -68,7 +68,7 @@ def source_vocab_size(tensors: Tensors) -> int | None:
     return matrix_shape(tensors, SOURCE_EMBEDDING, (1, 1))[0] if SOURCE_EMBEDDING in tensors else None
 
 
-def token_table(spec: TensorSpec) -> Stored:
+def token_table(spec: WeightSpec) -> Stored:
     own = SOURCE_EMBEDDING if spec.stack == "encoder" else EMBEDDING
     return Stored(own if spec.part == "embedding" else HEAD, spec.shape)
 

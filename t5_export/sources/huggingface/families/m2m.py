@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from t5_export.runtime.description.architecture import Architecture, Role, TensorSpec
+from t5_export.runtime.description.architecture import Architecture, Role, WeightSpec
 from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.huggingface.families import bart
 from t5_export.sources.huggingface.families.family import HEAD_BIAS, Stored, Tensors
@@ -21,7 +21,7 @@ def _architecture(config: Settings, tensors: Tensors, notes: Notes) -> Architect
     )
 
 
-def _stored(spec: TensorSpec, architecture: Architecture) -> Stored:
+def _stored(spec: WeightSpec, architecture: Architecture) -> Stored:
     if spec.role is not Role.POSITION_TABLE:
         return bart.stored(spec, architecture)
     assert architecture.positionless_id is not None

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from t5_export.runtime.description.architecture import Architecture, Role, TensorSpec
+from t5_export.runtime.description.architecture import Architecture, Role, WeightSpec
 from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.huggingface.families import family
 from t5_export.sources.huggingface.families.family import EMBEDDING, Family, Stored, Tensors
@@ -85,7 +85,7 @@ def _shown_by(tensors: Tensors) -> dict[str, int]:
     }
 
 
-def _stored(spec: TensorSpec, architecture: Architecture) -> Stored:
+def _stored(spec: WeightSpec, architecture: Architecture) -> Stored:
     if spec.role is Role.TOKEN_TABLE:
         return family.token_table(spec)
     if spec.block is None:
