@@ -139,8 +139,8 @@ def until_all_finish(
     """Repeats `changing = stepper(fixed)(changing)`, and drops finished rows along the way.
 
     `changing` has `done`; `result`, whose `ids` grow by one at each step, and which a step must otherwise
-    leave alone once a row is done; and `cache`, which has `copies` of each row. When the caches reach `cache_tokens`
-    tokens, half of the rows are left unfinished. Returns each row's result, and which rows were left.
+    leave alone once a row is done; and `cache`, which has `copies` of each row. When the caches reach
+    `cache_tokens`, half of the rows are left unfinished. Returns each row's result, and which rows were left.
     """
 
     def width_of(result: Any) -> tf.Tensor:

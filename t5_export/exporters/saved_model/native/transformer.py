@@ -21,9 +21,7 @@ class Transformer:
         self._open_weights = weights.bundled()
         self._encoder = layers.LongEncoder if max_input_length > _LONGEST_AT_ONCE else layers.Encoder
         self.token_bytes = 8 * architecture.decoder_layers * architecture.inner_size  # In the caches.
-        self.cache_tokens = loops.CHUNK_BYTES // max(
-            self.token_bytes, 1
-        )  # For the outputs of one chunk, in tokens.
+        self.cache_tokens = loops.CHUNK_BYTES // max(self.token_bytes, 1)  # For the outputs of one chunk.
         ids, lengths = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.int32)
         self.encode = _built_once(self._encode, ids, lengths)
         if architecture.decoder_layers:

@@ -1,4 +1,4 @@
-"""A call's state on the GPU: one array of 32-bit words that holds all of a call, and all that its steps have done so far.
+"""A call's state on the GPU: one array of 32-bit words, with all that its steps need and have done.
 
 A captured graph has its addresses fixed, so whatever varies is read from here. It has a header, a record for
 each row, the rows' results and then lists. A field that ends in `_AT` or `_END` is a place in the state.
