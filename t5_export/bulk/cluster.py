@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
+from operator import attrgetter, methodcaller
 from typing import Any
 
 from t5_export.artifacts.references import Reference
@@ -59,7 +60,8 @@ class Cluster(Model):
             ) from error
         try:
             self.window()
-            self.signatures, self.policy, self.kinds, self.gives_tokens = self._send(worker.describe).result()
+            described = self._send(attrgetter("signatures", "policy", "kinds", "gives_tokens"))
+            self.signatures, self.policy, self.kinds, self.gives_tokens = described.result()
         except BaseException:
             in_background(self.close)
             raise
@@ -77,18 +79,18 @@ class Cluster(Model):
     def options(self, chosen: Mapping[str, Any], kind: Kind = Kind.GENERATE) -> Options:
         """A worker is asked, since only a loaded SavedModel knows which it takes."""
         if (key := repr((chosen, kind))) not in self._options:
-            self._options[key] = self._send(worker.options, dict(chosen), kind).result()
+            self._options[key] = self._send(methodcaller("options", dict(chosen), kind)).result()
         return self._options[key]
 
     def submit(self, call: Call) -> Future[list[Result]]:
         """A call must have no listener."""
-        return self._send(worker.answer, call)
+        return self._send(methodcaller("answer", call))
 
     def close(self) -> None:
         self._client.close()
 
-    def _send(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        task = pickle.dumps(_Deferred(worker.run, worker.VERSION, self._export, function, *arguments))
+    def _send(self, ask: Callable[[Model], Any]) -> Future[Any]:
+        task = pickle.dumps(_Deferred(worker.run, worker.VERSION, self._export, ask))
         with self._explained():
             sent = self._client.submit(pickle.loads, task, pure=False)
 

@@ -14,9 +14,7 @@ import filelock
 from t5_export.artifacts import loading
 from t5_export.artifacts.references import Reference
 from t5_export.errors import InputError
-from t5_export.runtime.api.calls import Call, Kind, Result
 from t5_export.runtime.api.model import Model
-from t5_export.runtime.api.options import Options
 from t5_export.system import files, packages
 
 VERSION = packages.own_version()
@@ -42,8 +40,8 @@ def is_paused(dask_worker: Any) -> bool:
     return dask_worker.status.name == "paused"
 
 
-def run(version: str, export: Reference, function: Callable[..., Any], *arguments: Any) -> Any:
-    """One of the three functions below, on this worker's model. `version` is the sender's."""
+def run(version: str, export: Reference, ask: Callable[[Model], Any]) -> Any:
+    """Asks this worker's model. `version` is the sender's."""
     if version != VERSION:  # It joined after the workers were checked.
         raise InputError(f"a worker has t5-export {VERSION}, and not {version}.\n{INSTALL}")
     with _claiming:
@@ -51,19 +49,7 @@ def run(version: str, export: Reference, function: Callable[..., Any], *argument
     if claimed:
         placement = dataclasses.replace(export.placement, device=f"cuda:{claimed[0]}")
         export = dataclasses.replace(export, placement=placement)
-    return function(loading.models.get(export), *arguments)
-
-
-def describe(model: Model) -> tuple[Any, ...]:
-    return dict(model.signatures), model.policy, model.kinds, model.gives_tokens
-
-
-def options(model: Model, chosen: dict[str, Any], kind: Kind) -> Options:
-    return model.options(chosen, kind)
-
-
-def answer(model: Model, call: Call) -> list[Result]:
-    return model.submit(call).result()
+    return ask(loading.models.get(export))
 
 
 def claim_gpu(names: Sequence[str], directory: str) -> tuple[int, filelock.BaseFileLock]:
