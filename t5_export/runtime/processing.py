@@ -1,6 +1,7 @@
 """The text side of the ONNX model: a call's rows become tasks, and finished tasks become results."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import CancelledError
@@ -77,13 +78,20 @@ class Processor:
         return SearchParams(options, special.start, opening, is_scored, rules)
 
     def output(self, found: Hypothesis, rules: "Rules | None") -> Output:
-        decode, ids = self.tokenizer.decode, found.ids
-        text, gaps = decode(ids), []
-        if self.tokenizer.has_unknown(ids, is_target=True):
-            places = [place for place, token in enumerate(ids) if token == self.special.unknown]
-            gaps = [len(decode(ids[:place])) for place in places]
+        ids, text = found.ids, self.tokenizer.decode(found.ids)
+        parts = self._known_parts(ids) if self.tokenizer.has_unknown(ids, is_target=True) else ()
         text = rules.text(ids, text) if rules else text
-        return Output(text, _float32(found.score), ids, found.log_probs, gaps=gaps)
+        return Output(text, _float32(found.score), ids, found.log_probs, known_parts=parts)
+
+    def _known_parts(self, ids: Sequence[int]) -> list[str]:
+        """Not cut from the text, where one tokenizer spells an unknown token and another drops it."""
+        decode, parts, context = self.tokenizer.decode, [], list[int]()
+        places = [place for place, token in enumerate(ids) if token == self.special.unknown]
+        for before, after in itertools.pairwise([-1, *places, len(ids)]):
+            known = [*context, *ids[before + 1 : after]]
+            parts.append(decode(known)[len(decode(context)) :])
+            context = known[-_CONTEXT_TOKENS:]
+        return parts
 
 
 class CallState:

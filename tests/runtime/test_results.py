@@ -12,6 +12,8 @@ import pytest
 import t5_export
 from t5_export.runtime.api.calls import Call, Kind, Row
 from t5_export.runtime.api.errors import NotANumber, RowError
+from t5_export.runtime.decoding.tasks import Hypothesis
+from tests.artifacts.test_stored_exports import unpacked
 from tests.builders.huggingface import PROMPTS
 
 LONG = "the lazy dog " * 700
@@ -60,6 +62,14 @@ def test_unknown_tokens_are_counted(loaded, reference):
     texts = ["the dog", "the 犬 and the 猫", "犬"]
     expected = [reference.tokenizer(text).input_ids.count(2) for text in texts]
     assert [row["unknown_tokens"] for row in loaded.generate(texts)] == expected == [0, 2, 1]
+
+
+@pytest.mark.parametrize("name", ["onnx_from_mesh", "onnx_int8"])
+def test_the_known_parts_of_an_output_hold_no_spelling_of_the_unknown_token(name, tmp_path_factory):
+    model = t5_export.load(unpacked("format_1_every_target", tmp_path_factory) / name)
+    ids, _ = model.tokenizer.encode("犬he dog and the 猫ox a犬a", 99)
+    output = model._processor.output(Hypothesis(ids, 0.0), None)
+    assert output.known_parts == ["", "he dog and the ", "ox a", "a"]
 
 
 @pytest.mark.parametrize(

@@ -72,12 +72,10 @@ class Output(NamedTuple):
 
     text: str
     score: float = 0.0  # The log-likelihood. A beam's has its length penalty applied.
-    ids: Sequence[
-        int
-    ] = ()  # With the end token. A SavedModel of format 3 or older gives them only for targets.
+    ids: Sequence[int] = ()  # With the end token. A SavedModel up to format 3 gives them only for targets.
     log_probs: Sequence[float] = ()  # Of each id, before any penalty or ban.
     top_ids: Sequence[int] = ()  # Of a target: the likeliest id in each place.
-    gaps: Sequence[int] | None = None  # Where in `text` it wrote the unknown token, if the model can tell.
+    known_parts: Sequence[str] = ()  # The texts around any unknown tokens that it wrote. Only ONNX tells.
 
     @property
     def confidence(self) -> float:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -105,7 +104,8 @@ class Asker:
         """A model that shows its unknown tokens may write them, to be mended. Another must not."""
         options = self._options if self._model.gives_tokens else self._without_unknown
         results = self._ask(Kind.GENERATE, prompts, options)
-        marked = {i: _marked(x) for i, x in enumerate(results) if x.outputs and x.outputs[0].gaps}
+        parts = {i: x.outputs[0].known_parts for i, x in enumerate(results) if x.outputs}
+        marked = {i: UNKNOWN_MARK.join(own) for i, own in parts.items() if own}
         guesses = {i: mending.guesses(text, self._target, lacking) for i, text in cancellable(marked.items())}
         questions = [Row(prompts[i], self._reading, [*x]) for i in marked for x in guesses[i] if len(x) > 1]
         ranked = iter(self._answer(Kind.RANK, questions))
@@ -134,11 +134,6 @@ def _counted(prompt: str, result: Result) -> Output:
     counts_bytes = read > len(prompt.encode())
     is_doubtful = (written >= _TRUSTED_OUTPUT and not counts_bytes) or (read > 24 and written < read / 2)
     return Output(result.text, is_whole, is_doubtful)
-
-
-def _marked(result: Result) -> str:
-    gaps = result.outputs[0].gaps or ()
-    return UNKNOWN_MARK.join(result.text[a:b] for a, b in itertools.pairwise([0, *gaps, None]))
 
 
 def _is_lost(character: str, echo: str) -> bool:

@@ -1,4 +1,3 @@
-import itertools
 import re
 
 import pytest
@@ -207,8 +206,8 @@ def test_an_unknown_token_becomes_the_letter_that_was_meant_or_else_is_banned(la
             choices = [Output(x, float("öffnen" in x)) for x in row.targets]
             return Result([max(choices, key=lambda x: x.score)], choices)
         parts = ("Banned" if row.options.ban_unknown else written).split("⁇")
-        gaps = list(itertools.accumulate(map(len, parts[:-1])))
-        return Result([Output("".join(parts), gaps=gaps)], input_tokens=2, output_tokens=2)
+        output = Output(" ⁇ ".join(parts), known_parts=parts if len(parts) > 1 else ())
+        return Result([output], input_tokens=2, output_tokens=2)
 
     model = Scripted()
     model.answer = lambda call: [answer(call.kind, row) for row in call.rows]
