@@ -83,9 +83,9 @@ def test_one_layer_imports_the_training_libraries(package):
 def test_the_runtime_needs_only_what_its_requirements_name():
     packages = {name.partition(".")[0] for layer, name in imports_by_layer() if layer == "runtime"}
     assert packages - sys.stdlib_module_names == {
+        "_cffi_backend",
         "aiohttp",
         "babel",
-        "cffi",
         "google",
         "llguidance",
         "msgspec",

@@ -18,7 +18,7 @@ from t5_export.verification.report import Check
 
 # Writing and forcing round their activations differently, so they may order close tokens differently.
 _NEAR_TIE = 0.3  # In log-probability.
-# Not all rows: some ties cannot be measured, and a shortlist now and then misses the likeliest token.
+# Not all rows: some ties cannot be measured.
 _ROWS_REQUIRED = 0.8
 # A search's text and the greedy one are both tokenized again, which can change their scores either way.
 _SEARCHED_ROWS_REQUIRED = 0.5

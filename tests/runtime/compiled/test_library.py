@@ -10,6 +10,7 @@ from t5_export.runtime.api.calls import Placement
 from t5_export.runtime.backends import compiled, open_backend
 from t5_export.runtime.backends.compiled import building, library
 from tests.runtime.backends import models
+from tools import declare_c
 
 NOBODY = 65534
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
@@ -98,6 +99,17 @@ def test_a_relative_cache_is_not_looked_for_in_the_working_directory(cache, tmp_
     monkeypatch.setenv("XDG_CACHE_HOME", ".")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     assert cache.load() == tmp_path / "home/.cache/t5_export" / cache.file.name
+
+
+def test_the_declarations_are_what_the_header_gives():
+    assert (declare_c.COMPILED / "declarations.py").read_text("utf-8") == declare_c.declarations()
+
+
+def test_the_library_is_never_called_by_the_declarations_of_another_header(tmp_path, monkeypatch):
+    (tmp_path / "t5.h").write_text((building.SOURCES / "t5.h").read_text().replace("int32_t", "int64_t"))
+    monkeypatch.setattr(building, "SOURCES", tmp_path)
+    with pytest.raises(RuntimeError, match="tools.declare_c"):
+        library._found.__wrapped__()
 
 
 def test_a_struct_takes_exactly_the_fields_and_types_of_the_header():

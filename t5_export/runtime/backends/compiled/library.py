@@ -1,20 +1,16 @@
-"""Finds the C library, or builds it. cffi takes every type and function from c/t5.h."""
+"""Finds the C library, or builds it."""
 
 import functools
+import hashlib
 import os
-import re
 import stat
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cffi
-
 from ... import machine
 from ..seam import BackendError
 from . import building
-
-ffi = cffi.FFI()
-ffi.cdef(re.sub(r"(?m)^(#.*|T5_API)", "", (building.SOURCES / "t5.h").read_text("utf-8")))
+from .declarations import HEADER_DIGEST, ffi
 
 _OTHERS_MAY_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
@@ -41,6 +37,10 @@ def path() -> Path:
 @functools.cache
 def _found() -> _Opened:
     """The library that came with this code. If none fits this machine, one is built into the user's cache."""
+    if hashlib.sha256((building.SOURCES / "t5.h").read_text("utf-8").encode()).hexdigest() != HEADER_DIGEST:
+        raise RuntimeError(
+            "t5.h has changed since declarations.py was written: run `python -m tools.declare_c`"
+        )
     try:
         return _usable(Path(__file__).parent / building.library_name()) or _from_the_cache()
     except (OSError, ImportError, RuntimeError) as error:

@@ -1,6 +1,5 @@
 #include "sample.h"
 
-#include <assert.h>
 #include <math.h>
 #include <string.h>
 
@@ -82,7 +81,7 @@ static int draw_token(Scores *scores, const Sampling *sampling, int row, int ste
     size_t size = round_up(scores->count, STRIP);
     Draw draw = {(int32_t *)scratch, (float *)scratch + size, (float *)scratch + 2 * size, 0};
     float temperature = sampling->temperatures[row], floor = -INFINITY;
-    assert(sampling->cut_count == CUT_COUNT);
+    ASSERT(sampling->cut_count == CUT_COUNT);
     const float *cuts = sampling->cuts + row * CUT_COUNT;
     int top_k = fminf(cuts[TOP_K], scores->count);
     if (0 < top_k && top_k < scores->count) {

@@ -1,5 +1,5 @@
-// The library's whole interface. ../../seam.py says what each call means, and cffi reads this file,
-// so it holds only plain declarations: no #if, and no macro but T5_API.
+// The library's whole interface. ../../seam.py says what each call means, and tools/declare_c.py parses
+// this file, so it holds only plain declarations: no #if, and no macro but T5_API.
 #pragma once
 #include <stdint.h>
 
