@@ -10,7 +10,7 @@ import zlib
 import numpy as np
 
 from t5_export.runtime.backends import checks, select
-from t5_export.runtime.backends.seam import PAGE, Backend, Choices, Forced, OutOfRoom
+from t5_export.runtime.backends.seam import PAGE, Backend, CacheFull, Choices, Forced
 from t5_export.runtime.model import OnnxT5
 
 END = 1
@@ -70,7 +70,7 @@ class Toy(Backend):
                 held = sum(_pages(len(self._pasts[handle].get(slot, ()))) for handle, slot in places)
                 try:
                     self._require(sum(_pages(len(past) + 1) for past in pasts) - held)
-                except OutOfRoom:
+                except CacheFull:
                     if step:
                         break
                     raise
@@ -122,7 +122,7 @@ class Toy(Backend):
         held = [*self.inputs.values(), *(past for own in self._pasts.values() for past in own.values())]
         if sum(_pages(len(ids)) for ids in held) + tokens > self.capacity:
             self.refusals += 1
-            raise OutOfRoom
+            raise CacheFull
 
 
 def toy_model(export, clock=None, **settings):

@@ -20,7 +20,7 @@ class BackendError(RuntimeError):
     """The export may be sound, but it cannot run where it was asked to. The message names the remedy."""
 
 
-class OutOfRoom(MemoryError):
+class CacheFull(MemoryError):
     """The caches cannot take this call. Nothing has changed, so it may be repeated after a `release`."""
 
 

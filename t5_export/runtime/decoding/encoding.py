@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from ..api.errors import NotANumber, RowError, by_halves
-from ..backends.seam import Backend, OutOfRoom
+from ..backends.seam import Backend, CacheFull
 from .tasks import Embedding, Forcing, Task
 
 # For each of `batch_rows`: what one call may take on, so that the tasks that are running never wait long.
@@ -33,7 +33,7 @@ class EncodingBatch(abc.ABC, Generic[Own]):
         self._left = []
         try:
             self._work(seconds, interrupt)
-        except OutOfRoom:
+        except CacheFull:
             youngest = next(reversed(self._handles))
             youngest.was_preempted = youngest.filled_cache = True
             self.remove([youngest])
@@ -78,11 +78,11 @@ class EncodingBatch(abc.ABC, Generic[Own]):
         def encode(group: list[Own]) -> np.ndarray:
             return encoder(*end_to_end([task.input_ids for task in group]))
 
-        for group, found in by_halves(encode, tasks, ValueError, OutOfRoom):
+        for group, found in by_halves(encode, tasks, ValueError, CacheFull):
             if not isinstance(found, Exception):
                 yield group, found
                 continue
-            if isinstance(found, OutOfRoom):
+            if isinstance(found, CacheFull):
                 group[0].was_preempted = group[0].filled_cache = True
             else:
                 group[0].error = RowError(str(found))
@@ -112,7 +112,7 @@ class ForcingBatch(EncodingBatch[Forcing]):
         handles = np.array([self._handles[task] for task, _ in chosen], np.int32)
         try:
             forced = self._backend.force(handles, chosen[0][0].start, *end_to_end([ids for _, ids in chosen]))
-        except OutOfRoom:
+        except CacheFull:
             if len(chosen) == 1:
                 raise
             self._force(chosen[: len(chosen) // 2])

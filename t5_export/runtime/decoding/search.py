@@ -12,7 +12,7 @@ import numpy as np
 
 from ..api.errors import NotANumber, RowError
 from ..api.options import Policy
-from ..backends.seam import Backend, Choices, OutOfRoom, Rows
+from ..backends.seam import Backend, CacheFull, Choices, Rows
 from ..text.special_tokens import SpecialTokens
 from . import controls
 from .beams import Beams
@@ -165,7 +165,7 @@ class SearchBatch(EncodingBatch[Search]):
             for place, found in enumerate(task.hypotheses):
                 forced = self._backend.force(handle, task.params.start, *end_to_end([found.ids]))
                 task.hypotheses[place] = found._replace(log_probs=forced.log_probs.tolist())
-        except OutOfRoom:
+        except CacheFull:
             task.was_preempted = task.filled_cache = True
 
     def _write(self, choices: Choices, width: int, writers: Any, latest: np.ndarray) -> np.ndarray:

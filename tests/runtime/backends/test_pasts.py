@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from t5_export.runtime.backends.seam import MAX_SLOTS, PAGE, OutOfRoom
+from t5_export.runtime.backends.seam import MAX_SLOTS, PAGE, CacheFull
 from t5_export.runtime.backends.select import log_softmax
 from tests.runtime.backends import models
 from tests.runtime.backends.calls import Row
@@ -120,11 +120,11 @@ def test_a_call_that_does_not_fit_changes_nothing_and_fits_after_a_release(open_
     assert caller.backend.capacity == 5 * PAGE
     follower = Follower(caller, NAME, [0, 4])  # One page and two.
     first, second = follower.inputs
-    with pytest.raises(OutOfRoom):
+    with pytest.raises(CacheFull):
         caller.encode([5], [6] * (PAGE + 1))
     follower.advance([Row(first), Row(second)])
     crowd = [Row(first, 5, 1), Row(first, 6, 1, slot=1, parent=0)]
-    with pytest.raises(OutOfRoom):
+    with pytest.raises(CacheFull):
         caller.advance(crowd)
     follower.advance([Row(first, 7, 1), Row(second, 8, 1)])
     caller.release(second)
@@ -139,6 +139,6 @@ def test_a_row_writes_as_far_as_there_is_room(open_own):
     while row.length < PAGE:
         row = row.after(follower.advance([row], steps=100)[0][0])
     assert row.length == PAGE
-    with pytest.raises(OutOfRoom):
+    with pytest.raises(CacheFull):
         follower.advance([row])
     follower.advance([row.but(length=3)])

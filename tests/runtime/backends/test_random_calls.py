@@ -7,7 +7,7 @@ import pytest
 
 from t5_export.runtime.api.calls import Placement
 from t5_export.runtime.backends import open_backend
-from t5_export.runtime.backends.seam import PAGE, OutOfRoom
+from t5_export.runtime.backends.seam import PAGE, CacheFull
 from tests.runtime.backends import models
 from tests.runtime.backends.calls import Caller, Row
 
@@ -25,7 +25,7 @@ class Pair:
         kinds, odds = [self.encode, self.release, self.force, self.advance], [0.06, 0.04, 0.05, 0.85]
         try:
             (self.random.choice(kinds, p=odds) if self.twins else self.encode)()
-        except OutOfRoom:  # The oracle is called second, so whatever this changed will show as a difference.
+        except CacheFull:  # The oracle is called second, so whatever this changed will show as a difference.
             self.seen["refusals"] += 1
             if self.happens(0.4):
                 self.release()
@@ -137,5 +137,5 @@ def test_the_compiled_back_end_answers_random_calls_as_the_other_does(name, seed
     assert pair.seen["tokens"] > 2 * calls and pair.seen["refusals"] and pair.seen["ties"] <= 2, pair.seen
     tested.release(*tested.handles)
     tested.encode(*[[5] * PAGE] * PAGES)  # No page has been lost,
-    with pytest.raises(OutOfRoom):  # or given back twice.
+    with pytest.raises(CacheFull):  # or given back twice.
         tested.encode([5])

@@ -12,7 +12,7 @@ import pytest
 from t5_export.runtime.api.calls import Activity, Call, Kind, Row
 from t5_export.runtime.api.errors import DeadlineExceeded, NotANumber, RowError
 from t5_export.runtime.api.signatures import call_of
-from t5_export.runtime.backends.seam import OutOfRoom
+from t5_export.runtime.backends.seam import CacheFull
 from t5_export.runtime.decoding.rules import Rules
 from tests.builders.huggingface import CORPUS, PROMPTS
 from tests.runtime.toy import STEP_SECONDS, toy_model
@@ -205,7 +205,7 @@ def test_ctrl_c_cancels_the_work_and_leaves_the_model_sound(start):
 
 def test_ctrl_c_between_the_halves_of_a_refused_group_keeps_no_cache(start, monkeypatch):
     model, toy = start()
-    outcomes, encode = [OutOfRoom(), None, KeyboardInterrupt()], toy.encode
+    outcomes, encode = [CacheFull(), None, KeyboardInterrupt()], toy.encode
 
     def eventful(ids, lengths):
         if error := outcomes.pop(0):

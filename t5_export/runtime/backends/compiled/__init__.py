@@ -14,14 +14,14 @@ from ...api.options import CUTS
 from ...description import Description
 from ...description.architecture import Architecture
 from .. import checks
-from ..seam import PAGE, Backend, BackendError, Choices, Edits, Forced, OutOfRoom, Ragged, Rows, Sampling
+from ..seam import PAGE, Backend, BackendError, CacheFull, Choices, Edits, Forced, Ragged, Rows, Sampling
 from . import library
 from .library import ffi
 
 ISA_VARIABLE = "T5_EXPORT_ISA"
 INSTRUCTION_SETS = ("generic", "avx2", "avx_vnni", "avx512_vnni", "amx", "neon_dot")
 
-_ERRORS = {"T5_INVALID": ValueError, "T5_OUT_OF_ROOM": OutOfRoom, "T5_NO_MEMORY": MemoryError}
+_ERRORS = {"T5_INVALID": ValueError, "T5_CACHE_FULL": CacheFull, "T5_NO_MEMORY": MemoryError}
 # cffi refuses an array whose C type is not the one that t5.h asks for.
 _ARRAYS = {
     np.int32: ffi.typeof("int32_t[]"),

@@ -8,7 +8,7 @@ import torch
 
 from ...description import Description
 from .. import checks
-from ..seam import PAGE, Backend, BackendError, Choices, Forced, OutOfRoom, Rows
+from ..seam import PAGE, Backend, BackendError, CacheFull, Choices, Forced, Rows
 from . import weights
 from .gpu import Gpu
 from .network import CudaTransformer
@@ -42,7 +42,7 @@ class CudaBackend(Backend):
         try:
             with self._running():
                 self._open(description, capacity)
-        except OutOfRoom as error:
+        except CacheFull as error:
             smaller = ", or set dtype=bfloat16, which needs half as much" if dtype == "float32" else ""
             raise BackendError(
                 f"{device} has too little free memory for this model.\nFree some{smaller}."
@@ -174,7 +174,7 @@ class CudaBackend(Backend):
             with self._gpu.in_use():
                 yield
         except torch.OutOfMemoryError as error:
-            raise OutOfRoom(f"the GPU's memory is full: {error}") from None
+            raise CacheFull(f"the GPU's memory is full: {error}") from None
 
 
 def _groups(lengths: np.ndarray, most: int) -> Iterator[tuple[slice, slice]]:

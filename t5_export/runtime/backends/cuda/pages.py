@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import checks
-from ..seam import PAGE, OutOfRoom, Ragged, Rows
+from ..seam import PAGE, CacheFull, Ragged, Rows
 
 _EMPTY = 0  # The line of every slot that has not been used.
 
@@ -141,9 +141,7 @@ class Pages:
 
 def _require(needed: int, free: int) -> None:
     if needed > free:
-        raise OutOfRoom(
-            f"the GPU's cache has room for {free * PAGE} more tokens, and not for {needed * PAGE}"
-        )
+        raise CacheFull(f"the GPU's cache can take {free * PAGE} more tokens, and not {needed * PAGE}")
 
 
 def _at_least(array: np.ndarray, *sizes: int) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 from ... import machine
 from ...description import Description
 from .. import checks, select
-from ..seam import PAGE, Backend, Choices, Forced, OutOfRoom, Rows
+from ..seam import PAGE, Backend, CacheFull, Choices, Forced, Rows
 from .graphs import Cache, Graphs
 
 _SHARE_OF_BUDGET = 1 / 2  # A step holds about two more copies of its own rows' caches.
@@ -161,7 +161,7 @@ class OnnxRuntimeBackend(Backend):
 
     def _require(self, tokens: int) -> None:
         if tokens > (free := self.capacity - self._cached):
-            raise OutOfRoom(f"the caches have room for {free} more tokens, and not for {tokens}")
+            raise CacheFull(f"the caches can take {free} more tokens, and not {tokens}")
 
 
 def _cohorts(rows: Rows) -> list[list[list[int]]]:
@@ -175,12 +175,12 @@ def _cohorts(rows: Rows) -> list[list[list[int]]]:
     return list(cohorts.values())
 
 
-def _joined(caches: list[Cache], room: int) -> Cache:
+def _joined(caches: list[Cache], tokens: int) -> Cache:
     """One row each, padded with zeros."""
     _, heads, length, head_size = caches[0][0].shape
-    if len(caches) == 1 and length == room:
+    if len(caches) == 1 and length == tokens:
         return caches[0]
-    joined = [np.empty((len(caches), heads, room, head_size), np.float32) for _ in caches[0]]
+    joined = [np.empty((len(caches), heads, tokens, head_size), np.float32) for _ in caches[0]]
     for row, cache in enumerate(caches):
         for whole, part in zip(joined, cache, strict=True):
             whole[row, :, : part.shape[2]], whole[row, :, part.shape[2] :] = part[0], 0

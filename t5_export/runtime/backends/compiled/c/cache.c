@@ -49,7 +49,7 @@ Status take_pages(Cache *cache, int64_t count, Page **list) {
     for (; fits && count && cache->spare; count--, cache->spare_count--)
         push_page(list, pop_page(&cache->spare));
     unlock_shared();
-    if (!fits) return fail(T5_OUT_OF_ROOM, "the caches are full");
+    if (!fits) return fail(T5_CACHE_FULL, "the caches are full");
     for (Page *page; count && (page = new_page(cache->page_bytes)); count--) push_page(list, page);
     if (!count) return T5_OK;
     lock_shared();
@@ -57,7 +57,7 @@ Status take_pages(Cache *cache, int64_t count, Page **list) {
     unlock_shared();
     return_pages(cache, *list);
     *list = NULL;
-    return fail(T5_OUT_OF_ROOM, "there is not enough memory for the caches");
+    return fail(T5_CACHE_FULL, "there is not enough memory for the caches");
 }
 
 void return_pages(Cache *cache, Page *list) {

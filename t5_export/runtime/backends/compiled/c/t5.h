@@ -7,7 +7,7 @@
 
 typedef struct Model Model;
 
-typedef enum { T5_OK, T5_INVALID, T5_OUT_OF_ROOM, T5_NO_MEMORY } Status;
+typedef enum { T5_OK, T5_INVALID, T5_CACHE_FULL, T5_NO_MEMORY } Status;
 typedef enum { T5_FLOAT32, T5_INT8, T5_UINT8 } ElementType;
 typedef enum { T5_RELU, T5_GELU, T5_GELU_TANH, T5_SILU } Activation;
 enum { T5_NO_HANDLE = -1 };
