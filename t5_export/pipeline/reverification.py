@@ -15,7 +15,7 @@ from t5_export.runtime.api.calls import Placement
 from t5_export.runtime.api.options import Policy
 from t5_export.runtime.backends.seam import BackendError
 from t5_export.system import downloads, progress, text_lines
-from t5_export.verification import on_device
+from t5_export.verification import seq2seq
 from t5_export.verification.report import Check, Report
 from t5_export.verification.settings import QualityGate, VerificationSettings
 
@@ -24,8 +24,9 @@ _FIRST_FORMAT_WITH_RANK = 2
 
 @downloads.temporary()
 def verify(path: str, job: Job, device: str = "cpu", dtype: str = "float32") -> list[Report]:
+    placement = Placement(device=device, dtype=dtype)
     try:
-        backends.chosen(Placement(device=device, dtype=dtype))
+        backends.chosen(placement)
     except BackendError as error:
         raise InputError(f"{error}.") from error
     version = downloads.local_directory(loading.find_version(path))
@@ -41,10 +42,10 @@ def verify(path: str, job: Job, device: str = "cpu", dtype: str = "float32") -> 
     if damaged and not _loads(version):
         return reports
     if job.settings.model_dir:
-        reports.append(_compare(version, record, job, _settings(version, record, job, device, dtype)))
+        reports.append(_compare(version, record, job, _settings(version, record, job, placement)))
     elif device != "cpu":
         with progress.stage("Verifying"):
-            reports.append(on_device.against_cpu(version, _settings(version, record, job, device, dtype)))
+            reports.append(seq2seq.against_cpu(version, _settings(version, record, job, placement)))
     return reports
 
 
@@ -65,18 +66,16 @@ def _reading_the_manifest(version: str) -> Iterator[None]:
         raise InputError(f"the manifest of {version} is damaged: {error!r:.120}.\nExport again.") from error
 
 
-def _settings(
-    version: str, record: dict[str, Any], job: Job, device: str, dtype: str
-) -> VerificationSettings:
-    if device != "cpu" and layout.is_saved_model(version):
+def _settings(version: str, record: dict[str, Any], job: Job, placement: Placement) -> VerificationSettings:
+    if placement.device != "cpu" and layout.is_saved_model(version):
         raise InputError(f"{version} is a SavedModel, and --device is for ONNX exports.\nLeave it out.")
     with _reading_the_manifest(version):
         gate = record["quality_gate"] and QualityGate(**record["quality_gate"])
-    if dtype != "float32":
+    if placement.dtype != "float32":
         gate = gate or job.settings.quality_gate
     has_rank = record["format_version"] >= _FIRST_FORMAT_WITH_RANK
     return VerificationSettings(
-        text_lines.as_lines(job.settings.verify_inputs), gate, has_rank, device, dtype, job.settings.oracle
+        text_lines.as_lines(job.settings.verify_inputs), gate, has_rank, placement, job.settings.oracle
     )
 
 

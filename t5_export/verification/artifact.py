@@ -1,122 +1,113 @@
-"""A text export under test. It is loaded in a worker, and asked from here."""
+"""A text export under test. It is loaded in a worker, which is sent each `Call` and sends back `Result`s."""
 
+import collections
 import contextlib
 import dataclasses
-import itertools
 import threading
-import uuid
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from t5_export.artifacts import loading
 from t5_export.errors import InputError
-from t5_export.runtime.api.calls import Placement
-from t5_export.runtime.api.errors import OptionError
-from t5_export.runtime.api.options import Policy
-from t5_export.runtime.api.signatures import KEY, call_of, fields_of
+from t5_export.runtime.api.calls import Call, Kind, Output, Placement, Result, Row, Token
+from t5_export.runtime.api.errors import NotANumber
+from t5_export.runtime.api.limits import MAX_TOP_TOKENS
+from t5_export.runtime.api.options import Options, Policy
 from t5_export.runtime.model import LoadedModel
+from t5_export.verification.oracles.question import Prompt
 
-Outputs = dict[str, Any]  # A signature's outputs for one input, without padding.
-Call = Callable[..., Any]  # Takes a function and its arguments, and runs it where the export is.
+Run = Callable[..., Any]  # Takes a function and its arguments, and runs it where the export is.
+TopTokens = Sequence[Mapping[int, float]]  # For each step, the log-probabilities of the likeliest ids.
 
-_ROWS_AT_ONCE = 256  # `score` limits the padding of one reply.
+_ROWS_AT_ONCE = 256  # A SavedModel limits the padding of one reply.
 
 
 class Broken(InputError):
     """The artifact, and not the source, is at fault."""
 
 
-class Refused(Broken):
-    """It blames the request."""
+class Trace(NamedTuple):
+    """What an export was asked to generate, and what it told of that."""
 
+    prompt: Prompt
+    options: Options
+    result: Result
+    top: TopTokens = ()
 
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """What to load, and what runs it."""
-
-    directory: str
-    backend: str = "auto"
-    device: str = "cpu"
-    dtype: str = "float32"
-    # The attempts of one export share a directory.
-    attempt: uuid.UUID = dataclasses.field(default_factory=uuid.uuid4)
+    @property
+    def output(self) -> Output:
+        return self.result.outputs[0] if self.result.outputs else Output("")
 
 
 class Artifact:
-    def __init__(
-        self, place: Place, call: Call, policy: Policy, languages: Mapping[str, Mapping[str, str]]
-    ) -> None:
-        """`languages` has the options that go with a text, where the export's defaults will not do."""
-        self._place, self._call, self._policy, self._languages = place, call, policy, languages
-        self._scored: dict[tuple[str, str], Outputs] = {}
+    """Making one unloads the last, since each holds all the weights."""
 
-    def backend(self) -> str:
-        return self._call(_backend, self._place, self._policy)
+    def __init__(self, directory: str, placement: Placement, policy: Policy, run: Run) -> None:
+        self.run, self._defaults = run, policy.defaults
+        self.backend, self.gives_ids = run(_open, directory, placement, policy)
 
-    def serve(self, texts: Sequence[str]) -> list[Outputs]:
-        return self._ask("serving_default", inputs=texts)
+    def embed(self, prompts: Sequence[Prompt], **fields: Any) -> list[Result]:
+        return self._ask(Call(Kind.EMBED, self._rows(prompts), **fields))
 
-    def embed(self, texts: Sequence[str]) -> list[Outputs]:
-        return self._ask("embed", inputs=texts)
+    def score(self, prompts: Sequence[Prompt], targets: Sequence[str], **fields: Any) -> list[Result]:
+        return self._ask(Call(Kind.SCORE, self._rows(prompts, [[x] for x in targets]), **fields))
 
-    def generate(self, texts: Sequence[str], **options: Any) -> list[Outputs]:
-        column = [{**options, **self._languages.get(text, {})} for text in texts]
-        return self._in_parts("generate", {"inputs": texts, "options": column}, {})
+    def rank(self, prompts: Sequence[Prompt], choices: Sequence[Sequence[str]]) -> list[Result]:
+        return self._ask(Call(Kind.RANK, self._rows(prompts, choices)))
 
-    def score(self, texts: Sequence[str], targets: Sequence[str]) -> list[Outputs]:
-        """Each pair is asked once: the greedy, the served and the oracle's texts are mostly the same."""
-        pairs = list(zip(texts, targets, strict=True))
-        new = [pair for pair in dict.fromkeys(pairs) if pair not in self._scored]
-        rows = self._ask("score", inputs=[text for text, _ in new], targets=[target for _, target in new])
-        self._scored |= zip(new, rows, strict=True)
-        return [self._scored[pair] for pair in pairs]
+    def serve(self, prompts: Sequence[Prompt]) -> list[Result]:
+        """As serving_default: all in a batch, then the first alone, which may take another path."""
+        calls = (Call(Kind.GENERATE, self._rows(part), echoes=True) for part in (prompts, prompts[:1]))
+        return [result for call in calls for result in self._ask(call)]
 
-    def rank(self, texts: Sequence[str], choices: Sequence[Sequence[str]]) -> list[Outputs]:
-        return self._ask("rank", inputs=texts, choices=["\t".join(row) for row in choices])
+    def generate(self, prompts: Sequence[Prompt], options: Options, with_top: bool = False) -> list[Trace]:
+        rows = self._rows(prompts, options=options)
+        call = Call(Kind.GENERATE, rows, log_probs=True, top_tokens=MAX_TOP_TOKENS * with_top)
+        return [Trace(x, options, *found) for x, found in zip(prompts, self._ask(call, _traced), strict=True)]
 
-    def refuses(self, text: str, like: str) -> bool:
-        """Whether it refuses to embed `text`, in the languages of `like`."""
-        try:
-            self._in_parts("embed", {"inputs": [text]}, self._languages.get(like, {}))
-        except Refused:
-            return True
-        return False
+    def _rows(
+        self, prompts: Sequence[Prompt], targets: Sequence[Sequence[str]] = (), options: Options | None = None
+    ) -> list[Row]:
+        usual = options or self._defaults
+        by_languages = {None: usual} | {
+            pair: dataclasses.replace(usual, source_language=pair[0], target_language=pair[1])
+            for pair in {prompt.named_languages for prompt in prompts}
+            if pair
+        }
+        return [
+            Row(prompt.text, by_languages[prompt.named_languages], own)
+            for prompt, own in zip(prompts, targets or [()] * len(prompts), strict=True)
+        ]
 
-    def _ask(self, signature: str, **columns: Sequence[str]) -> list[Outputs]:
-        """These signatures take one set of options for a whole request."""
-        rows, start = [], 0
-        for options, run in itertools.groupby(self._languages.get(text, {}) for text in columns["inputs"]):
-            part = slice(start, start := start + len(list(run)))
-            rows += self._in_parts(signature, {name: x[part] for name, x in columns.items()}, options)
-        return rows
-
-    def _in_parts(
-        self, signature: str, columns: Mapping[str, Sequence[Any]], options: Mapping[str, str]
-    ) -> list[Outputs]:
-        rows = []
-        for start in range(0, len(columns["inputs"]), _ROWS_AT_ONCE):
-            part = {name: list(column[start : start + _ROWS_AT_ONCE]) for name, column in columns.items()}
-            rows += self._call(_reply, self._place, self._policy, signature, part, options)
-        return rows
+    def _ask(self, call: Call, function: Callable[[Call], list[Any]] | None = None) -> list[Any]:
+        found = []
+        for start in range(0, len(call.rows), _ROWS_AT_ONCE):
+            part = dataclasses.replace(call, rows=call.rows[start : start + _ROWS_AT_ONCE])
+            found += self.run(function or _answer, part)
+        return found
 
 
-def best_texts(generated: Sequence[Outputs]) -> list[str]:
-    return [row["outputs"][0] for row in generated]
+_loaded: list[LoadedModel] = []  # At most one.
 
 
-_loaded: dict[Place, LoadedModel] = {}
+def unload() -> None:
+    _loaded.clear()
 
 
-def load(place: Place, policy: Policy | None = None) -> LoadedModel:
-    """One at a time, since each holds all the weights. A SavedModel gets its manifest only later."""
-    if place not in _loaded:
-        unload()
-        placement = Placement(device=place.device, dtype=place.dtype, backend=place.backend)
-        record = {"decoding": dataclasses.asdict(policy)} if policy else None
-        _loaded[place] = model = loading.open(place.directory, placement, record)
-        if model.backend == "tensorflow" and "rank" in model.signatures:
-            threading.Thread(target=_prepare, args=(model, "rank", "serving_default")).start()
-    return _loaded[place]
+def _open(directory: str, placement: Placement, policy: Policy) -> tuple[str, bool]:
+    """Returns its back end, and whether it gives output ids. A SavedModel gets its manifest only later."""
+    unload()
+    try:
+        model = loading.open(directory, placement, {"decoding": dataclasses.asdict(policy)})
+    except InputError as error:
+        if placement.device != "cpu":  # A missing GPU is no finding about the export.
+            raise
+        raise Broken(str(error)) from error
+    _loaded.append(model)
+    if model.backend == "tensorflow" and "rank" in model.signatures:
+        threading.Thread(target=_prepare, args=(model, "rank", "serving_default")).start()
+    generate = model.signatures.get("generate")
+    return model.backend, generate is not None and "output_ids" in generate.outputs
 
 
 def _prepare(model: Any, *signatures: str) -> None:
@@ -126,32 +117,20 @@ def _prepare(model: Any, *signatures: str) -> None:
             model.prepare(name)
 
 
-def unload() -> None:
-    _loaded.clear()
-
-
-def _loaded_or_broken(place: Place, policy: Policy) -> LoadedModel:
+def _answer(call: Call) -> list[Result]:
+    (model,) = _loaded
     try:
-        return load(place, policy)
-    except InputError as error:
-        raise Broken(str(error)) from error
+        model.options({}, call.kind)  # Refuses a kind that the export lacks.
+        return model.answer(call)
+    except (InputError, ValueError, NotANumber) as error:
+        raise Broken(f"{call.kind} fails: {error}") from error
 
 
-def _backend(place: Place, policy: Policy) -> str:
-    return _loaded_or_broken(place, policy).backend
+def _traced(call: Call) -> list[tuple[Result, TopTokens]]:
+    tops = collections.defaultdict(list)
 
+    def listen(row: int, token: Token) -> None:
+        tops[row].append({x.id: x.log_prob for x in token.top})
 
-def _reply(
-    place: Place, policy: Policy, signature: str, columns: dict[str, list[Any]], options: Mapping[str, str]
-) -> list[Outputs]:
-    model = _loaded_or_broken(place, policy)
-    if signature not in model.signatures:
-        raise Broken(f"it has no signature {signature}")
-    keys = {KEY: columns["inputs"]} if KEY in model.signatures[signature].inputs else {}
-    try:
-        results = model.answer(call_of(model, signature, columns | keys, options))
-    except OptionError as error:
-        raise Refused(f"{signature} fails: {error}") from error
-    except (InputError, ValueError) as error:
-        raise Broken(f"{signature} fails: {error}") from error
-    return [fields_of(model, signature, result) for result in results]
+    results = _answer(dataclasses.replace(call, listener=listen) if call.top_tokens else call)
+    return [(result, tops[row]) for row, result in enumerate(results)]

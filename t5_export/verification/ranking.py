@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from t5_export.models.text import TextModel
+from t5_export.runtime.api.calls import Result
+from t5_export.runtime.api.options import Policy
 from t5_export.runtime.text.tokenizer import Tokenizer
 from t5_export.verification import comparison
-from t5_export.verification.artifact import Artifact, Outputs
+from t5_export.verification.artifact import Artifact
 from t5_export.verification.oracles.question import Prompt
 from t5_export.verification.report import Check
 
@@ -24,70 +25,59 @@ _QUANTIZED_TOLERANCE = 0.1
 
 
 def checks(
-    artifact: Artifact, prompts: Sequence[Prompt], model: TextModel, is_quantized: bool
+    artifact: Artifact, prompts: Sequence[Prompt], policy: Policy, tokenizer: Tokenizer, is_quantized: bool
 ) -> list[Check]:
     tolerance = _QUANTIZED_TOLERANCE if is_quantized else comparison.TOLERANCE
-    texts, own = [prompt.text for prompt in prompts], model.policy.choices
-    tokenizer = Tokenizer(model.vocabulary)
-    usable = [choices for row in _CHOICES if (choices := _usable(row, model, tokenizer))]
+    own = policy.choices
+    usable = [choices for row in _CHOICES if (choices := _usable(row, policy, tokenizer))]
     if not usable:  # A model can write its own pieces, whatever its script.
         pieces = [tokenizer.decode([token]).strip() for token in range(_PIECES_TRIED)]
-        usable = [_usable(pieces, model, tokenizer)[-3:]]
+        usable = [_usable(pieces, policy, tokenizer)[-3:]]
     lists = [*usable, *([own] * _ROWS_SCORED if own else [])]
-    found = [_of_rank(artifact, texts[: len(lists)], lists, tolerance)]
+    found = [_of_rank(artifact, prompts[: len(lists)], lists, tolerance)]
     if own:
-        found.append(_of_default(artifact, texts, own, tolerance))
+        found.append(_of_default(artifact, prompts, own, tolerance))
     return found
 
 
-def _usable(choices: Sequence[str], model: TextModel, tokenizer: Tokenizer) -> Sequence[str]:
+def _usable(choices: Sequence[str], policy: Policy, tokenizer: Tokenizer) -> Sequence[str]:
     """Those that `rank` takes: a small vocabulary or limit, or another script, may rule some out."""
-    room = model.policy.decode_length_limit - 2
+    room = policy.decode_length_limit - 2
     by_ids = {tuple(tokenizer.pieces(choice, is_target=True)): choice for choice in choices}
     return [x for ids, x in by_ids.items() if 0 < len(ids) <= room and not tokenizer.has_unknown(ids, True)]
 
 
-def _of_rank(artifact: Artifact, texts: Sequence[str], lists: list[Sequence[str]], tolerance: float) -> Check:
-    pairs = [(text, choice) for text, choices in zip(texts, lists, strict=True) for choice in choices]
-    scored = artifact.score([text for text, _ in pairs], [choice for _, choice in pairs])
-    ranked = artifact.rank(texts, lists)
-    for number, (row, choices) in enumerate(zip(ranked, lists, strict=True), 1):
-        if len(row["scores"]) != len(choices) or not _is_distribution_of(row, _softmax(row["scores"])):
-            return Check("rank", False, f"input {number} has probabilities that are not its scores' softmax")
-        if not _names_the_likeliest(row, choices):
+def _of_rank(
+    artifact: Artifact, prompts: Sequence[Prompt], lists: list[Sequence[str]], tolerance: float
+) -> Check:
+    pairs = [(prompt, choice) for prompt, choices in zip(prompts, lists, strict=True) for choice in choices]
+    scored = [x.outputs[0] for x in artifact.score([x for x, _ in pairs], [choice for _, choice in pairs])]
+    ranked = artifact.rank(prompts, lists)
+    for number, (result, choices) in enumerate(zip(ranked, lists, strict=True), 1):
+        if not _names_the_likeliest(result, choices):
             detail = f"input {number} is not given its likeliest choice"
-            return Check("rank", False, detail, f"it is given {row['outputs']!r:.120}")
-    scores = [score for row in ranked for score in row["scores"]]
-    gaps = [
-        comparison.gap(row["scores"], score) / len(row["target_ids"])
-        for row, score in zip(scored, scores, strict=True)
-    ]
+            return Check("rank", False, detail, f"it is given {result.text!r:.120}")
+    scores = [choice.score for result in ranked for choice in result.choices]
+    gaps = [comparison.gap(x.score, score) / len(x.ids) for x, score in zip(scored, scores, strict=True)]
     worst = float(np.max(gaps))
     detail = f"largest difference from score {worst:.1e} a token, of {tolerance:.0e} allowed"
     return Check("rank", worst <= tolerance, detail)
 
 
-def _of_default(artifact: Artifact, texts: Sequence[str], choices: Sequence[str], tolerance: float) -> Check:
-    served = artifact.serve(texts) + artifact.serve(texts[:1])
-    ranked = artifact.rank(texts, [choices] * len(texts))
+def _of_default(
+    artifact: Artifact, prompts: Sequence[Prompt], choices: Sequence[str], tolerance: float
+) -> Check:
+    served, ranked = artifact.serve(prompts), artifact.rank(prompts, [choices] * len(prompts))
     ranked.append(ranked[0])
     agree = [
-        _is_distribution_of(row, expected["probabilities"], tolerance) and _names_the_likeliest(row, choices)
-        for row, expected in zip(served, ranked, strict=True)
+        _names_the_likeliest(result, choices)
+        and comparison.gap(expected.probabilities, result.probabilities) <= tolerance
+        for result, expected in zip(served, ranked, strict=True)
     ]
-    found, wanted = ([(r["outputs"], r.get("probabilities")) for r in rows] for rows in (served, ranked))
+    found, wanted = ([(x.text, x.probabilities) for x in results] for results in (served, ranked))
     return comparison.tally("serving_default choice", found, wanted, agree)
 
 
-def _softmax(scores: Sequence[float]) -> np.ndarray:
-    weights = np.exp(np.subtract(scores, max(scores)))
-    return weights / weights.sum()
-
-
-def _is_distribution_of(row: Outputs, expected: np.ndarray, tolerance: float = comparison.TOLERANCE) -> bool:
-    return comparison.gap(expected, row.get("probabilities", ())) <= tolerance
-
-
-def _names_the_likeliest(row: Outputs, choices: Sequence[str]) -> bool:
-    probability_of = dict(zip(choices, row["probabilities"], strict=True))
-    return probability_of.get(row["outputs"]) == max(row["probabilities"])
+def _names_the_likeliest(result: Result, choices: Sequence[str]) -> bool:
+    scores = {choice.text: choice.score for choice in result.choices}
+    return list(scores) == list(choices) and scores.get(result.text) == max(scores.values())

@@ -5,31 +5,45 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from t5_export.artifacts import layout
 from t5_export.artifacts.manifest import Engine
 from t5_export.errors import ExportError, InputError
-from t5_export.models.text import TextModel
+from t5_export.models.text import TextModel, require_seq2seq
+from t5_export.runtime.api.calls import Placement
+from t5_export.runtime.description import Description
+from t5_export.runtime.text.tokenizer import Vocabulary
 from t5_export.system import isolation, resources
-from t5_export.verification import artifact, on_device, shortlist
-from t5_export.verification.artifact import Broken, Call, Place
-from t5_export.verification.exams import EstimatorExam, Exam, NativeExam
-from t5_export.verification.oracles.question import Answers
+from t5_export.verification import oracle_choice, shortlist
+from t5_export.verification.artifact import Artifact, Broken, Run, unload
+from t5_export.verification.checks import EstimatorChecks, NativeChecks
+from t5_export.verification.oracles.question import Answer, Answers
 from t5_export.verification.report import Check, Report, of_failed_loading
 from t5_export.verification.settings import VerificationSettings
 from t5_export.verification.verifier import Verifier
 
-_EXAMS: dict[Engine, type[Exam]] = {Engine.NATIVE: NativeExam, Engine.ESTIMATOR: EstimatorExam}
 _OF_GRAPHS = "onnxruntime"
 _ONLY_GRAPHS = "The compiled back end is not built here, so only onnxruntime was checked."
+_SAMPLE_STRIDE = 3  # A gate has many prompts for the sake of its averages.
 
 
-class _Consultation:
-    """An oracle at work on an exam's question."""
+class _OracleJob:
+    """An oracle's work on the question of one engine's checks."""
 
-    def __init__(self, exam: Exam, worker: isolation.Worker) -> None:
-        self.exam, self._worker = exam, worker
+    def __init__(self, model: TextModel, engine: Engine, settings: VerificationSettings) -> None:
+        self.checks: EstimatorChecks | NativeChecks
+        if engine is Engine.ESTIMATOR:
+            self.checks = EstimatorChecks(model.policy, model.vocabulary, settings)
+            self.oracle = oracle_choice.mesh(model)
+        else:
+            model = require_seq2seq(model)
+            self.checks = NativeChecks(model.policy, model.vocabulary, model.architecture, settings, model)
+            self.oracle = oracle_choice.choose(model, settings.oracle)
+        self._model = model
         self._answers: Answers | None = None
-        worker.send(exam.oracle.consult, exam.model, exam.question)
+
+    def start(self, worker: isolation.Worker) -> "_OracleJob":
+        self._worker = worker
+        worker.send(self.oracle.consult, self._model, self.checks.question)
+        return self
 
     def answers(self) -> Answers:
         """Waits for them, and then gives the oracle's memory back."""
@@ -38,10 +52,10 @@ class _Consultation:
                 try:
                     self._answers = self._worker.receive()
                 except (ExportError, RuntimeError) as error:
-                    if isinstance(error, InputError) or not self.exam.oracle.library:
+                    if isinstance(error, InputError) or not self.oracle.library:
                         raise
                     lines = str(error).strip().splitlines()  # Its worker died.
-                    raise self.exam.oracle.failure(f"{lines[0]} {lines[-1]:.400}") from error
+                    raise self.oracle.failure(f"{lines[0]} {lines[-1]:.400}") from error
         return self._answers
 
 
@@ -51,80 +65,116 @@ class TextVerifier(Verifier):
     ) -> None:
         super().__init__(head_start)
         self._model, self._settings = model, settings
-        self._consultations: dict[Engine, _Consultation] = {}
+        self._jobs: dict[Engine, _OracleJob] = {}
 
     def prepare(self, engine: Engine, loader: str, memory_taken: int) -> None:
-        if engine not in self._consultations:
-            exam = _EXAMS[engine](self._model, self._settings)
-            if memory_taken + exam.oracle.memory > resources.available_memory():
+        if engine not in self._jobs:
+            job = _OracleJob(self._model, engine, self._settings)
+            if memory_taken + job.oracle.memory > resources.available_memory():
                 return  # Then the writer, the oracle and the artifact take turns.
-            self._consultations[engine] = _Consultation(exam, self._start())
-            memory_taken += exam.oracle.memory
+            self._jobs[engine] = job.start(self._start())
+            memory_taken += job.oracle.memory
         super().prepare(engine, loader, memory_taken)
 
     def verify(self, directory: str, engine: Engine) -> Report:
-        place = Place(directory, device=self._settings.device, dtype=self._settings.dtype)
-        if place.device != "cpu":
-            artifact.load(place)  # A missing GPU is no finding about the export.
-        if engine not in self._consultations:
-            exam = _EXAMS[engine](self._model, self._settings)
-            self._consultations[engine] = _Consultation(exam, self._start())
-            self._consultations[engine].answers()
-        consultation = self._consultations[engine]
-        with self._caller(place) as call:
+        placement = self._settings.placement
+        if engine not in self._jobs:
+            self._jobs[engine] = _OracleJob(self._model, engine, self._settings).start(self._start())
+            if placement.device == "cpu":
+                self._jobs[engine].answers()
+        job = self._jobs[engine]
+        with self._in_worker() if placement.device == "cpu" else _here() as run:
             try:
-                checks, caveat = self._checks(consultation, place, call)
+                checks, caveat, is_weak = self._checks(job, directory, run)
             except Broken as error:
-                checks, caveat = [of_failed_loading(error)], ""
-        answers = consultation.answers()
-        oracle = (
-            answers.oracle
-            if place.device == "cpu"
-            else f"{answers.oracle}, {on_device.describe(self._settings)}"
-        )
-        weakness = consultation.exam.weakness
-        caveat = " ".join(filter(None, (answers.caveat, weakness, caveat)))
+                checks, caveat, is_weak = [of_failed_loading(error)], "", False
+        answers = job.answers()
+        oracle, caveat = answers.oracle + _running_on(placement), f"{answers.caveat} {caveat}".strip()
         return Report(
-            oracle, tuple(checks), caveat, answers.quotation, answers.is_independent and not weakness
+            oracle, tuple(checks), caveat, answers.quotation, answers.is_independent and not is_weak
         )
 
     @contextlib.contextmanager
-    def _caller(self, place: Place) -> Iterator[Call]:
-        if place.device != "cpu":
-            try:
-                yield on_device.here
-            finally:
-                artifact.unload()
-            return
+    def _in_worker(self) -> Iterator[Run]:
         with contextlib.closing(self._unused_worker()) as worker:
 
-            def call(function: Callable[..., Any], *arguments: Any) -> Any:
+            def run(function: Callable[..., Any], *arguments: Any) -> Any:
                 worker.send(function, *arguments)
                 return worker.receive()
 
-            yield call
+            yield run
 
-    def _checks(self, consultation: _Consultation, place: Place, call: Call) -> tuple[list[Check], str]:
-        exam = consultation.exam
-        usual = exam.artifact(place, call)
-        if (
-            layout.is_saved_model(place.directory)
-            or place.device != "cpu"
-            or not isinstance(exam, NativeExam)
-        ):
-            return exam.checks(usual, consultation.answers), ""
-        # The public graphs go first, while the oracle is still at work.
-        graphs = exam.artifact(Place(place.directory, backend=_OF_GRAPHS), call)
-        replies = exam.replies(graphs, is_brief=True)
-        checks = exam.checks(usual, consultation.answers)
-        if usual.backend() == _OF_GRAPHS:
-            return checks, _ONLY_GRAPHS
-        if self._settings.gate and all(x.passed for x in checks):
-            checks += call(
-                shortlist.checks, place.directory, [x.input_ids for x in consultation.answers().rows]
+    def _checks(self, job: _OracleJob, directory: str, run: Run) -> tuple[list[Check], str, bool]:
+        """With a caveat, and whether that is less than being verified."""
+        policy, gate = self._model.policy, self._settings.gate
+        artifact = Artifact(directory, self._settings.placement, policy, run)
+        checks = job.checks.run(artifact, job.answers)
+        if artifact.backend == "tensorflow" or self._settings.placement.device != "cpu":
+            return checks, *job.checks.caveat(artifact)
+        if artifact.backend == _OF_GRAPHS:
+            return checks, _ONLY_GRAPHS, False
+        assert isinstance(job.checks, NativeChecks)
+        if gate and all(x.passed for x in checks):
+            checks += run(shortlist.checks, directory, [x.input_ids for x in job.answers().rows])
+        graphs = Artifact(directory, Placement(backend=_OF_GRAPHS), policy, run)
+        of_graphs = job.checks.of_backend(graphs, job.answers, _SAMPLE_STRIDE if gate else 1)
+        if gate and all(x.passed for x in checks) and not all(x.passed for x in of_graphs):
+            of_graphs = job.checks.of_backend(graphs, job.answers)  # A sample's averages can be unlucky.
+        return (
+            checks + [dataclasses.replace(x, name=f"{x.name}, on {_OF_GRAPHS}") for x in of_graphs],
+            "",
+            False,
+        )
+
+
+def against_cpu(directory: str, settings: VerificationSettings) -> Report:
+    """For an export on a GPU whose checkpoint is not at hand: the same export on the CPU is the oracle."""
+    description = Description.load(directory)
+    policy, architecture = description.policy, description.architecture
+    native = NativeChecks(policy, Vocabulary.load(directory), architecture, settings)
+    with _here() as run:
+        try:
+            answers = _answers_of(
+                Artifact(directory, Placement(), policy, run), native, architecture.decoder_layers > 0
             )
-        of_graphs = exam.of_replies(replies, consultation.answers().rows)
-        if all(x.passed for x in checks) and not all(x.passed for x in of_graphs):
-            # A sample's averages can be unlucky.
-            of_graphs = exam.of_replies(exam.replies(graphs), consultation.answers().rows)
-        return checks + [dataclasses.replace(x, name=f"{x.name}, on {_OF_GRAPHS}") for x in of_graphs], ""
+            checks = native.of_backend(Artifact(directory, settings.placement, policy, run), lambda: answers)
+        except Broken as error:
+            checks = [of_failed_loading(error)]
+    return Report(
+        f"its answers on the CPU{_running_on(settings.placement)}", tuple(checks), is_independent=False
+    )
+
+
+def _answers_of(artifact: Artifact, checks: NativeChecks, has_decoder: bool) -> Answers:
+    prompts = checks.question.prompts
+    rows = [Answer(list(x.input_ids), x.vector) for x in artifact.embed(prompts)]
+    forced = artifact.score(prompts, [prompt.target for prompt in prompts]) if has_decoder else []
+    for row, result in zip(rows, forced, strict=False):
+        row.target_ids.extend(result.outputs[0].ids)
+        row.target_log_probs.extend(result.outputs[0].log_probs)
+        row.target_top_ids.extend(result.outputs[0].top_ids)
+    for place, trace in enumerate(artifact.generate(prompts, checks.greedy, True) if checks.writes else ()):
+        output = trace.output
+        steps = zip(output.ids, output.log_probs, trace.top, strict=True)
+        rows[place] = dataclasses.replace(
+            rows[place],
+            greedy_ids=list(output.ids),
+            greedy_text=output.text,
+            greedy_log_probs=list(output.log_probs),
+            greedy_margins=[min(abs(own - top[x]) for x in top if x != token) for token, own, top in steps],
+            greedy_top_ids=[next(iter(top)) for top in trace.top],
+        )
+    return Answers("", rows)
+
+
+@contextlib.contextmanager
+def _here() -> Iterator[Run]:
+    """Workers are kept from GPUs, so an export on one is asked in this process."""
+    try:
+        yield lambda function, *arguments: function(*arguments)
+    finally:
+        unload()
+
+
+def _running_on(placement: Placement) -> str:
+    return "" if placement.device == "cpu" else f", running on {placement.device} in {placement.dtype}"

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from t5_export.errors import InputError
+from t5_export.runtime.api.calls import Placement
 
 ORACLES = ("auto", "numpy")
 
@@ -31,6 +32,5 @@ class VerificationSettings:
     inputs: tuple[str, ...] = ()  # The user's own, asked beside the built-in ones.
     gate: QualityGate | None = None  # For a quantized artifact.
     has_rank: bool = True  # Exports of format 1 lack that signature.
-    device: str = "cpu"
-    dtype: str = "float32"
+    placement: Placement = Placement()
     oracle: str = "auto"  # One of ORACLES.

@@ -7,6 +7,7 @@ import pytest
 
 import t5_export
 from t5_export import main
+from t5_export.runtime.api.calls import Output, Result
 from t5_export.verification import artifact
 from tests.builders import huggingface, mesh, tokenizers
 
@@ -54,11 +55,8 @@ def test_inputs_from_gin_are_not_stored(checkpoint, tmp_path, options):
 
 @pytest.mark.thorough
 def test_the_reason_for_falling_back_to_the_estimator_quotes_nothing(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(
-        artifact.Artifact,
-        "generate",
-        lambda self, texts, **_: [{"outputs": [SECRET], "scores": [0], "output_tokens": 1}] * len(texts),
-    )
+    wrong = Result([Output(SECRET)])
+    monkeypatch.setattr(artifact, "_traced", lambda call: [(wrong, ())] * len(call.rows))
     result = t5_export.export(
         mesh.model_dir("t5.1.1"), tmp_path, max_decode_length=8, beam_size=1, temperature=0
     )

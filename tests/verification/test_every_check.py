@@ -1,5 +1,6 @@
 """Each check is seen to fail: on a damaged reply, on nonsense under any defaults, and on nothing at all."""
 
+import dataclasses
 import functools
 import json
 import shutil
@@ -10,9 +11,11 @@ import pytest
 import t5_export
 from t5_export import main, sources, verification
 from t5_export.artifacts import layout
+from t5_export.runtime.api.calls import Kind, Output, Result
 from t5_export.runtime.api.options import Options
+from t5_export.runtime.text.tokenizer import Tokenizer, Vocabulary
 from t5_export.sources.request import SourceRequest
-from t5_export.verification import artifact, comparison, consistency, elmo, quality
+from t5_export.verification import artifact, comparison, elmo
 from t5_export.verification.report import Report
 from t5_export.verification.settings import VerificationSettings
 from tests.builders import mesh
@@ -23,6 +26,7 @@ pytestmark = pytest.mark.usefixtures("in_process")
 # Just loose enough for random weights in int8.
 GATE = t5_export.QualityGate(min_top_token_agreement=0.7, max_divergence=0.5, min_identical_outputs=0.1)
 WRITING = ("generate", "serving_default")
+BY_IDS, GAPS = "output ids under the defaults", "token log-probabilities under the defaults"
 THOROUGH = pytest.mark.thorough
 DEFAULTS = {
     "greedy": {},
@@ -36,6 +40,8 @@ DEFAULTS = {
     "json_schema": {"json_schema": {"type": "integer", "minimum": 10, "maximum": 999}},
     "prefix": {"target_prefix": "Das"},
     "low penalty": {"repetition_penalty": 0.7},
+    "high penalty": {"repetition_penalty": 3.0},
+    "no repeats": {"no_repeat_ngram_size": 1, "min_decode_length": 6},
     "bias": {"sequence_bias": [[[20], 2.0]]},
     "no input token": {"encoder_no_repeat_ngram_size": 1},
     "ruled beams": {"regex": "[a-z]{3,9}", "beam_size": 3},
@@ -59,99 +65,195 @@ def exported(checkpoint, tmp_path_factory):
 
 
 @pytest.fixture
-def failures(checkpoint, exported, monkeypatch):
-    """The names of the checks that fail once `damage(row, options)` has changed those signatures' replies."""
+def report(checkpoint, exported, monkeypatch):
+    """Verifies again, with `answer(original, call)` in the place of one of the worker's functions."""
 
-    def verify(defaults, quantize, signatures, damage):
-        path, reply = exported(defaults, quantize).path, artifact._reply
-
-        def damaged(place, policy, signature, columns, options):
-            rows = reply(place, policy, signature, columns, options)
-            for row in rows if signature in signatures else ():
-                damage(row, policy.options(columns.get("options", [""])[0]))
-            return rows
-
-        monkeypatch.setattr(artifact, "_reply", damaged)
+    def verify(defaults, quantize, answer, function="_answer"):
+        path = exported(defaults, quantize).path
+        monkeypatch.setattr(artifact, function, functools.partial(answer, getattr(artifact, function)))
         model = sources.read(SourceRequest(str(checkpoint)))
         model = model.with_decoding(t5_export.Decoding(**{"max_decode_length": 12} | DEFAULTS[defaults]))
         settings = VerificationSettings(gate=None if quantize == "none" else GATE, oracle="numpy")
-        return {check.name for check in verification.verify(model, path, "native", settings).failures}
+        return verification.verify(model, path, "native", settings)
 
     return verify
 
 
-def saying(text, when=lambda options: True):
-    def damage(row, options):
-        if when(options):
-            row["outputs"] = [text] * len(row["outputs"]) if isinstance(row["outputs"], list) else text
+def failures(report):
+    return {check.name for check in report.failures}
+
+
+def damaging(signatures, damage, when=lambda call: True):
+    def answer(original, call):
+        results = original(call)
+        is_served = call.kind is Kind.GENERATE and not call.log_probs
+        if ("serving_default" if is_served else call.kind) in signatures and when(call):
+            for result in (x for x in results if not x.error):
+                damage(result)
+        return results
+
+    return answer
+
+
+def under_defaults(call):
+    """The plain greedy text is asked for 20 tokens."""
+    return call.kind is Kind.GENERATE and call.rows[0].options.max_decode_length == 12
+
+
+def saying(text):
+    def damage(result):
+        result.outputs = [output._replace(text=text) for output in result.outputs]
 
     return damage
 
 
-def adding(name, amount):
-    def damage(row, _):
-        row[name] = np.add(row[name], amount).tolist()
+def adding(name, amount, among="outputs"):
+    def damage(result):
+        if name in Output._fields:
+            found = getattr(result, among)
+            setattr(
+                result,
+                among,
+                [x._replace(**{name: np.add(getattr(x, name), amount).tolist()}) for x in found],
+            )
+        else:
+            setattr(result, name, np.add(getattr(result, name), amount))
 
     return damage
+
+
+def reversing_choices(result):
+    result.choices = [
+        x._replace(score=y.score) for x, y in zip(result.choices, result.choices[::-1], strict=True)
+    ]
+
+
+def decoding_with(when=under_defaults, **changes):
+    """The export takes other options. Its ids, text and log-probabilities still fit each other."""
+
+    def answer(original, call):
+        rows = [row._replace(options=dataclasses.replace(row.options, **changes)) for row in call.rows]
+        return original(dataclasses.replace(call, rows=rows) if when(call) else call)
+
+    return answer
 
 
 def refusing(*_):
     raise artifact.Broken("no such file")
 
 
+SERVED, GARBAGE = ["serving_default"], saying("garbage")
 DAMAGES = [
-    ("token ids", "greedy", "none", ["score"], adding("input_ids", 1)),
-    ("embeddings", "greedy", "none", ["embed"], adding("embeddings", 0.01)),
-    ("embeddings", "greedy", "none", ["embed"], adding("embeddings", np.nan)),
-    ("embeddings", "greedy", "int8", ["embed"], adding("embeddings", 1)),
-    ("log-probabilities", "greedy", "none", ["score"], adding("token_log_probs", -0.01)),
-    ("greedy text", "greedy", "none", ["generate"], saying("garbage")),
-    ("greedy text", "greedy", "int8", ["generate"], saying("garbage")),
-    ("greedy scores, per token", "greedy", "none", ["generate"], adding("scores", -0.1)),
-    ("top-token agreement", "greedy", "int8", ["score"], adding("top_ids", 1)),
-    ("divergence", "greedy", "int8", ["score"], adding("token_log_probs", -1)),
-    ("identical outputs", "greedy", "int8", ["generate"], saying("garbage")),
-    ("serving_default text", "greedy", "none", ["serving_default"], saying("garbage")),
-    ("serving_default text", "beams", "none", WRITING, saying("garbage", lambda x: x.beam_size > 1)),
-    ("serving_default text", "sampling", "none", ["serving_default"], saying("garbage")),
-    ("serving_default text", "seeded", "none", ["serving_default"], saying("garbage")),
-    ("beam search", "beams", "int8", WRITING, saying("garbage", lambda x: x.beam_size > 1)),
-    ("sampling from the top token", "sampling", "none", ["generate"], saying("garbage", lambda x: x.top_k)),
-    ("first tokens", "regex", "int8", ["serving_default"], saying("garbage")),
-    ("rules", "regex", "none", ["serving_default"], saying("Garbage")),
-    ("rules", "banned_words", "int8", ["serving_default"], saying("garbage")),
-    ("rules", "json_schema", "none", ["serving_default"], saying("garbage")),
-    ("rules", "prefix", "int8", ["serving_default"], saying("garbage")),
-    ("rank", "greedy", "none", ["rank"], adding("scores", -1)),
-    ("rank", "greedy", "none", ["rank"], adding("probabilities", 0.1)),
-    ("rank", "greedy", "none", ["rank"], saying("garbage")),
-    ("serving_default choice", "choices", "none", ["serving_default"], saying("garbage")),
-    ("loading", "greedy", "none", ["embed"], refusing),
+    ("token ids", "greedy", "none", damaging(["score"], adding("input_ids", 1))),
+    ("embeddings", "greedy", "none", damaging(["embed"], adding("vector", 0.01))),
+    ("embeddings", "greedy", "none", damaging(["embed"], adding("vector", np.nan))),
+    ("embeddings", "greedy", "int8", damaging(["embed"], adding("vector", 1))),
+    ("log-probabilities", "greedy", "none", damaging(["score"], adding("log_probs", -0.01))),
+    ("greedy text", "greedy", "none", damaging(["generate"], GARBAGE)),
+    ("greedy text", "greedy", "int8", damaging(["generate"], GARBAGE)),
+    ("greedy text", "greedy", "int8", damaging(["generate"], adding("ids", 10**6))),
+    ("greedy text", "greedy", "int8", damaging(["generate"], adding("score", -2))),
+    ("greedy scores, per token", "greedy", "none", damaging(["generate"], adding("score", -0.1))),
+    ("output ids", "greedy", "none", damaging(["generate"], adding("ids", 1))),
+    ("token log-probabilities", "greedy", "none", damaging(["generate"], adding("log_probs", -0.01))),
+    ("token log-probabilities", "greedy", "int8", damaging(["generate"], adding("log_probs", -2))),
+    (GAPS, "beams", "none", damaging(["generate"], adding("log_probs", -0.005), under_defaults)),
+    (BY_IDS, "beams", "none", damaging(["generate"], adding("ids", 1), under_defaults)),
+    (BY_IDS, "beams", "int8", decoding_with(length_penalty=1.5)),
+    (BY_IDS, "sampling", "none", decoding_with(lambda call: call.rows[0].options.top_k, top_k=0, seed=0)),
+    ("top-token agreement", "greedy", "int8", damaging(["score"], adding("top_ids", 1))),
+    ("divergence", "greedy", "int8", damaging(["score"], adding("log_probs", -1))),
+    ("identical outputs", "greedy", "int8", damaging(["generate"], GARBAGE)),
+    ("serving_default text", "greedy", "none", damaging(SERVED, GARBAGE)),
+    (
+        "serving_default text",
+        "greedy",
+        "int8",
+        damaging(SERVED, saying(""), lambda call: len(call.rows) == 1),
+    ),
+    ("serving_default text", "greedy", "int8", decoding_with(lambda call: call.echoes, max_decode_length=11)),
+    ("serving_default text", "beams", "none", damaging(WRITING, GARBAGE, under_defaults)),
+    (
+        "serving_default text",
+        "sampling",
+        "none",
+        decoding_with(lambda call: call.echoes, temperature=50, seed=0),
+    ),
+    ("serving_default text", "seeded", "none", damaging(SERVED, GARBAGE)),
+    ("rules", "regex", "none", damaging(SERVED, saying("Garbage"))),
+    ("rules", "banned_words", "int8", damaging(SERVED, GARBAGE)),
+    ("rules", "json_schema", "none", damaging(SERVED, GARBAGE)),
+    ("rules", "prefix", "int8", damaging(SERVED, GARBAGE)),
+    ("rank", "greedy", "none", damaging(["rank"], adding("score", -1, "choices"))),
+    ("rank", "greedy", "int8", damaging(["rank"], adding("score", -2, "choices"))),
+    ("rank", "greedy", "none", damaging(["rank"], GARBAGE)),
+    ("serving_default choice", "choices", "none", damaging(SERVED, GARBAGE)),
+    ("serving_default choice", "choices", "none", damaging(SERVED, reversing_choices)),
+    (
+        "an input that is too long",
+        "greedy",
+        "none",
+        decoding_with(lambda call: call.row_errors, truncate=True),
+    ),
+    ("loading", "greedy", "none", refusing),
 ]
 
 
-@pytest.mark.parametrize(("check", "defaults", "quantize", "signatures", "damage"), DAMAGES)
-def test_a_damaged_reply_fails_its_check(failures, check, defaults, quantize, signatures, damage):
-    assert check in failures(defaults, quantize, signatures, damage)
+@pytest.mark.parametrize(("check", "defaults", "quantize", "answer"), DAMAGES)
+def test_a_damaged_reply_fails_its_check(report, check, defaults, quantize, answer):
+    assert check in failures(report(defaults, quantize, answer))
 
 
-def test_an_input_that_is_too_long_and_answered_fails(exported, failures, monkeypatch):
-    exported("greedy", "none")
-    reply = artifact._reply
+@pytest.mark.parametrize(
+    ("defaults", "changes"),
+    [
+        ("regex", {"regex": "[a-m]{3,9}"}),
+        ("banned_words", {"banned_words": ("e", "a", "o", "t")}),
+        ("prefix", {"target_prefix": "Das Haus"}),
+        ("low penalty", {"repetition_penalty": 1.0}),
+        ("high penalty", {"repetition_penalty": 1.0}),
+        ("no repeats", {"no_repeat_ngram_size": 2}),
+        ("ban_unknown", {"no_repeat_ngram_size": 1}),
+        ("beams", {"target_prefix": "Das Haus"}),
+    ],
+    ids=str,
+)
+def test_quantized_text_that_was_decoded_under_other_controls_is_refused(report, defaults, changes):
+    assert BY_IDS in failures(report(defaults, "int8", decoding_with(**changes)))
 
-    def cutting(place, policy, signature, columns, options):
-        return reply(
-            place, policy, signature, columns, {"truncate": True} if signature == "embed" else options
-        )
 
-    monkeypatch.setattr(artifact, "_reply", cutting)
-    assert failures("greedy", "none", [], None) == {"an input that is too long"}
+def test_one_wrong_token_at_the_end_of_one_quantized_output_is_refused(report, exported):
+    tokenizer = Tokenizer(Vocabulary.load(exported("prefix", "int8").path))
+
+    def with_the_runner_up(original, call):
+        found = original(call)
+        if under_defaults(call) and len(found) > 1:
+            result, top = next(x for x in found if len(x[0].outputs[0].ids) == 12)
+            output = result.outputs[0]
+            token = next(x for x in top[-1] if top[-1][x] < output.log_probs[-1] - 0.1)
+            ids, log_probs = [*output.ids[:-1], token], [*output.log_probs[:-1], top[-1][token]]
+            result.outputs = [Output(tokenizer.decode(ids), sum(log_probs), ids, log_probs)]
+        return found
+
+    (failure,) = report("prefix", "int8", with_the_runner_up, "_traced").failures
+    assert failure.name == BY_IDS and "token 12 is behind" in failure.quotation
+
+
+def test_a_quantized_export_without_ids_is_not_called_verified(exported, checkpoint, monkeypatch):
+    path, open_export = exported("greedy", "int8").path, artifact._open
+    monkeypatch.setattr(artifact, "_open", lambda *arguments: ("tensorflow", not open_export(*arguments)))
+    model = sources.read(SourceRequest(str(checkpoint))).with_decoding(
+        t5_export.Decoding(max_decode_length=12)
+    )
+    found = verification.verify(model, path, "native", VerificationSettings(gate=GATE))
+    assert str(found).startswith("Checked only against transformers") and "no output ids" in found.caveat
+    assert not {"greedy text", BY_IDS} & {check.name for check in found.checks}
 
 
 def test_every_check_that_an_export_faces_is_failed_above(exported):
     reports = [exported(*case).report for case in {damage[1:3] for damage in DAMAGES}]
     names = {check.name.removesuffix(", on onnxruntime") for report in reports for check in report.checks}
-    assert names <= {"an input that is too long", *(damage[0] for damage in DAMAGES)}
+    assert names <= {damage[0] for damage in DAMAGES}
 
 
 @pytest.mark.parametrize(
@@ -163,10 +265,22 @@ def test_every_check_that_an_export_faces_is_failed_above(exported):
         for is_quick in [name in ("ban_unknown", "regex", "prefix", "low penalty")]
     ],
 )
-def test_nonsense_that_keeps_the_rules_is_refused(failures, defaults, quantize):
-    """The plain greedy text, which is asked for 20 tokens, is left sound."""
-    damage = saying(NONSENSE.get(defaults, "garbage"), lambda options: options.max_decode_length == 12)
-    assert failures(defaults, quantize, WRITING, damage) & {"serving_default text", "first tokens"}
+def test_nonsense_that_keeps_the_rules_is_refused(report, defaults, quantize):
+    answer = damaging(WRITING, saying(NONSENSE.get(defaults, "garbage")), under_defaults)
+    assert failures(report(defaults, quantize, answer)) & {"serving_default text", BY_IDS}
+
+
+@pytest.mark.parametrize(
+    ("regex", "results", "passes"),
+    [
+        ("[a-z]+!", [Result([Output("done!")]), Result([Output("rambl")], breaks_rule=True)], True),
+        ("[a-z]+!", [Result([Output("rambl")], breaks_rule=True)], False),
+        ("[[:alpha:]]+", [Result([Output("word")])], True),
+    ],
+)
+def test_the_check_of_rules_refuses_no_sound_text(checkpoint, regex, results, passes):
+    tokenizer = Tokenizer(sources.read(SourceRequest(str(checkpoint))).vocabulary)
+    assert comparison.of_rules(results, Options(regex=regex), tokenizer)[0].passed == passes
 
 
 def test_a_dropped_sampling_setting_fails():
@@ -181,7 +295,7 @@ def test_a_manifest_that_lists_no_files_fails(exported, tmp_path):
 
 
 def test_a_figure_of_which_nothing_is_required_is_not_shown_as_passed():
-    assert str(quality._at_least("identical outputs", [False], 0, "texts")).split()[0] == "identical"
+    assert str(comparison._at_least("identical outputs", [False], 0, "texts")).split()[0] == "identical"
 
 
 @THOROUGH
@@ -190,7 +304,9 @@ def test_an_estimator_graphs_text_can_fail(tmp_path, monkeypatch, temperature, t
     source, options = mesh.model_dir("t5.1.1"), {"temperature": temperature, "max_decode_length": 8}
     result = t5_export.export(source, tmp_path, engine="estimator", **options)
     assert str(result.report).startswith("Checked only" if temperature else "Verified")
-    monkeypatch.setattr(artifact.Artifact, "serve", lambda self, texts: [{"outputs": text}] * len(texts))
+    monkeypatch.setattr(
+        artifact.Artifact, "serve", lambda self, asked: [Result([Output(text)])] * (len(asked) + 1)
+    )
     model = sources.read(SourceRequest(str(source))).with_decoding(t5_export.Decoding(**options))
     report = verification.verify(model, result.path, "estimator", VerificationSettings())
     assert [found.name for found in report.failures] == [check]
@@ -205,12 +321,11 @@ def test_no_check_passes_on_nothing():
     gate = t5_export.QualityGate()
     checks = [
         comparison.token_ids([], []),
-        comparison.embeddings([], []),
-        comparison.log_probabilities([], []),
+        comparison.embeddings([], [], None),
+        comparison.embeddings([], [], gate),
+        comparison.output_ids([], []),
         comparison.of_searched_default([], [], []),
-        consistency.of_openings([], []),
-        quality.embeddings([], [], gate),
-        *quality.of_decoder([], [], [], [], gate),
+        *comparison.quality([], [], [], [], gate),
         elmo._check("sentences", []),
         Report("nothing", ()),
     ]

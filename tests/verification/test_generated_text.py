@@ -1,4 +1,4 @@
-"""An export whose scores are right, and whose text or ranking is not, is refused."""
+"""A sound export passes however it decodes, and on whichever target."""
 
 import functools
 import re
@@ -6,12 +6,6 @@ import re
 import pytest
 
 import t5_export
-from t5_export import sources, verification
-from t5_export.models.decoding import Decoding
-from t5_export.sources.request import SourceRequest
-from t5_export.verification import artifact
-from t5_export.verification.oracles import transformers_oracle
-from t5_export.verification.settings import VerificationSettings
 from tests.builders import families, huggingface
 from tests.fixtures.workers import no_workers
 
@@ -86,63 +80,19 @@ def test_the_users_own_rules_are_no_difference(export, family, defaults, tmp_pat
         assert re.fullmatch(defaults.get("regex", f"(?s){defaults.get('target_prefix')}.*"), text)
 
 
-def saying(text):
-    def change(row, _):
-        row["outputs"] = [text] * len(row["outputs"]) if isinstance(row["outputs"], list) else text
-
-    return change
-
-
-def garbage_when_alone(row, rows):
-    if rows == 1:
-        row["outputs"] = GARBAGE
-
-
-def shifted(row, _):
-    row["scores"] = [score - 2 for score in row["scores"]]
-
-
-def reversed_probabilities(row, _):
-    row["probabilities"] = row["probabilities"][::-1]
-
-
 @pytest.mark.parametrize(
-    ("family", "defaults", "quantize", "signatures", "damage", "failing"),
+    "defaults",
     [
-        ("t5", "greedy", "int8", ["generate", "serving_default"], saying(GARBAGE), "greedy text"),
-        ("t5", "greedy", "int8", ["serving_default"], saying(""), "serving_default text"),
-        ("t5", "greedy", "int8", ["serving_default"], garbage_when_alone, "serving_default text"),
-        ("t5", "constrained", "int8", ["serving_default"], saying(""), "serving_default text"),
-        ("t5", "beams", "int8", ["serving_default"], saying(""), "serving_default text"),
-        ("t5", "beams", "int8", ["generate", "serving_default"], saying(GARBAGE), "beam search"),
-        ("t5", "sampling", "int8", ["serving_default"], saying(""), "serving_default text"),
-        ("t5", "choices", "int8", ["serving_default"], saying("yes?"), "serving_default choice"),
-        ("t5", "choices", "int8", ["serving_default"], reversed_probabilities, "serving_default choice"),
-        ("t5", "greedy", "int8", ["rank"], shifted, "rank"),
-        ("bart", "greedy", "int8", ["generate"], saying(GARBAGE), "greedy text"),
-        ("bart", "greedy", "int8", ["serving_default"], saying(""), "serving_default text"),
-        ("bart", "greedy", "none", ["serving_default"], saying(""), "serving_default text"),
-        ("bart", "sampling", "none", ["serving_default"], saying(""), "serving_default text"),
-        ("bart", "greedy", "none", ["rank"], reversed_probabilities, "rank"),
+        {"beam_size": 3, "repetition_penalty": 1.3, "target_prefix": "Das"},
+        *(
+            pytest.param(x, marks=pytest.mark.thorough)
+            for x in (DEFAULTS["constrained"], {"temperature": 0.7, "seed": 1}, DEFAULTS["sampling"])
+        ),
     ],
+    ids=str,
 )
-def test_a_damaged_signature_is_found(
-    export, monkeypatch, family, defaults, quantize, signatures, damage, failing
-):
-    checkpoint, result = export(family, defaults, quantize)
-    reply = artifact._reply
-
-    def damaged(place, policy, signature, columns, options):
-        rows = reply(place, policy, signature, columns, options)
-        is_spared = failing == "beam search" and "beam_size=1" in columns.get("options", [""])[0]
-        for row in rows if signature in signatures and not is_spared else ():
-            damage(row, len(rows))
-        return rows
-
-    monkeypatch.setattr(artifact, "_reply", damaged)
-    monkeypatch.setattr(transformers_oracle, "is_usable", lambda model: False)
-    model = sources.read(SourceRequest(str(checkpoint)))
-    model = model.with_decoding(Decoding(**{"max_decode_length": 12} | DEFAULTS[defaults]))
-    settings = VerificationSettings(gate=None if quantize == "none" else LOOSE)
-    report = verification.verify(model, result.path, "native", settings)
-    assert failing in [check.name for check in report.checks if not check.passed], report
+def test_a_quantized_saved_model_is_checked_by_ids(checkpoint, tmp_path, defaults):
+    options = {"quantize": "int8", "quality_gate": LOOSE, "max_decode_length": 12, **defaults}
+    result = t5_export.export(checkpoint, tmp_path, oracle="numpy", **options)
+    assert {"greedy text", "output ids under the defaults"} <= {x.name for x in result.report.checks}
+    assert not [note for note in result.notes if "stay in float" in note]

@@ -1,27 +1,20 @@
 """The weaker oracle, for when the source's own library is absent or the user does without it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
-from t5_export.errors import InputError
 from t5_export.models.text import Seq2SeqModel
 from t5_export.reference.transformer import NumpyTransformer, log_softmax
-from t5_export.runtime.api.errors import OptionError
-from t5_export.runtime.api.options import ONNX_ONLY, Options
-from t5_export.runtime.decoding.rules import RuleBook
-from t5_export.runtime.text.tokenizer import Tokenizer
+from t5_export.runtime.api.options import Options
 from t5_export.system import progress, resources
-from t5_export.verification.asking import direction_of
 from t5_export.verification.oracles import numpy_search
-from t5_export.verification.oracles.numpy_search import Row
+from t5_export.verification.oracles.numpy_search import SearchInput
 from t5_export.verification.oracles.question import Answer, Answers, Prompt, Question, worth_searching
 
 Memory = dict[str, list[np.ndarray]]  # Whatever the decoder needs of the inputs, in parts for each.
-
-_Search = TypeVar("_Search", bound=numpy_search.Search)
 
 _PROMPTS_AT_ONCE = 32
 _CAVEAT = "This oracle shares the export's reader and vocabulary, so it cannot see a misread checkpoint."
@@ -79,9 +72,6 @@ def completed(answers: Answers, model: Seq2SeqModel, question: Question) -> Answ
         caveat += (
             " That library cannot decode as this export does, so a search in NumPy wrote the expected text."
         )
-    if question.opening_options:
-        found = _run(t5, numpy_search.Opening, _rows(model, question.prompts, question.opening_options))
-        rows = [dataclasses.replace(row, openings=x.found) for row, x in zip(rows, found, strict=True)]
     return dataclasses.replace(answers, rows=rows, caveat=caveat.strip())
 
 
@@ -107,26 +97,9 @@ def _network(model: Seq2SeqModel) -> NumpyTransformer:
     return NumpyTransformer(model.architecture, _StreamedWeights(model))
 
 
-def _rows(model: Seq2SeqModel, prompts: Sequence[Prompt], options: Options) -> list[Row]:
-    tokenizer, policy, rules, rows = Tokenizer(model.vocabulary), model.policy, None, []
-    if any(getattr(options, name) for name in ONNX_ONLY):
-        try:
-            rules = RuleBook(model.vocabulary, model.architecture.vocab_size).rules(options)
-        except OptionError as error:
-            raise InputError(f"{error}.") from error
-    for prompt in prompts:
-        way = direction_of(prompt, policy)
-        ids, _ = tokenizer.encode(prompt.prefixed, policy.max_input_length, frame=way.source)
-        rows.append(Row(ids, model.vocabulary.special.in_direction(way), options, policy, tokenizer, rules))
-    return rows
-
-
-def _run(t5: NumpyTransformer, kind: Callable[[Row], _Search], rows: list[Row]) -> list[_Search]:
-    searches = list(map(kind, rows))
-    count = max(_PROMPTS_AT_ONCE // rows[0].options.beam_size, 1)
-    for start in range(0, len(searches), count):
-        numpy_search.run(t5, searches[start : start + count])
-    return searches
+def _rows(model: Seq2SeqModel, prompts: Sequence[Prompt], options: Options) -> list[SearchInput]:
+    asked = [(prompt, options) for prompt in prompts]
+    return numpy_search.search_inputs(model.policy, model.vocabulary, model.architecture.vocab_size, asked)
 
 
 def _searched(
@@ -136,16 +109,19 @@ def _searched(
         return answers
     places = worth_searching(answers, question, model)
     kind = numpy_search.BeamSearch if options.beam_size > 1 else numpy_search.Search
-    searches = _run(t5, kind, _rows(model, [question.prompts[place] for place in places], options))
+    searches = list(map(kind, _rows(model, [question.prompts[place] for place in places], options)))
+    count = max(_PROMPTS_AT_ONCE // options.beam_size, 1)
+    for start in range(0, len(searches), count):
+        numpy_search.run(t5, searches[start : start + count])
     texts = {place: search.text() for place, search in zip(places, searches, strict=True)}
     return [dataclasses.replace(x, searched_text=texts.get(place)) for place, x in enumerate(answers)]
 
 
 def _force(
-    t5: Network, memory: Memory, rows: list[Row], prompts: Sequence[Prompt], answers: list[Answer]
+    t5: Network, memory: Memory, rows: list[SearchInput], prompts: Sequence[Prompt], answers: list[Answer]
 ) -> None:
     targets = [
-        row.tokenizer.encode_whole(x.target, is_target=True, frame=direction_of(x, row.policy).target)
+        row.tokenizer.encode_whole(x.target, is_target=True, frame=x.direction(row.policy).target)
         for row, x in zip(rows, prompts, strict=True)
     ]
     fed = [[row.special.start, *ids[:-1]] for row, ids in zip(rows, targets, strict=True)]
@@ -156,7 +132,7 @@ def _force(
         found.target_top_ids.extend(log_probs.argmax(axis=1).tolist())
 
 
-def _decode_greedily(t5: Network, memory: Memory, rows: list[Row], answers: list[Answer]) -> None:
+def _decode_greedily(t5: Network, memory: Memory, rows: list[SearchInput], answers: list[Answer]) -> None:
     for _ in progress.track(range(rows[0].limit), "greedy steps"):
         going = [
             index for index, x in enumerate(answers) if not {*rows[index].special.stops} & {*x.greedy_ids}

@@ -4,24 +4,23 @@ The tokenizer is the export's, and so is the compiler that says which tokens a r
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from t5_export.errors import InputError
 from t5_export.reference.transformer import NumpyTransformer, Past, log_softmax
 from t5_export.runtime.api.errors import OptionError
 from t5_export.runtime.api.options import Options, Policy
-from t5_export.runtime.decoding.rules import Rules
+from t5_export.runtime.decoding.rules import RuleBook, Rules
 from t5_export.runtime.text.special_tokens import SpecialTokens
-from t5_export.runtime.text.tokenizer import Tokenizer
-from t5_export.verification.oracles.question import visible
-
-_RIVALS, _CLOSE = 2, 1.0  # Rounded weights may prefer one of the next few tokens, if its score is this close.
-_OPENING_TOKENS, _MOST_OPENING_STEPS = 4, 20
+from t5_export.runtime.text.tokenizer import Tokenizer, Vocabulary
+from t5_export.verification.oracles.question import Prompt
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class SearchInput:
     """One input, and all that decides its output."""
 
     input_ids: list[int]
@@ -31,7 +30,7 @@ class Row:
     tokenizer: Tokenizer
     rules: Rules | None = None  # At the start of an output.
 
-    @property
+    @functools.cached_property
     def start(self) -> list[int]:
         return self.tokenizer.output_start(self.options.target_prefix, self.special)
 
@@ -44,6 +43,15 @@ class Row:
         return min(
             options.max_decode_length, max(by_input, options.min_decode_length + 1, len(self.start) + 1)
         )
+
+    @property
+    def beam_candidates(self) -> int:
+        """So many that a full set of beams goes on even if every beam could end."""
+        return self.options.beam_size * (1 + len(set(self.special.stops)))
+
+    def length_penalty(self, length: int) -> float:
+        base = (5 + length) / 6 if self.policy.beam_scoring == "mesh" else length
+        return base**self.options.length_penalty
 
     def text(self, ids: list[int]) -> str:
         usual = self.tokenizer.decode(ids)
@@ -87,6 +95,23 @@ class Row:
             yield special.unknown
 
 
+def search_inputs(
+    policy: Policy, vocabulary: Vocabulary, size: int, asked: Sequence[tuple[Prompt, Options]]
+) -> list[SearchInput]:
+    """`size` is the model's count of tokens."""
+    tokenizer, inputs = Tokenizer(vocabulary), []
+    try:
+        rules = {x: RuleBook(vocabulary, size).rules(x) for x in {own for _, own in asked} if x.has_rules}
+    except OptionError as error:
+        raise InputError(f"{error}.") from error
+    for prompt, options in asked:
+        way = prompt.direction(policy)
+        ids, _ = tokenizer.encode(prompt.prefixed, policy.max_input_length, frame=way.source)
+        special = vocabulary.special.in_direction(way)
+        inputs.append(SearchInput(ids, special, options, policy, tokenizer, rules.get(options)))
+    return inputs
+
+
 def _goes_on_with(history: list[int], ids: Sequence[int]) -> bool:
     # transformers skips a sequence that is longer than the history, even by its last token alone.
     return len(ids) <= len(history) and history[len(history) + 1 - len(ids) :] == list(ids[:-1])
@@ -116,7 +141,7 @@ class Hypothesis:
 class Search:
     """Greedy. It is over when no hypothesis is live."""
 
-    def __init__(self, row: Row) -> None:
+    def __init__(self, row: SearchInput) -> None:
         self.row, self.live = row, [Hypothesis([], 0.0, {}, row.rules)]
         self.finished: list[tuple[float, list[int]]] = []  # Best first.
 
@@ -150,15 +175,16 @@ class BeamSearch(Search):
             ending = going if length == row.limit and not (ending or self.finished) else ending
         else:
             ending = [found for found in candidates[:beams] if self._ends([*found[1].ids, found[2]])]
-        self.finished += [(total / self._penalty(length), [*own.ids, token]) for total, own, token in ending]
+        self.finished += [
+            (total / self.row.length_penalty(length), [*own.ids, token]) for total, own, token in ending
+        ]
         self.finished = sorted(self.finished, key=lambda found: -found[0])[:beams]
         is_over = length == row.limit or not going or self._cannot_improve(going[0][0], length)
         self.live = [] if is_over else [own.then(token, total) for total, own, token in going]
 
     def _candidates(self, logits: np.ndarray) -> list[tuple[float, Hypothesis, int]]:
-        """Best first, and so many that a full set goes on even if every beam could end."""
-        row, found = self.row, []
-        count = row.options.beam_size * (1 + len(set(row.special.stops)))
+        """Best first."""
+        row, count, found = self.row, self.row.beam_candidates, []
         offered = 2 if row.policy.beam_scoring == "mesh" else count  # Mesh-TF's num_prefilter.
         for hypothesis, own in zip(self.live, log_softmax(logits), strict=True):
             scores = row.processed(own, hypothesis.ids, hypothesis.rules)
@@ -174,46 +200,11 @@ class BeamSearch(Search):
         options, limit = self.row.options, self.row.limit
         if self.row.policy.beam_scoring == "mesh":
             enough = self.finished[options.n_best - 1 :]
-            return bool(enough) and enough[0][0] > best / self._penalty(limit)
+            return bool(enough) and enough[0][0] > best / self.row.length_penalty(limit)
         if len(self.finished) < options.beam_size:
             return False
         reach = limit if options.early_stopping == 2 and options.length_penalty > 0 else length
-        return options.early_stopping == 1 or self.finished[-1][0] >= best / self._penalty(reach)
-
-    def _penalty(self, length: int) -> float:
-        base = (5 + length) / 6 if self.row.policy.beam_scoring == "mesh" else length
-        return base**self.row.options.length_penalty
-
-
-class Opening(Search):
-    """Greedy, for a few tokens or up to the first close call. It finds `Answer.openings`."""
-
-    def __init__(self, row: Row) -> None:
-        super().__init__(row)
-        self.found: list[tuple[str, bool]] = []
-        self._tokens = 0
-
-    def advance(self, logits: np.ndarray) -> None:
-        row, (only,) = self.row, self.live
-        scores = row.processed(logits[0], only.ids, only.rules)
-        best = int(scores.argmax())
-        rivals = np.argsort(-scores, kind="stable")[1 : 1 + _RIVALS].tolist()
-        close = [best, *(token for token in rivals if scores[token] > scores[best] - _CLOSE)]
-        texts = {token: visible(row.text([*only.ids, token])) for token in close}
-        before = visible(row.text(only.ids))
-        # A token that shows nothing would let any text pass.
-        telling = [x for x in texts if texts[x] != before or self._ends([*only.ids, x])]
-        self._tokens += best in telling and len(only.ids) >= len(row.start)
-        is_last = best in telling and (len(texts) > 1 or self._tokens == _OPENING_TOKENS)
-        is_last = (
-            is_last or self._ends([*only.ids, best]) or len(only.ids) > len(row.start) + _MOST_OPENING_STEPS
-        )
-        self.found += [
-            (texts[x], self._ends([*only.ids, x]) or texts[x] == before)
-            for x in {*telling, best}
-            if is_last or x != best
-        ]
-        self.live = [] if is_last else [only.then(best)]
+        return options.early_stopping == 1 or self.finished[-1][0] >= best / self.row.length_penalty(reach)
 
 
 def run(network: NumpyTransformer, searches: Sequence[Search]) -> None:

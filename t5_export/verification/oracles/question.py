@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from t5_export.models.text import TextModel
-from t5_export.runtime.api.options import Options
+from t5_export.runtime.api.languages import Direction
+from t5_export.runtime.api.options import Options, Policy
 
 _LONG_LIMIT = 256
 # A large model's full search takes seconds for each prompt, and a few prompts show a wrong setting.
@@ -24,10 +25,16 @@ class Prompt:
     prefix: str = ""  # What the export puts in front.
     source_language: str = ""  # The model's own codes, where it has any.
     target_language: str = ""
+    named_languages: tuple[str, str] | None = None  # Those two, if the export's defaults are others.
 
     @property
     def prefixed(self) -> str:
         return self.prefix + self.text
+
+    def direction(self, policy: Policy) -> Direction:
+        return policy.languages.direction(
+            self.source_language, self.target_language, policy.prefix, self.text
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +43,6 @@ class Question:
     greedy_length: int  # New tokens, the end token included.
     # If given, also decode each prompt, on its own, with these options. They never sample.
     options: Options | None = None
-    opening_options: Options | None = None  # If given, find each prompt's `openings` under these.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +62,6 @@ class Answer:
     # What serving_default must say, if this oracle searched: under `Question.options`, or unasked where the
     # source's own settings call for more than the greedy ids above show.
     searched_text: str | None = None
-    # Each way in which the greedy text may begin though the weights are rounded, and whether it ends there.
-    openings: Sequence[tuple[str, bool]] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,11 +73,6 @@ class Answers:
     settings: Mapping[str, float] = dataclasses.field(default_factory=dict)
     quotation: str = ""  # These two are a `Report`'s.
     is_independent: bool = True
-
-
-def visible(text: str) -> str:
-    """Later tokens can change the spaces before them, and complete a character that is still broken."""
-    return "".join(text.split()).replace("\ufffd", "")
 
 
 def worth_searching(rows: Sequence[Answer], question: Question, model: TextModel) -> list[int]:
