@@ -149,7 +149,7 @@ def _first_verified(
         os.mkdir(staged)
     fix = (
         "Use more bits, or relax the QualityGate bindings if this loss is acceptable."
-        if plan.is_quantized
+        if refusals[-1].is_loss
         else "If the checkpoint is sound, this is a bug in t5_export: please report it with the lines above."
     )
     raise CheckFailed(

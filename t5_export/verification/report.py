@@ -15,6 +15,7 @@ class Check:
     detail: str
     quotation: str = ""
     is_figure: bool = False  # Nothing was required of it, so it is not shown as passed.
+    is_of_gate: bool = False  # It measures what rounding lost.
 
     @property
     def finding(self) -> str:
@@ -41,10 +42,16 @@ class Report:
     def failures(self) -> tuple[Check, ...]:
         return tuple(check for check in self.checks if not check.passed)
 
+    @property
+    def is_loss(self) -> bool:
+        """Whether it failed by the quality gate alone."""
+        return all(check.is_of_gate for check in self.failures)
+
     def to_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
         for part in (fields, *fields["checks"]):
             del part["quotation"]
+            part.pop("is_of_gate", None)  # It only chooses the advice on a failure.
         return fields
 
     @classmethod

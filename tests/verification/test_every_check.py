@@ -271,16 +271,25 @@ def test_nonsense_that_keeps_the_rules_is_refused(report, defaults, quantize):
 
 
 @pytest.mark.parametrize(
-    ("regex", "results", "passes"),
+    ("regex", "results", "start"),
     [
-        ("[a-z]+!", [Result([Output("done!")]), Result([Output("rambl")], breaks_rule=True)], True),
-        ("[a-z]+!", [Result([Output("rambl")], breaks_rule=True)], False),
-        ("[[:alpha:]]+", [Result([Output("word")])], True),
+        ("[a-z]+!", [Result([Output("done!")]), Result([Output("rambl")], breaks_rule=True)], "ok"),
+        ("[a-z]+!", [Result([Output("rambl")], breaks_rule=True)], "rules:"),
+        ("[[:alpha:]]+", [Result([Output("word")])], "ok"),
     ],
 )
-def test_the_check_of_rules_refuses_no_sound_text(checkpoint, regex, results, passes):
+def test_the_check_of_rules_refuses_no_sound_text(checkpoint, regex, results, start):
     tokenizer = Tokenizer(sources.read(SourceRequest(str(checkpoint))).vocabulary)
-    assert comparison.of_rules(results, Options(regex=regex), tokenizer)[0].passed == passes
+    assert str(comparison.of_rules(results, Options(regex=regex), tokenizer)[0]).split()[0] == start
+
+
+def test_a_fault_that_is_not_of_rounding_is_not_blamed_on_the_gate(checkpoint, tmp_path, monkeypatch):
+    answer = damaging(["score"], adding("input_ids", 1))
+    monkeypatch.setattr(artifact, "_answer", functools.partial(answer, artifact._answer))
+    with pytest.raises(t5_export.CheckFailed, match="(?s)FAIL  token ids.*please report it"):
+        t5_export.export(
+            checkpoint, tmp_path, target="onnx", quantize="int8", oracle="numpy", max_decode_length=4
+        )
 
 
 def test_a_dropped_sampling_setting_fails():
