@@ -213,7 +213,8 @@ class NativeChecks:
             of_extra, faults = iter(replays[len(traces) :]), [""] * len(own)
             for row, trace in differing.items():
                 faults[row] = next(of_extra).fault if trace.output.ids else "generate gives other text"
-            check = _of_faults(_SERVED, own, faults, "are generate's, or sound by their own ids")
+            claim = "are generate's" + ", or sound by their own ids" * bool(extra)
+            check = _of_faults(_SERVED, own, faults, claim)
         return [check, *self._of_generate(traces, replays[: len(traces)], error)]
 
     def _of_generate(self, traces: list[Trace], replays: list[Replay], error: float) -> list[Check]:
