@@ -25,9 +25,9 @@ def from_json(kind: type[_Typed], fields: Any) -> _Typed:
 
 def _constructed(fields: Any, value: Any) -> Any:
     """msgspec bypasses `__init__`, which refuses unknown fields and puts the defaults in `vars`."""
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(kind := type(value)):
         typed = {name: _constructed(inner, getattr(value, name, None)) for name, inner in fields.items()}
-        return type(value)(**typed)
+        return kind(**typed)
     if isinstance(value, tuple) and value and dataclasses.is_dataclass(value[0]):
         return tuple(map(_constructed, fields, value))
     return value
