@@ -153,7 +153,7 @@ class SavedModel(LoadedModel):
                 return self._run(plan, rows, False)
             return [Result(error=error) if error else None for error in errors]
         if self._has_generate and "unknown_tokens" not in columns:
-            columns = self._counted(plan, rows) | columns
+            columns = self._with_counts(plan, rows, columns)
         _require_rows(plan.signature, columns, len(rows))
         lists = {name: x if name == "embeddings" else x.tolist() for name, x in columns.items()}
         results = [
@@ -187,9 +187,7 @@ class SavedModel(LoadedModel):
         ending = ("output_tokens", "finished") if plan.kind is Kind.GENERATE else ()
         return [*signature.outputs.keys() - unwanted, "errors", *_COUNTS, *ending]
 
-    def _fetch(
-        self, plan: _Plan, rows: Sequence[Row], wanted: Iterable[str], **feeds: Any
-    ) -> dict[str, np.ndarray]:
+    def _fetch(self, plan: _Plan, rows: Sequence[Row], wanted: Iterable[str], **feeds: Any) -> Arrays:
         """Those of `wanted` that the signature has, as outputs or as details."""
         name, outputs = plan.signature, self.signatures[plan.signature].outputs
         tensors = {x: x if x in outputs else names.detail(name, x) for x in wanted}
@@ -212,18 +210,22 @@ class SavedModel(LoadedModel):
             inputs["choices"] = [_joined([*map(as_str, row.targets)]) for row in rows]
         return inputs
 
-    def _counted(self, plan: _Plan, rows: Sequence[Row]) -> dict[str, np.ndarray]:
+    def _with_counts(self, plan: _Plan, rows: Sequence[Row], columns: Arrays) -> Arrays:
         """Up to format 3 a graph has no details. The tokenizer's part of two signatures stands in."""
         feeds = {"truncate": True, "row_errors": True, **self.policy.example()[1]}
         bare = [row._replace(targets=()) for row in rows]
         try:
-            found = self._fetch(plan._replace(signature="generate"), bare, _COUNTS, **feeds)
+            if plan.signature != "generate":
+                columns = {
+                    **self._fetch(plan._replace(signature="generate"), bare, _COUNTS, **feeds),
+                    **columns,
+                }
             ids = self._fetch(plan._replace(signature="score"), bare, ["input_ids"], **feeds)["input_ids"]
         except OptionError:  # Such as for the padding of rows that the call's own signature took.
-            return {}
+            return columns
         # Less the end token, which stands in for the unknown one where a tokenizer has none.
-        is_text = np.arange(1, ids.shape[1] + 1) < found["input_tokens"][:, None]
-        return found | {"unknown_tokens": ((ids == self._unknown_id) & is_text).sum(axis=1)}
+        is_text = np.arange(1, ids.shape[1] + 1) < columns["input_tokens"][:, None]
+        return {**columns, "unknown_tokens": ((ids == self._unknown_id) & is_text).sum(axis=1)}
 
     def _result(self, plan: _Plan, row: Row, fields: Mapping[str, Any]) -> Result:
         told = {name: fields[name] for name in (*_COUNTS, "output_tokens", "finished") if name in fields}

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import t5_export
 from t5_export.runtime.api.calls import Call, Kind, Row
+from tests.artifacts.test_stored_exports import unpacked
 
 LONG = "the lazy dog " * 700
 
@@ -49,3 +50,21 @@ def test_a_long_row_is_scored_among_many_short_ones(tiny_checkpoint, tmp_path, i
     with pytest.raises(ValueError, match="ids of padding"):
         model.session.run("score", {"inputs": texts, "targets": ["a"] * 512})
     assert model.score(texts, ["a"] * 512)[1:] == pytest.approx(model.score(["a"], ["a"]) * 511, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("archive", "name"),
+    [
+        ("format_1", "saved_model_tf_2_15"),
+        pytest.param("format_3", "saved_model_nllb", marks=pytest.mark.thorough),
+    ],
+)
+def test_a_stored_saved_model_warns_of_every_loss(archive, name, tmp_path_factory):
+    model = t5_export.load(unpacked(archive, tmp_path_factory) / name)
+    texts, options = ["the", "犬 " + LONG], {"truncate": True, **model.policy.example()[1]}
+    with pytest.warns(
+        t5_export.LossWarning, match="1 of 2 inputs were cut.*1 of 2 inputs have.*2 of 2 outputs"
+    ):
+        model.predict(texts, min_decode_length=2, max_decode_length=2, **options)
+    with pytest.warns(t5_export.LossWarning, match="1 of 2 inputs were cut.*1 of 2 inputs have"):
+        model.embed(texts, **options)

@@ -164,7 +164,7 @@ def test_a_gpu_instance_asks_for_the_cuda_back_end_and_does_not_start_without_it
     program = (
         "import sys; sys.modules['torch'] = None; from t5_triton.instance import Instance; "
         f"own = Instance.of('.', dict(instance_group=[], output=[]), {settings}, {args}); "
-        "print(own.device, own.dtype); own.load()"
+        "print(own.placement.device, own.placement.dtype); own.load()"
     )
     done = subprocess.run([sys.executable, "-Bc", program], cwd=version, capture_output=True, text=True)
     assert done.stdout == "cuda:1 bfloat16\n"
