@@ -57,7 +57,7 @@ def export(source: Any, export_dir: str | os.PathLike[str], **options: Any) -> "
     chosen = settings.from_options(
         {**options, "model_dir": source if is_path else "", "export_dir": export_dir}
     )
-    return exporting.run(settings.Job(chosen), None if is_path else source)
+    return exporting.run(settings.ExportJob(chosen), None if is_path else source)
 
 
 def load(

@@ -16,7 +16,7 @@ from t5_export.cli.gin_files import GinReader, packaged_dir
 from t5_export.errors import InputError
 from t5_export.models.decoding import Decoding
 from t5_export.pipeline import settings
-from t5_export.pipeline.settings import ExportSettings, Job
+from t5_export.pipeline.settings import ExportJob, ExportSettings
 from t5_export.sources.formats import gin_syntax
 from t5_export.sources.formats.gin_syntax import Binding, GinReference, Macro
 from t5_export.sources.mesh import bindings as mesh_bindings
@@ -44,7 +44,7 @@ def register() -> dict[str, Any]:
         return {name: maker(name, cls) for name, cls in _classes().items()}
 
 
-def build(options: Mapping[str, Any], is_embedded: bool = False) -> Job:
+def build(options: Mapping[str, Any], is_embedded: bool = False) -> ExportJob:
     """`options` are the export flags. A host program's gin files may hold names that only it knows."""
     reader = GinReader(options["gin_location_prefix"] or (), _classes())
     if options["gin_location_prefix"] and not (options["gin_file"] or options["gin_param"] or is_embedded):
@@ -130,7 +130,7 @@ def _import_modules(names: Any) -> None:
             ) from error
 
 
-def _evaluate(bindings: list[Binding]) -> Job:
+def _evaluate(bindings: list[Binding]) -> ExportJob:
     makers = register()
     references = [binding.value.name for binding in bindings if isinstance(binding.value, GinReference)]
     if any(name.rpartition("/")[2].removeprefix("t5_export.") not in makers for name in references):
@@ -161,4 +161,4 @@ def _evaluate(bindings: list[Binding]) -> Job:
         gin.clear_config()
     # This text is published, and that binding may hold the user's own inputs.
     published = [binding for binding in bindings if binding.argument != "verify_inputs"]
-    return Job(chosen, configured, gin_config="".join(f"{binding}\n" for binding in published))
+    return ExportJob(chosen, configured, gin_config="".join(f"{binding}\n" for binding in published))

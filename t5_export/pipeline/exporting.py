@@ -19,7 +19,7 @@ from t5_export.models.base import Model, Source
 from t5_export.models.decoding import as_meant
 from t5_export.pipeline.export_dir import check_export_dir
 from t5_export.pipeline.result import ExportResult
-from t5_export.pipeline.settings import Job, check_types
+from t5_export.pipeline.settings import ExportJob, check_types
 from t5_export.system import downloads, files, isolation, packages, progress, resources, text_lines
 from t5_export.verification.report import Report
 from t5_export.verification.settings import VerificationSettings
@@ -33,7 +33,7 @@ _ORACLE_PACKAGES = ("torch", "transformers", "peft", "sentence-transformers", "f
 
 @packages.explaining_a_light_install()
 @downloads.temporary()
-def run(job: Job, live_model: Any = None) -> ExportResult:
+def run(job: ExportJob, live_model: Any = None) -> ExportResult:
     settings = job.settings
     if not settings.export_dir or (not settings.model_dir and live_model is None):
         raise InputError(
@@ -46,7 +46,7 @@ def run(job: Job, live_model: Any = None) -> ExportResult:
         return _export(job, live_model, head_start)
 
 
-def _export(job: Job, live_model: Any, head_start: isolation.Worker) -> ExportResult:
+def _export(job: ExportJob, live_model: Any, head_start: isolation.Worker) -> ExportResult:
     settings = job.settings
     inputs = text_lines.as_lines(settings.verify_inputs)
     with progress.stage(f"Reading {settings.model_dir or 'the live model'}"):
@@ -93,7 +93,7 @@ def _checkpoint_of(source: Source) -> str:
     return downloads.origin(f"{step}{source.directory}{overlay}")
 
 
-def _plan(job: Job, model: Model) -> tuple[Exporter, Plan]:
+def _plan(job: ExportJob, model: Model) -> tuple[Exporter, Plan]:
     settings = job.settings
     exporter = exporters.choose(
         model.family,

@@ -9,7 +9,7 @@ from t5_export import sources, verification
 from t5_export.artifacts import layout, loading, manifest
 from t5_export.errors import InputError
 from t5_export.models.decoding import Decoding, of_policy
-from t5_export.pipeline.settings import Job
+from t5_export.pipeline.settings import ExportJob
 from t5_export.runtime import backends, versions
 from t5_export.runtime.api.calls import Placement
 from t5_export.runtime.api.options import Policy
@@ -23,7 +23,7 @@ _FIRST_FORMAT_WITH_RANK = 2
 
 
 @downloads.temporary()
-def verify(path: str, job: Job, device: str = "cpu", dtype: str = "float32") -> list[Report]:
+def verify(path: str, job: ExportJob, device: str = "cpu", dtype: str = "float32") -> list[Report]:
     placement = Placement(device=device, dtype=dtype)
     try:
         backends.chosen(placement)
@@ -66,7 +66,9 @@ def _reading_the_manifest(version: str) -> Iterator[None]:
         raise InputError(f"the manifest of {version} is damaged: {error!r:.120}.\nExport again.") from error
 
 
-def _settings(version: str, record: dict[str, Any], job: Job, placement: Placement) -> VerificationSettings:
+def _settings(
+    version: str, record: dict[str, Any], job: ExportJob, placement: Placement
+) -> VerificationSettings:
     if placement.device != "cpu" and layout.is_saved_model(version):
         raise InputError(f"{version} is a SavedModel, and --device is for ONNX exports.\nLeave it out.")
     with _reading_the_manifest(version):
@@ -79,7 +81,7 @@ def _settings(version: str, record: dict[str, Any], job: Job, placement: Placeme
     )
 
 
-def _compare(version: str, record: dict[str, Any], job: Job, checks: VerificationSettings) -> Report:
+def _compare(version: str, record: dict[str, Any], job: ExportJob, checks: VerificationSettings) -> Report:
     request = job.source_request
     if request.checkpoint_step == -1 and record.get("source", {}).get("step") is not None:
         request = dataclasses.replace(request, checkpoint_step=record["source"]["step"])

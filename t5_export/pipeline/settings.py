@@ -101,7 +101,7 @@ def _is_a(kind: type, value: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class ExportJob:
     """The settings, and what only gin can add to them."""
 
     settings: ExportSettings

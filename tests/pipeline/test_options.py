@@ -20,7 +20,7 @@ class Accepted(Exception):
 
 @pytest.fixture(scope="module")
 def model(checkpoint):
-    return sources.read(settings.Job(settings.ExportSettings(model_dir=str(checkpoint))).source_request)
+    return sources.read(settings.ExportJob(settings.ExportSettings(model_dir=str(checkpoint))).source_request)
 
 
 @pytest.fixture
