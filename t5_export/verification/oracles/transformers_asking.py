@@ -74,7 +74,7 @@ class _Banning(transformers.LogitsProcessor):
         return scores.index_fill(1, self._ids, -torch.inf)
 
 
-class Asker:
+class TransformersAsker:
     def __init__(self, model: Seq2SeqModel) -> None:
         self._model, self._policy, source = model, model.policy, model.source
         self._generates = model.architecture.decoder_layers > 0

@@ -40,7 +40,7 @@ def is_usable(model: Seq2SeqModel) -> bool:
 def answer(model: Seq2SeqModel, question: Question) -> Answers:
     from t5_export.verification.oracles import transformers_asking
 
-    asker = transformers_asking.Asker(model)
+    asker = transformers_asking.TransformersAsker(model)
     answers = asker.answers(question)
     homes = [home for home in (model.source.weights, model.source.directory) if home and os.path.isdir(home)]
     if not any(os.path.exists(os.path.join(home, "modules.json")) for home in homes):
