@@ -14,7 +14,7 @@ from t5_export.runtime.api.errors import NotANumber
 from t5_export.runtime.api.limits import MAX_TOP_TOKENS
 from t5_export.runtime.api.options import Options, Policy
 from t5_export.runtime.model import LoadedModel
-from t5_export.verification.oracles.question import Prompt
+from t5_export.verification.oracles.question import OraclePrompt
 
 Run = Callable[..., Any]  # Takes a function and its arguments, and runs it where the export is.
 TopTokens = Sequence[Mapping[int, float]]  # For each step, the log-probabilities of the likeliest ids.
@@ -29,7 +29,7 @@ class Broken(InputError):
 class Trace(NamedTuple):
     """What an export was asked to generate, and what it told of that."""
 
-    prompt: Prompt
+    prompt: OraclePrompt
     options: Options
     result: Result
     top: TopTokens = ()
@@ -46,27 +46,32 @@ class Artifact:
         self.run, self._defaults = run, policy.defaults
         self.backend, self.gives_ids = run(_open, directory, placement, policy)
 
-    def embed(self, prompts: Sequence[Prompt], **fields: Any) -> list[Result]:
+    def embed(self, prompts: Sequence[OraclePrompt], **fields: Any) -> list[Result]:
         return self._ask(Call(Kind.EMBED, self._rows(prompts), **fields))
 
-    def score(self, prompts: Sequence[Prompt], targets: Sequence[str], **fields: Any) -> list[Result]:
+    def score(self, prompts: Sequence[OraclePrompt], targets: Sequence[str], **fields: Any) -> list[Result]:
         return self._ask(Call(Kind.SCORE, self._rows(prompts, [[x] for x in targets]), **fields))
 
-    def rank(self, prompts: Sequence[Prompt], choices: Sequence[Sequence[str]]) -> list[Result]:
+    def rank(self, prompts: Sequence[OraclePrompt], choices: Sequence[Sequence[str]]) -> list[Result]:
         return self._ask(Call(Kind.RANK, self._rows(prompts, choices)))
 
-    def serve(self, prompts: Sequence[Prompt]) -> list[Result]:
+    def serve(self, prompts: Sequence[OraclePrompt]) -> list[Result]:
         """As serving_default: all in a batch, then the first alone, which may take another path."""
         calls = (Call(Kind.GENERATE, self._rows(part), echoes=True) for part in (prompts, prompts[:1]))
         return [result for call in calls for result in self._ask(call)]
 
-    def generate(self, prompts: Sequence[Prompt], options: Options, with_top: bool = False) -> list[Trace]:
+    def generate(
+        self, prompts: Sequence[OraclePrompt], options: Options, with_top: bool = False
+    ) -> list[Trace]:
         rows = self._rows(prompts, options=options)
         call = Call(Kind.GENERATE, rows, log_probs=True, top_tokens=MAX_TOP_TOKENS * with_top)
         return [Trace(x, options, *found) for x, found in zip(prompts, self._ask(call, _traced), strict=True)]
 
     def _rows(
-        self, prompts: Sequence[Prompt], targets: Sequence[Sequence[str]] = (), options: Options | None = None
+        self,
+        prompts: Sequence[OraclePrompt],
+        targets: Sequence[Sequence[str]] = (),
+        options: Options | None = None,
     ) -> list[Row]:
         usual = options or self._defaults
         by_languages = {None: usual} | {

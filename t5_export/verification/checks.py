@@ -15,7 +15,7 @@ from t5_export.verification.oracles.question import (
     LEAST_SEARCHED,
     Answer,
     Answers,
-    Prompt,
+    OraclePrompt,
     Question,
     worth_finishing,
 )
@@ -191,7 +191,7 @@ class NativeChecks:
     def _by_ids(
         self,
         artifact: Artifact,
-        prompts: list[Prompt],
+        prompts: list[OraclePrompt],
         served: list[Result],
         rows: list[Answer],
         error: float,

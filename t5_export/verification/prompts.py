@@ -7,7 +7,7 @@ from t5_export.errors import InputError
 from t5_export.runtime.api.errors import OptionError
 from t5_export.runtime.api.options import Policy
 from t5_export.runtime.text.tokenizer import Tokenizer, Vocabulary
-from t5_export.verification.oracles.question import Prompt
+from t5_export.verification.oracles.question import OraclePrompt
 from t5_export.verification.settings import VerificationSettings
 
 _GERMAN = "translate English to German: "
@@ -125,7 +125,7 @@ class PromptMaker:
 
     def prompts(
         self, settings: VerificationSettings, in_other_languages: bool, is_cut_asked: bool = False
-    ) -> tuple[Prompt, ...]:
+    ) -> tuple[OraclePrompt, ...]:
         pairs = [*PAIRS, *(MORE_PAIRS if settings.gate else ())]
         if not any(self._vocabulary.frame):  # No library can run a model on no tokens at all.
             pairs = [pair for pair in pairs if pair[0]]
@@ -147,7 +147,7 @@ class PromptMaker:
         others = zip(IN_OTHER_LANGUAGES, examples if in_other_languages else (), strict=False)
         return (*found, *own, *(self._fitted(*pair, languages) for pair, languages in others))
 
-    def too_long(self, prompt: Prompt) -> Prompt | None:
+    def too_long(self, prompt: OraclePrompt) -> OraclePrompt | None:
         """A text that the export must refuse, if it is one that does not cut."""
         text = "The house is wonderful. " * (self._policy.max_input_length // 4 + 1)
         is_refused = not self._policy.defaults.truncate and self._refusal(text, prompt, is_target=False)
@@ -160,27 +160,27 @@ class PromptMaker:
         repeats = (length + 8) // max(len(self._tokenizer.pieces(text)), 1)
         return [(" ".join([text] * (repeats + 1)), target)] if repeats and length <= _LONGEST_CUT else []
 
-    def _own(self, number: int, text: str) -> Prompt:
+    def _own(self, number: int, text: str) -> OraclePrompt:
         prompt = self._prompt(text, " ".join(text.split()[-12:]), self._usual)
         if not self._policy.defaults.truncate and (refusal := self._refusal(text, prompt, is_target=False)):
             raise InputError(f"input {number} of --verify_inputs cannot be answered.\n{refusal}.")
         return self._fitted(text, prompt.target, self._usual)
 
-    def _fitted(self, text: str, target: str, languages: tuple[str, str]) -> Prompt:
+    def _fitted(self, text: str, target: str, languages: tuple[str, str]) -> OraclePrompt:
         prompt = self._prompt(text, target, languages)
         if not self._policy.defaults.truncate:
             text = _shortened(text, lambda part: self._refusal(part, prompt, is_target=False))
         target = _shortened(target, lambda part: self._refusal(part, prompt, is_target=True))
         return dataclasses.replace(prompt, text=text, target=target)
 
-    def _prompt(self, text: str, target: str, languages: tuple[str, str]) -> Prompt:
+    def _prompt(self, text: str, target: str, languages: tuple[str, str]) -> OraclePrompt:
         try:
             prefix = self._policy.languages.direction(*languages, self._policy.prefix, text).prefix
         except OptionError as error:
             raise InputError(f"verification cannot ask {text[:40]!r}: {error}.") from error
         codes, defaults = self._codes(languages), self._policy.defaults
         is_usual = codes == self._codes((defaults.source_language, defaults.target_language))
-        return Prompt(text, target, prefix, *codes, None if is_usual else codes)
+        return OraclePrompt(text, target, prefix, *codes, None if is_usual else codes)
 
     def _codes(self, spellings: tuple[str, str]) -> tuple[str, str]:
         languages, (source, target) = self._policy.languages, spellings
@@ -191,7 +191,7 @@ class PromptMaker:
             target and languages.find(target, "target").code,
         )
 
-    def _refusal(self, text: str, prompt: Prompt, is_target: bool) -> str:
+    def _refusal(self, text: str, prompt: OraclePrompt, is_target: bool) -> str:
         policy, direction = self._policy, prompt.direction(self._policy)
         try:
             if is_target:

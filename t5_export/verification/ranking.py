@@ -9,7 +9,7 @@ from t5_export.runtime.api.options import Policy
 from t5_export.runtime.text.tokenizer import Tokenizer
 from t5_export.verification import comparison
 from t5_export.verification.artifact import Artifact
-from t5_export.verification.oracles.question import Prompt
+from t5_export.verification.oracles.question import OraclePrompt
 from t5_export.verification.report import Check
 
 # Rows with more and with fewer choices, of several lengths, so that padding shows.
@@ -25,7 +25,11 @@ _QUANTIZED_TOLERANCE = 0.1
 
 
 def checks(
-    artifact: Artifact, prompts: Sequence[Prompt], policy: Policy, tokenizer: Tokenizer, is_quantized: bool
+    artifact: Artifact,
+    prompts: Sequence[OraclePrompt],
+    policy: Policy,
+    tokenizer: Tokenizer,
+    is_quantized: bool,
 ) -> list[Check]:
     tolerance = _QUANTIZED_TOLERANCE if is_quantized else comparison.TOLERANCE
     own = policy.choices
@@ -48,7 +52,7 @@ def _usable(choices: Sequence[str], policy: Policy, tokenizer: Tokenizer) -> Seq
 
 
 def _of_rank(
-    artifact: Artifact, prompts: Sequence[Prompt], lists: list[Sequence[str]], tolerance: float
+    artifact: Artifact, prompts: Sequence[OraclePrompt], lists: list[Sequence[str]], tolerance: float
 ) -> Check:
     pairs = [(prompt, choice) for prompt, choices in zip(prompts, lists, strict=True) for choice in choices]
     scored = [x.outputs[0] for x in artifact.score([x for x, _ in pairs], [choice for _, choice in pairs])]
@@ -65,7 +69,7 @@ def _of_rank(
 
 
 def _of_default(
-    artifact: Artifact, prompts: Sequence[Prompt], choices: Sequence[str], tolerance: float
+    artifact: Artifact, prompts: Sequence[OraclePrompt], choices: Sequence[str], tolerance: float
 ) -> Check:
     served, ranked = artifact.serve(prompts), artifact.rank(prompts, [choices] * len(prompts))
     ranked.append(ranked[0])

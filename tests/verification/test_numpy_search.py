@@ -8,12 +8,12 @@ from t5_export.runtime.api.options import Options
 from t5_export.runtime.decoding.beams import Beams
 from t5_export.sources.request import SourceRequest
 from t5_export.verification.oracles import mesh_oracle, numpy_oracle, transformers_oracle
-from t5_export.verification.oracles.question import Prompt, Question
+from t5_export.verification.oracles.question import OraclePrompt, Question
 from tests.builders import families, mesh
 from tests.builders.huggingface import PROMPTS
 
 pytestmark = pytest.mark.usefixtures("in_process")
-ASKED = tuple(Prompt(text, "a") for text in PROMPTS[:5])
+ASKED = tuple(OraclePrompt(text, "a") for text in PROMPTS[:5])
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def test_it_finds_transformers_text(models, family, options):
 def test_it_finds_mesh_tfs_text():
     model = sources.read(SourceRequest(str(mesh.model_dir("t5.1.1"))))
     options = Options(beam_size=4, length_penalty=0.6, max_decode_length=mesh.TARGET_LENGTH)
-    question = Question(tuple(Prompt(text, "a") for text in mesh.PROMPTS), 1, options)
+    question = Question(tuple(OraclePrompt(text, "a") for text in mesh.PROMPTS), 1, options)
     assert searched(numpy_oracle, model, question) == searched(mesh_oracle, model, question)
 
 

@@ -96,10 +96,10 @@ def test_a_damaged_saved_model_is_refused(in_process, monkeypatch, untied, tmp_p
 def test_the_numpy_oracle_agrees_with_transformers(tmp_path, config):
     from t5_export.verification import prompts
     from t5_export.verification.oracles import numpy_oracle
-    from t5_export.verification.oracles.question import Prompt, Question
+    from t5_export.verification.oracles.question import OraclePrompt, Question
 
     model = sources.read(SourceRequest(str(huggingface.tiny_t5(tmp_path, **config))))
-    question = Question(tuple(Prompt(*pair) for pair in prompts.PAIRS), greedy_length=8)
+    question = Question(tuple(OraclePrompt(*pair) for pair in prompts.PAIRS), greedy_length=8)
     ours, theirs = numpy_oracle.answer(model, question), transformers_oracle.answer(model, question)
     assert "cannot see a misread" in ours.caveat and theirs.oracle.startswith("transformers")
     for found, expected in zip(ours.rows, theirs.rows, strict=True):

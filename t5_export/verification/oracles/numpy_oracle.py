@@ -12,7 +12,7 @@ from t5_export.runtime.api.options import Options
 from t5_export.system import progress, resources
 from t5_export.verification.oracles import numpy_search
 from t5_export.verification.oracles.numpy_search import SearchInput
-from t5_export.verification.oracles.question import Answer, Answers, Prompt, Question, worth_searching
+from t5_export.verification.oracles.question import Answer, Answers, OraclePrompt, Question, worth_searching
 
 Memory = dict[str, list[np.ndarray]]  # Whatever the decoder needs of the inputs, in parts for each.
 
@@ -97,7 +97,7 @@ def _network(model: Seq2SeqModel) -> NumpyTransformer:
     return NumpyTransformer(model.architecture, _StreamedWeights(model))
 
 
-def _rows(model: Seq2SeqModel, prompts: Sequence[Prompt], options: Options) -> list[SearchInput]:
+def _rows(model: Seq2SeqModel, prompts: Sequence[OraclePrompt], options: Options) -> list[SearchInput]:
     asked = [(prompt, options) for prompt in prompts]
     return numpy_search.search_inputs(model.policy, model.vocabulary, model.architecture.vocab_size, asked)
 
@@ -118,7 +118,11 @@ def _searched(
 
 
 def _force(
-    t5: Network, memory: Memory, rows: list[SearchInput], prompts: Sequence[Prompt], answers: list[Answer]
+    t5: Network,
+    memory: Memory,
+    rows: list[SearchInput],
+    prompts: Sequence[OraclePrompt],
+    answers: list[Answer],
 ) -> None:
     targets = [
         row.tokenizer.encode_whole(x.target, is_target=True, frame=x.direction(row.policy).target)

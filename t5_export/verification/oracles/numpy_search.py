@@ -16,7 +16,7 @@ from t5_export.runtime.api.options import Options, Policy
 from t5_export.runtime.decoding.rules import RuleBook, Rules
 from t5_export.runtime.text.special_tokens import SpecialTokens
 from t5_export.runtime.text.tokenizer import Tokenizer, Vocabulary
-from t5_export.verification.oracles.question import Prompt
+from t5_export.verification.oracles.question import OraclePrompt
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +96,7 @@ class SearchInput:
 
 
 def search_inputs(
-    policy: Policy, vocabulary: Vocabulary, size: int, asked: Sequence[tuple[Prompt, Options]]
+    policy: Policy, vocabulary: Vocabulary, size: int, asked: Sequence[tuple[OraclePrompt, Options]]
 ) -> list[SearchInput]:
     """`size` is the model's count of tokens."""
     tokenizer, inputs = Tokenizer(vocabulary), []

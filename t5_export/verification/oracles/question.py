@@ -19,7 +19,7 @@ LEAST_SEARCHED = 2
 
 
 @dataclasses.dataclass(frozen=True)
-class Prompt:
+class OraclePrompt:
     text: str  # As a request has it.
     target: str  # A text to force the decoder through.
     prefix: str = ""  # What the export puts in front.
@@ -39,7 +39,7 @@ class Prompt:
 
 @dataclasses.dataclass(frozen=True)
 class Question:
-    prompts: tuple[Prompt, ...]
+    prompts: tuple[OraclePrompt, ...]
     greedy_length: int  # New tokens, the end token included.
     # If given, also decode each prompt, on its own, with these options. They never sample.
     options: Options | None = None

@@ -20,7 +20,7 @@ from t5_export.runtime.api.limits import MAX_LENGTH
 from t5_export.runtime.api.options import CUTS, ONNX_ONLY, TABLE, Policy
 from t5_export.runtime.text.tokenizer import bytes_read
 from t5_export.verification.oracles import transformers_loading, transformers_text, transformers_tokenizer
-from t5_export.verification.oracles.question import Answer, Answers, Prompt, Question, worth_searching
+from t5_export.verification.oracles.question import Answer, Answers, OraclePrompt, Question, worth_searching
 
 _BATCH_ROWS = 32
 _MOST_PADDING = 200  # Characters.
@@ -38,7 +38,7 @@ _SAMPLING = {"temperature": 1} | {name: TABLE[name].default for name in CUTS} | 
 Fields = dict[str, Any]
 
 
-def _batches(prompts: Sequence[Prompt], most_rows: int) -> list[list[int]]:
+def _batches(prompts: Sequence[OraclePrompt], most_rows: int) -> list[list[int]]:
     """The prompts' places: like lengths together, since a batch is padded, and one pair of languages."""
     batches: list[list[int]] = []
     order = [(prompt.source_language, prompt.target_language, -len(prompt.prefixed)) for prompt in prompts]
@@ -140,7 +140,7 @@ class TransformersAsker:
     def _other_tokenizer(self) -> Any:
         return transformers_tokenizer.as_saved(self._model.source, is_slow=self._tokenizer.is_fast)
 
-    def _inputs(self, prompts: Sequence[Prompt]) -> Fields:
+    def _inputs(self, prompts: Sequence[OraclePrompt]) -> Fields:
         """Also turns the tokenizer to their languages."""
         if self._policy.languages.has_tokens:
             languages = prompts[0].source_language, prompts[0].target_language
@@ -173,7 +173,7 @@ class TransformersAsker:
                 return length if length <= MAX_LENGTH else None
         return None
 
-    def _rows(self, prompts: Sequence[Prompt], greedy_length: int) -> list[Answer]:
+    def _rows(self, prompts: Sequence[OraclePrompt], greedy_length: int) -> list[Answer]:
         inputs, targets = self._inputs(prompts), [prompt.target for prompt in prompts]
         encoded, mask = self.network.get_encoder()(**inputs), inputs["attention_mask"]
         fields: list[Fields] = [
@@ -272,7 +272,7 @@ class TransformersAsker:
         length = self._own("max_new_tokens", 0 if total == _DEFAULT_MAX_LENGTH else total - 1)
         return min(length, getattr(self.network.config, "max_position_embeddings", length))
 
-    def _search(self, prompts: Sequence[Prompt]) -> list[str]:
+    def _search(self, prompts: Sequence[OraclePrompt]) -> list[str]:
         chosen = self._model.chosen
         # transformers' cut-off at 20 tokens is the one default that an export replaces.
         length = chosen.max_decode_length or self._own_length() or self._policy.defaults.max_decode_length

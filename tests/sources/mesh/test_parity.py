@@ -17,7 +17,7 @@ from t5_export.pipeline import exporting
 from t5_export.runtime.api.options import Options
 from t5_export.runtime.text.tokenizer import Tokenizer
 from t5_export.verification.oracles import mesh_oracle
-from t5_export.verification.oracles.question import Prompt, Question
+from t5_export.verification.oracles.question import OraclePrompt, Question
 from tests.builders import mesh
 from tests.columns import to_rows, without_padding
 from tests.fixtures.mesh import append, read
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("in_process")
 
 PROMPTS = (*mesh.PROMPTS, "", "  odd\t white\u00a0space 東京 🙂 </s>", "the dog " * 100)
 TARGETS = tuple(prompt[:20] for prompt in PROMPTS[::-1])
-ASKED = tuple(map(Prompt, PROMPTS, TARGETS))
+ASKED = tuple(map(OraclePrompt, PROMPTS, TARGETS))
 BEAMS = Options(beam_size=4, length_penalty=0.6, max_decode_length=mesh.TARGET_LENGTH)
 ONLY_IN_CI = (pytest.mark.thorough, pytest.mark.in_ci)
 
@@ -164,7 +164,7 @@ def test_four_beams_on_the_real_t5_small_give_mesh_tfs_translations(t5_small, nt
     # Mesh-TF pads to the longest, so like goes with like. Its search ends at 1.5 x the input + 10.
     for part in (tuple(prompts[start : start + 40]) for start in range(0, 200, 40)):
         options = dataclasses.replace(BEAMS, max_decode_length=min(128, int(1.5 * lengths[part[-1]] + 10)))
-        answers = mesh_oracle.answer(source, Question(tuple(map(Prompt, part, part)), 0, options)).rows
+        answers = mesh_oracle.answer(source, Question(tuple(map(OraclePrompt, part, part)), 0, options)).rows
         found = native.predict(part, beam_size=4)
         same += sum(text == answer.searched_text for text, answer in zip(found, answers, strict=True))
     assert same >= 196
