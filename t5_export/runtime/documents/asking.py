@@ -26,7 +26,7 @@ LANGUAGES = ("source_language", "target_language")
 
 
 @dataclasses.dataclass(frozen=True)
-class Output:
+class Translation:
     text: str
     is_whole: bool  # Neither the input nor the output met a limit.
     is_doubtful: bool  # By its length, a part of it may be missing.
@@ -47,7 +47,7 @@ class Asker:
         code = self._options.target_language
         target = code and policy.languages.find(code, "target").name
         self._target = mending.language_named_in(f"{policy.prefix} {prefix} {target}")
-        self._outputs: dict[str, Output] = {}
+        self._outputs: dict[str, Translation] = {}
 
     def lacking(self, text: str) -> set[str]:
         """The characters that do not survive the tokenizer, as the input that the model echoes shows."""
@@ -62,7 +62,7 @@ class Asker:
         # Alone, a character is neither cut off nor mistaken for its neighbour's plainer spelling.
         return {x for x, echo in zip(suspects, self._echoes(suspects), strict=True) if _is_lost(x, echo)}
 
-    def outputs(self, texts: Sequence[str], lacking: Collection[str]) -> list[Output]:
+    def outputs(self, texts: Sequence[str], lacking: Collection[str]) -> list[Translation]:
         if new := [text for text in dict.fromkeys(texts) if text not in self._outputs]:
             prompts = [self._prefix + text for text in new]
             if self._takes_options:
@@ -119,21 +119,21 @@ class Asker:
                 results[i] = result
         return results
 
-    def _echoed(self, source: str, result: Result) -> Output:
+    def _echoed(self, source: str, result: Result) -> Translation:
         """Mesh-TF's own graph gives no counts, so lengths in characters must tell."""
         text, end = result.text, unicodedata.normalize("NFKC", source[-8:]).split()[-1].lower()
         is_read = result.echo is None or result.echo.lower().rstrip().endswith(end)
         most = 2 * min(self._options.max_decode_length, _TRUSTED_OUTPUT)
         is_doubtful = len(source) > most or (len(source) > 80 and len(text) < len(source) / 2)
-        return Output(text, is_read and UNKNOWN_MARK not in text, is_doubtful)
+        return Translation(text, is_read and UNKNOWN_MARK not in text, is_doubtful)
 
 
-def _counted(prompt: str, result: Result) -> Output:
+def _counted(prompt: str, result: Result) -> Translation:
     read, written = result.input_tokens or 0, result.output_tokens or 0
     is_whole = not result.truncated and result.finished and UNKNOWN_MARK not in result.text
     counts_bytes = read > len(prompt.encode())
     is_doubtful = (written >= _TRUSTED_OUTPUT and not counts_bytes) or (read > 24 and written < read / 2)
-    return Output(result.text, is_whole, is_doubtful)
+    return Translation(result.text, is_whole, is_doubtful)
 
 
 def _is_lost(character: str, echo: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ..api.cancellation import cancellable, checkpoint
 from . import carrying, sentences
-from .asking import Output
+from .asking import Translation
 from .checks import Reason
 from .passage import CLOSE, LETTER, OPEN, SIGN, SPACES, WORD, Passage
 
@@ -32,7 +32,7 @@ class Piece:
         self._carrier = carrier = carrying.Carrier(self.passage, self.start, self.end, style, lacking)
         return carrier.prompts if style == self._style else [carrier.prompts[0], *carrier.phrases()]
 
-    def take(self, output: Output, *helpers: Output) -> list["Piece"]:
+    def take(self, output: Translation, *helpers: Translation) -> list["Piece"]:
         """Returns what is still to be asked: nothing, this piece again, or its parts."""
         passage, start, end = self.passage, self.start, self.end
         text = carrying.one_line(output.text)
@@ -53,7 +53,7 @@ class Piece:
         self.translation = self._wrapped(*restored)
         return []
 
-    def _restored(self, text: str, helpers: Sequence[Output]) -> carrying.Sequenced | None:
+    def _restored(self, text: str, helpers: Sequence[Translation]) -> carrying.Sequenced | None:
         """The helpers show where the tags go: the translation with brackets, or last each phrase's own."""
         if self._style == len(carrying.STYLES):
             return self._carrier.with_tags_around([helper.text for helper in helpers], text)
@@ -108,7 +108,7 @@ class Sentence:
         marks = map(passage.marks.__getitem__, passage.positions_of_marks(start, end))
         self.reasons = {Reason.UNREADABLE for mark in marks if mark.is_unreadable}
 
-    def take(self, outputs: Sequence[Sequence[Output]]) -> None:
+    def take(self, outputs: Sequence[Sequence[Translation]]) -> None:
         """The answers to each pending piece's prompts."""
         asked, self.pending = self.pending, []
         for piece, own in zip(asked, outputs, strict=True):
