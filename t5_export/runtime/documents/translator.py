@@ -55,7 +55,7 @@ class Translator:
         if prefix is not None and not isinstance(prefix, str):
             raise OptionError(f"prefix must be text, not {prefix!r:.40}")
         terms = Glossary(glossary)
-        language, options = _settled(self._model.policy, prefix, options)
+        language, options = _language_and_options(self._model.policy, prefix, options)
         asker = asking.Asker(self._model, spaced_prefix(prefix or ""), options)
         documents = [_read(text, format) for text in cancellable(texts)]
         prose = "".join(part.text for document in documents for part in document if isinstance(part, Passage))
@@ -103,7 +103,9 @@ def _doubts(sentences: list[Sentence], is_reverted: bool) -> Iterator[Doubt]:
             yield Doubt(source=source.strip(), translation=written.strip(), reason=reason.value)
 
 
-def _settled(policy: Policy, prefix: str | None, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _language_and_options(
+    policy: Policy, prefix: str | None, options: dict[str, Any]
+) -> tuple[str, dict[str, Any]]:
     """The language by whose rules sentences end, and the options that the model gets."""
     if policy.choices:
         raise OptionError("this export answers with one of its choices, so it cannot translate")
