@@ -4,12 +4,14 @@ usage: python -m tools.measure_translate EXPORT NTREX_DIRECTORY [--documents=N] 
 """
 
 import argparse
+import collections
 import itertools
 import pathlib
 import random
 import re
 import time
 from collections.abc import Callable
+from typing import Any
 
 import sacrebleu
 
@@ -20,7 +22,7 @@ PLACEHOLDERS = ("{name}", "%s", "%1$d", "{{count}}")
 SENTENCES_WITH_PLACEHOLDERS = 100
 
 
-def timed(run: Callable[[], list[str]], runs: int) -> tuple[list[str], float, float]:
+def timed(run: Callable[[], list[Any]], runs: int) -> tuple[list[Any], float, float]:
     """The result, and the least time on the clock and on the CPU."""
     walls, cpus = [], []
     for _ in range(runs):
@@ -92,7 +94,9 @@ def main() -> None:
     model.translate(["Good morning."], prefix=PREFIX)
     prompts = [PREFIX + english[i] for document in lines for i in document]
     sentences, *by_sentence = timed(lambda: model.predict(prompts), flags.runs)
-    whole, *by_document = timed(lambda: model.translate(paragraphs(english), prefix=PREFIX), flags.runs)
+    articles = paragraphs(english)
+    found, *by_document = timed(lambda: model.translate(articles, prefix=PREFIX, details=True), flags.runs)
+    whole = [document["text"] for document in found]
     print(
         f"{len(lines)} documents, {len(prompts)} sentences, back end {model.backend}; BLEU is over documents"
     )
@@ -101,7 +105,10 @@ def main() -> None:
         ("translate", whole, by_document),
     ):
         print(f"{name:<10} BLEU {bleu(outputs, paragraphs(german)):.2f}  {wall:.2f} s  {cpu:.2f} s of CPU")
-    print(f"translate's speed: {by_sentence[0] / by_document[0]:.0%} of predict's")
+    wall, cpu = (ours / theirs for ours, theirs in zip(by_sentence, by_document, strict=True))
+    print(f"translate's speed: {wall:.0%} of predict's by the clock, and {cpu:.0%} by CPU time")
+    reasons = collections.Counter(doubt["reason"] for document in found for doubt in document["doubts"])
+    print(f"{reasons.total()} doubts, {reasons.total() / len(prompts):.1%} of the sentences: {dict(reasons)}")
 
     sources, references, templates, values = map(list, zip(*with_placeholders(english, german), strict=True))
     outputs = list(map(filled, model.translate(templates, prefix=PREFIX), values))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..api.calls import Call, Kind, Result, Row
 from ..api.cancellation import cancellable
@@ -22,14 +22,15 @@ _LONGEST_OUTPUT = 256  # No sentence that is sent needs more, so a model that re
 _TRUSTED_OUTPUT = 100
 _CHARACTERS_AT_ONCE = 2**16  # A set holds the GIL while it fills.
 _CHARACTERS_IN_A_ROW = 16
+_BEAMS = 2
 LANGUAGES = ("source_language", "target_language")
 
 
-@dataclasses.dataclass(frozen=True)
-class Translation:
+class Translation(NamedTuple):
     text: str
     is_whole: bool  # Neither the input nor the output met a limit.
-    is_doubtful: bool  # By its length, a part of it may be missing.
+    may_be_cut: bool  # It is so long that the model may have ended it early.
+    confidence: float | None = None
 
 
 class Asker:
@@ -47,7 +48,13 @@ class Asker:
         code = self._options.target_language
         target = code and policy.languages.find(code, "target").name
         self._target = mending.language_named_in(f"{policy.prefix} {prefix} {target}")
-        self._outputs: dict[str, Translation] = {}
+        beams = min(max(_BEAMS, 2 * self._options.beam_size), policy.beam_size_limit)
+        self.has_beams = self._takes_options and beams > self._options.beam_size
+        self._searching: dict[str, Any] = {"beam_size": beams, "temperature": 0.0, "n_best": 1}
+        # A sample, or a text under a rule, is unlikely by design, so its confidence says nothing.
+        is_given = self._takes_options and "confidence" in model.signatures["generate"].outputs
+        self._wants_confidence = is_given and not (self._options.temperature or self._options.has_rules)
+        self._outputs: dict[tuple[str, bool], Translation] = {}
 
     def lacking(self, text: str) -> set[str]:
         """The characters that do not survive the tokenizer, as the input that the model echoes shows."""
@@ -62,17 +69,19 @@ class Asker:
         # Alone, a character is neither cut off nor mistaken for its neighbour's plainer spelling.
         return {x for x, echo in zip(suspects, self._echoes(suspects), strict=True) if _is_lost(x, echo)}
 
-    def outputs(self, texts: Sequence[str], lacking: Collection[str]) -> list[Translation]:
-        if new := [text for text in dict.fromkeys(texts) if text not in self._outputs]:
+    def outputs(
+        self, texts: Sequence[str], lacking: Collection[str], has_beams: bool = False
+    ) -> list[Translation]:
+        if new := [text for text in dict.fromkeys(texts) if (text, has_beams) not in self._outputs]:
             prompts = [self._prefix + text for text in new]
             if self._takes_options:
-                outputs = map(_counted, prompts, self._generate(prompts, lacking))
+                outputs = map(_counted, prompts, self._generate(prompts, lacking, has_beams))
             else:
                 outputs = map(
                     self._echoed, new, self._ask(Kind.GENERATE, prompts, self._options, echoes=True)
                 )
-            self._outputs.update(zip(new, outputs, strict=True))
-        return [self._outputs[text] for text in texts]
+            self._outputs.update(((text, has_beams), x) for text, x in zip(new, outputs, strict=True))
+        return [self._outputs[text, has_beams] for text in texts]
 
     def _ask(self, kind: Kind, texts: Sequence[str], options: Options, **fields: Any) -> list[Result]:
         return self._answer(kind, [Row(text, options) for text in texts], **fields)
@@ -100,10 +109,14 @@ class Asker:
             return self._options  # A published SavedModel knows only the options that it was made with.
         return dataclasses.replace(self._options, ban_unknown=True)
 
-    def _generate(self, prompts: list[str], lacking: Collection[str]) -> list[Result]:
+    def _generate(self, prompts: list[str], lacking: Collection[str], has_beams: bool) -> list[Result]:
         """A model that shows its unknown tokens may write them, to be mended. Another must not."""
-        options = self._options if self._model.gives_tokens else self._without_unknown
-        results = self._ask(Kind.GENERATE, prompts, options)
+
+        def ask(some: list[str], options: Options) -> list[Result]:
+            options = dataclasses.replace(options, **self._searching) if has_beams else options
+            return self._ask(Kind.GENERATE, some, options, log_probs=self._wants_confidence)
+
+        results = ask(prompts, self._options if self._model.gives_tokens else self._without_unknown)
         parts = {i: x.outputs[0].known_parts for i, x in enumerate(results) if x.outputs}
         marked = {i: UNKNOWN_MARK.join(own) for i, own in parts.items() if own}
         guesses = {i: mending.guesses(text, self._target, lacking) for i, text in cancellable(marked.items())}
@@ -114,7 +127,7 @@ class Asker:
             mended = mending.mended(marked[i], guesses[i], probabilities)
             results[i].outputs = [results[i].outputs[0]._replace(text=mended)]
         if unmended := [i for i in marked if not guesses[i]]:
-            again = self._ask(Kind.GENERATE, [prompts[i] for i in unmended], self._without_unknown)
+            again = ask([prompts[i] for i in unmended], self._without_unknown)
             for i, result in zip(unmended, again, strict=True):
                 results[i] = result
         return results
@@ -124,16 +137,15 @@ class Asker:
         text, end = result.text, unicodedata.normalize("NFKC", source[-8:]).split()[-1].lower()
         is_read = result.echo is None or result.echo.lower().rstrip().endswith(end)
         most = 2 * min(self._options.max_decode_length, _TRUSTED_OUTPUT)
-        is_doubtful = len(source) > most or (len(source) > 80 and len(text) < len(source) / 2)
-        return Translation(text, is_read and UNKNOWN_MARK not in text, is_doubtful)
+        return Translation(text, is_read and UNKNOWN_MARK not in text, len(source) > most)
 
 
 def _counted(prompt: str, result: Result) -> Translation:
     read, written = result.input_tokens or 0, result.output_tokens or 0
     is_whole = not result.truncated and result.finished and UNKNOWN_MARK not in result.text
     counts_bytes = read > len(prompt.encode())
-    is_doubtful = (written >= _TRUSTED_OUTPUT and not counts_bytes) or (read > 24 and written < read / 2)
-    return Translation(result.text, is_whole, is_doubtful)
+    confidence = result.outputs[0].confidence if result.outputs and result.outputs[0].log_probs else None
+    return Translation(result.text, is_whole, written >= _TRUSTED_OUTPUT and not counts_bytes, confidence)
 
 
 def _is_lost(character: str, echo: str) -> bool:

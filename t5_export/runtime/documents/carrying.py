@@ -84,6 +84,11 @@ class Carrier:
     def is_copy(self, output: str) -> bool:
         return unicodedata.normalize("NFKC", output) == unicodedata.normalize("NFKC", self.prompts[0])
 
+    def has_stand_ins(self, output: str) -> bool:
+        """Whether it has those of the first prompt, in any order."""
+        found = (sorted(self._finder.findall(x)) for x in (self.prompts[0], output))
+        return not self._positions or next(found) == next(found)
+
     def restore(self, output: str) -> Sequenced | None:
         """None if the model lost, repeated or misplaced a stand-in."""
         if not self._positions:
@@ -124,6 +129,16 @@ class Carrier:
             if not (span := aligning.span_of(translation, output) or aligning.span_of(phrase, output)):
                 return None
             places += span
+        return self._with_tags(output, zip(places, self._tags, strict=True))
+
+    def with_tags_spread(self, output: str) -> Sequenced | None:
+        """For a sentence whose words are all in neighbouring tags: each pair gets its share of the words."""
+        counts, words = [len(x.split()) for x in self.phrases()], list(re.finditer(r"\S+", output))
+        if not counts or len(words) < len(counts) or any(map(str.isalnum, "".join(self._texts[::2]))):
+            return None
+        spare, total = len(words) - len(counts), sum(counts)
+        cuts = [n + round(spare * x / total) for n, x in enumerate(itertools.accumulate(counts, initial=0))]
+        places = [x for a, b in itertools.pairwise(cuts) for x in (words[a].start(), words[b - 1].end())]
         return self._with_tags(output, zip(places, self._tags, strict=True))
 
     def _with_tags(self, output: str, placed: Iterable[tuple[int, int]]) -> Sequenced | None:

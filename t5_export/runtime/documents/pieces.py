@@ -6,13 +6,15 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ..api.cancellation import cancellable, checkpoint
 from . import carrying, sentences
-from .asking import Translation
-from .checks import Reason
+from .checks import NEVER_WRITTEN, Checked, Reason
 from .passage import CLOSE, LETTER, OPEN, SIGN, SPACES, WORD, Passage
 
 _MOST_CHARACTERS = 450
 _MOST_MARKS = 16
+_MOST_FAILURES = 2  # Then the source stays. Without a limit, Flan-T5-Small took 5.5 times as many tokens.
+_LEAST_TO_HALVE = 60  # Characters. A shorter one is better off with a doubt.
 _FULL_STOPS = ".。"
+_ENDS_A_SENTENCE = re.compile(f"[.!?。！？]{CLOSE}*+$")
 _LIST_MARK = re.compile(r"^(?:[-–•*]|\([0-9a-z]\)) +")
 _BEFORE_A_WORD = re.compile(r"(?<=\S) (?=[^\W\d_])")
 
@@ -25,49 +27,72 @@ class Piece:
         self.reason: Reason | None = None  # Why its sentence is doubted.
         self._is_fragment = is_fragment
         self._style = 0
-        self._second_best: carrying.Sequenced | None = None  # Its words were written with the tags in sight.
+        self._failures = 0  # How often it was halved for a translation that could not be written.
+        # A translation whose words were written with the tags in sight, and its fault.
+        self._second_best: tuple[carrying.Sequenced, Reason | None] | None = None
 
     def prompts(self, lacking: Collection[str]) -> list[str]:
         style = self._style % len(carrying.STYLES)
         self._carrier = carrier = carrying.Carrier(self.passage, self.start, self.end, style, lacking)
         return carrier.prompts if style == self._style else [carrier.prompts[0], *carrier.phrases()]
 
-    def take(self, output: Translation, *helpers: Translation) -> list["Piece"]:
+    def take(self, checked: Checked, *helpers: Checked) -> list["Piece"]:
         """Returns what is still to be asked: nothing, this piece again, or its parts."""
         passage, start, end = self.passage, self.start, self.end
-        text = carrying.one_line(output.text)
+        (output, fault), text = checked, carrying.one_line(checked.output.text)
         if output.is_whole and self._carrier.is_copy(text):
+            self.reason = fault if fault is Reason.UNCHANGED else None
             return []
-        is_usable = output.is_whole and any(map(str.isalnum, text))
-        if (not is_usable or output.is_doubtful) and (middle := sentences.halfway(passage.text, start, end)):
-            return list(_parts(passage, [start, middle, end]))
-        if not is_usable:
-            self.reason = Reason.NOTHING
-            return []
-        restored = self._restored(self._tidied(text), helpers)
+        is_cut = output.may_be_cut or (fault is Reason.SHORT and end - start > _LEAST_TO_HALVE)
+        is_cut = (is_cut or not output.is_whole) and fault not in (Reason.LOOP, Reason.INVENTED)
+        if is_cut and (halves := self._halves()) is not None:
+            return halves  # Each is checked by itself.
+        # Where the number that was lost is a stand-in's, there are others to try.
+        is_stand_in = fault is Reason.NUMBER and not self._carrier.has_stand_ins(text)
+        if fault in NEVER_WRITTEN and not is_stand_in:
+            self.reason = fault
+            halves = (self._halves() or []) if self._failures < _MOST_FAILURES else []
+            for half in halves:
+                half._failures = self._failures + 1
+            return halves
+        restored = None if fault in NEVER_WRITTEN else self._restored(self._tidied(text), helpers)
         self._style += 1
         if not restored and self._style < len(carrying.STYLES) + bool(self._carrier.phrases()):
             return [self]
-        if not (restored := restored or self._second_best):
+        if not restored and self._second_best:
+            restored, fault = self._second_best
+        if not restored and fault not in NEVER_WRITTEN:
+            restored, fault = self._carrier.with_tags_spread(self._tidied(text)), Reason.SPANS
+        if not restored:
+            self.reason = Reason.SPANS
             return list(_around_marks(passage, start, end))
-        self.translation = self._wrapped(*restored)
+        self.translation, self.reason = self._wrapped(*restored), fault
         return []
 
-    def _restored(self, text: str, helpers: Sequence[Translation]) -> carrying.Sequenced | None:
+    def _halves(self) -> list["Piece"] | None:
+        """None for a single word."""
+        middle = sentences.halfway(self.passage.text, self.start, self.end)
+        return list(_parts(self.passage, [self.start, middle, self.end])) if middle else None
+
+    def _restored(self, text: str, helpers: Sequence[Checked]) -> carrying.Sequenced | None:
         """The helpers show where the tags go: the translation with brackets, or last each phrase's own."""
         if self._style == len(carrying.STYLES):
-            return self._carrier.with_tags_around([helper.text for helper in helpers], text)
+            return self._carrier.with_tags_around([helper.output.text for helper in helpers], text)
         if not helpers:
             return self._carrier.restore(text)
-        if not (helpers[0].is_whole and (own := self._carrier.restore(self._tidied(helpers[0].text)))):
+        output, fault = helpers[0]
+        if not (output.is_whole and (own := self._carrier.restore(self._tidied(output.text)))):
             return None
-        self._second_best = self._second_best or own
+        if not (self._second_best or fault in NEVER_WRITTEN):
+            self._second_best = own, fault
         return self._carrier.with_tags_of(own, text)
 
     def _tidied(self, output: str) -> str:
         text = carrying.one_line(output)
         if not _LIST_MARK.match(self._carrier.prompts[0]):
             text = _LIST_MARK.sub("", text)  # Models put one before a heading or a single word.
+        if self._is_fragment:
+            text = text.lstrip(", ")  # German puts a comma before a clause.
         if self._is_fragment and self.passage.text[self.end - 1] not in _FULL_STOPS:
             text = text.rstrip(_FULL_STOPS + ",;: ")
         return text
@@ -108,7 +133,7 @@ class Sentence:
         marks = map(passage.marks.__getitem__, passage.positions_of_marks(start, end))
         self.reasons = {Reason.UNREADABLE for mark in marks if mark.is_unreadable}
 
-    def take(self, outputs: Sequence[Sequence[Translation]]) -> None:
+    def take(self, outputs: Sequence[Sequence[Checked]]) -> None:
         """The answers to each pending piece's prompts."""
         asked, self.pending = self.pending, []
         for piece, own in zip(asked, outputs, strict=True):
@@ -151,7 +176,7 @@ def _within(passage: Passage, start: int, end: int, is_fragment: bool) -> Iterat
     if end - start > _MOST_CHARACTERS or len(marks) > _MOST_MARKS:
         if middle := sentences.halfway(text, start, end):
             yield from _parts(passage, [start, middle, end])
-    elif outer := _pairs_with_nothing_between(text, start, end, partners):
+    elif outer := _tags_of_a_menu(text, start, end, partners):
         yield from _parts_between(passage, start, end, outer)
     else:
         yield Piece(passage, start, end, is_fragment)
@@ -177,8 +202,8 @@ def _trimmed(text: str, start: int, end: int, partners: dict[int, int], punctuat
     return start, end
 
 
-def _pairs_with_nothing_between(text: str, start: int, end: int, partners: dict[int, int]) -> list[int]:
-    """The outermost tags, if no word is outside them. So a menu's links are not read as one sentence."""
+def _tags_of_a_menu(text: str, start: int, end: int, partners: dict[int, int]) -> list[int]:
+    """The outermost tags, if no word is outside them and their words do not run on as a sentence does."""
     tags, position = [], start
     while partners and position < end:
         if position in partners:
@@ -186,4 +211,10 @@ def _pairs_with_nothing_between(text: str, start: int, end: int, partners: dict[
         elif text[position].isalnum() or text[position] == WORD:
             return []
         position += 1
-    return tags
+    if not tags or any(
+        text[a + 1 : b].strip(f"{SPACES}\xa0,") for a, b in zip(tags[1::2], tags[2::2], strict=False)
+    ):
+        return tags
+    capitals = [x[0].isupper() for i in tags[::2] if (x := LETTER.search(text, i, end))]
+    goes_on = capitals[:1] == [True] and not all(capitals)
+    return [] if goes_on or _ENDS_A_SENTENCE.search(text, start, end) else tags

@@ -29,9 +29,10 @@ _PROTECTED = re.compile(
       | \$\$[^$]{{1,2000}}+\$\$ | \$(?=[^\s$0-9][^$]{{0,200}}?[\\^_=])[^$]{{1,200}}+(?<!\s)\$
       | (?<![\w-])(?:--[a-z][\w-]*+|_*+[^\W_{UNSPACED}]++_[^\W{UNSPACED}]++)
       | (?<![0-9])[0-9]++(?:[\xa0\u202f](?:[0-9]++|%(?!%)|[^\W\d]{{1,2}}\b))++
+      | (?<![\w&/\#@])[\#@][^\W\d_{UNSPACED}][^\W{UNSPACED}]*+
       | &(?:[a-z]{{2,8}}|\#[0-9]{{2,7}}|\#x[0-9a-fA-F]{{2,6}});
     )
-    | (?P<escape>\\[nrt]|\x1b\[[0-9;]{{0,20}}m)""",  # noqa: E501
+    | (?P<escape>\\[nrt"]|(?<!\w)\\'|\\'(?!\w)|\x1b\[[0-9;]{{0,20}}m)""",  # noqa: E501
     re.VERBOSE,
 )
 _MARKS = {
@@ -42,6 +43,10 @@ _MARKS = {
 }
 _IS_UNSPACED = re.compile(f"[{UNSPACED}]").match
 _LONGEST_WORD = 40
+_SOFT_HYPHEN = "\xad"
+_SUB_OR_SUP = re.compile(r"<su([bp])[\s>]", re.IGNORECASE)
+_WORD_AT_THE_END = re.compile(rf"[^\W{UNSPACED}]*$")
+_WORD_AT_THE_START = re.compile(rf"[^\W{UNSPACED}]{{0,{_LONGEST_WORD}}}")
 _WINDOW = 2**16  # Characters. A search holds the GIL, for 0.2 s a million.
 _OF_WORDS = ("Ll", "Lu", "Lo")
 
@@ -54,6 +59,7 @@ class _Span(NamedTuple):
 
 
 def protect(passage: Passage, glossary: Glossary, lacking: set[str]) -> Passage:
+    passage = _without_soft_hyphens(passage)
     text = passage.text
     terms = (
         _Span(start, end, Mark(WORD, is_replacement=True), passage.escape(translation, "", "[", False))
@@ -64,7 +70,9 @@ def protect(passage: Passage, glossary: Glossary, lacking: set[str]) -> Passage:
     )
     spans: list[_Span] = []
     done = 0
-    for span in cancellable(sorted([*terms, *patterns], key=lambda span: (span.start, -span.end))):
+    for span in cancellable(
+        sorted([*terms, *patterns, *_raised_and_lowered(passage)], key=lambda span: (span.start, -span.end))
+    ):
         if span.start >= done:
             spans += [*_unreadable(text, done, span.start, lacking), span]
             done = span.end
@@ -85,6 +93,39 @@ def _protected_in(text: str) -> Iterator[re.Match[str]]:
             position = found.end()
         else:
             position = near.start() + 1
+
+
+def _without_soft_hyphens(passage: Passage) -> Passage:
+    """Each becomes part of its neighbour's spelling, so it is still there in text that is not translated."""
+    text = passage.text.replace(_SOFT_HYPHEN, "")
+    if len(text) in (0, len(passage.text)):
+        return passage
+    spellings: list[list[str]] = [[] for _ in text]
+    marks, count = {}, 0
+    for position, character in enumerate(cancellable(passage.text)):
+        if position in passage.marks:
+            marks[count] = passage.marks[position]
+        count += character != _SOFT_HYPHEN
+        spellings[max(count - 1, 0)].append(passage.sources[position])
+    return dataclasses.replace(passage, text=text, sources=list(map("".join, spellings)), marks=marks)
+
+
+def _raised_and_lowered(passage: Passage) -> Iterator[_Span]:
+    """H<sub>2</sub>O and m<sup>2</sup> are one word each. After a longer word, a sup is a footnote's sign."""
+    text, done = passage.text, 0
+    for first, last in cancellable(sorted(passage.partners(0, len(text)).items())):
+        tag = done <= first < last < first + _LONGEST_WORD and _SUB_OR_SUP.match(passage.sources[first])
+        if not tag:
+            continue
+        before = _WORD_AT_THE_END.findall(text, max(first - _LONGEST_WORD, done), first)[0]
+        after = _WORD_AT_THE_START.findall(text, last + 1, last + 1 + _LONGEST_WORD)[0]
+        is_footnote = tag[1] in "pP" and not after and len(before) > 2 and before.isalpha()
+        if (before or after) and not is_footnote and " " not in text[first:last]:
+            done = last + 1 + len(after)
+            yield _Span(first - len(before), done, Mark(WORD))
+        elif not re.search(r"[^\W\d_]{3}", text[first:last]):
+            done = last + 1
+            yield _Span(first, done, Mark(SIGN))
 
 
 def _unreadable(text: str, start: int, end: int, lacking: set[str]) -> Iterator[_Span]:

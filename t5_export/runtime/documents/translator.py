@@ -11,7 +11,7 @@ from ..api.errors import OptionError
 from ..api.model import Model
 from ..api.options import Policy, spaced_prefix
 from . import asking, carrying, mending, writing
-from .checks import Reason
+from .checks import Checker, Reason
 from .formats import FORMATS
 from .glossary import Glossary
 from .passage import Document, Passage
@@ -68,7 +68,7 @@ class Translator:
         ]
         passages = (part for document in protected for part in document if isinstance(part, Passage))
         sentences = {passage: sentences_of(passage, language) for passage in cancellable(passages)}
-        _translate([x for own in sentences.values() for x in own], asker, lacking)
+        _translate([x for own in sentences.values() for x in own], Checker(asker, lacking, language), lacking)
         pieces = {key: [x for one in own for x in one.translated] for key, own in sentences.items()}
         results = []
         for source, document in zip(documents, protected, strict=True):
@@ -84,11 +84,11 @@ def _composed(text: str) -> str:
     return "".join(unicodedata.normalize("NFC", text[start : start + 210]) for start in starts)
 
 
-def _translate(pending: list[Sentence], asker: asking.Asker, lacking: set[str]) -> None:
+def _translate(pending: list[Sentence], checker: Checker, lacking: set[str]) -> None:
     """Each round is one batch: first the sentences, then whatever must be asked again or in parts."""
     while pending := [sentence for sentence in cancellable(pending) if sentence.pending]:
         prompts = [[piece.prompts(lacking) for piece in cancellable(x.pending)] for x in pending]
-        outputs = iter(asker.outputs([x for pieces in prompts for own in pieces for x in own], lacking))
+        outputs = iter(checker.outputs([x for pieces in prompts for own in pieces for x in own]))
         for sentence, pieces in zip(pending, prompts, strict=True):
             sentence.take([[next(outputs) for _ in own] for own in pieces])
 

@@ -1,15 +1,17 @@
 """Models whose answers are a plain function of the input, behind the real translator."""
 
+import math
 import random
 import re
 import string
 from concurrent.futures import Future
+from unittest import mock
 
 from t5_export.runtime.api.calls import Kind, Output, Result
 from t5_export.runtime.api.model import Model
 from t5_export.runtime.api.options import Policy
 from t5_export.runtime.api.signatures import standard_signatures
-from t5_export.runtime.documents import Translator
+from t5_export.runtime.documents import Translator, checks
 
 KNOWN = set(string.printable + "äöüé“”’«»—…。，你好我很") - set("{}<\\^`~")  # About what T5 lacks.
 
@@ -19,8 +21,10 @@ class Scripted(Model):
 
     signatures, kinds, gives_tokens = standard_signatures(True, 1, 0), frozenset(Kind), True
 
-    def __init__(self, write=lambda text: text, longest=10_000, policy=None):
+    def __init__(self, write=lambda text: text, longest=10_000, policy=None, beams=None, confidence=None):
+        """`beams` writes in a beam search. `confidence` is a function of what was written."""
         self._write, self._longest = write, longest
+        self._beams, self._confidence = beams or write, confidence
         self.calls = []
         self.policy, self.translator = policy or Policy(), Translator(self)
 
@@ -29,7 +33,14 @@ class Scripted(Model):
         return [prompt for prompts, _ in self.calls for prompt in prompts]
 
     def __call__(self, text, *arguments, **options):
-        return self.translator.translate([text], *arguments, **options)[0]
+        """The translation, with whatever the model writes taken for right."""
+        with mock.patch.object(checks.Checker, "_fault", return_value=None):
+            return self.translator.translate([text], *arguments, **options)[0]
+
+    def checked(self, text, *arguments, **options):
+        """The translation as users get it, and the reasons of its doubts."""
+        [found] = self.translator.translate([text], *arguments, details=True, **options)
+        return found["text"], [checks.Reason(doubt["reason"]).name for doubt in found["doubts"]]
 
     def submit(self, call):
         prompts = [row.text for row in call.rows]
@@ -39,15 +50,17 @@ class Scripted(Model):
             future.set_result([Result(echo=text) for text in read])
         else:
             self.calls.append((prompts, call.rows[0].options))
-            future.set_result([self._result(text, self._write(text).split(" ")) for text in read])
+            write = self._beams if call.rows[0].options.beam_size > 1 else self._write
+            future.set_result([self._result(text, write(text).split(" "), call) for text in read])
         return future
 
     def close(self):
         pass
 
-    def _result(self, text, written):
+    def _result(self, text, written, call):
+        output, is_wanted = " ".join(written[: self._longest]), call.log_probs and self._confidence
         return Result(
-            [Output(" ".join(written[: self._longest]))],
+            [Output(output, log_probs=[math.log(self._confidence(output))] if is_wanted else ())],
             input_tokens=len(text.split()),
             output_tokens=len(written[: self._longest]),
             finished=len(written) <= self._longest,

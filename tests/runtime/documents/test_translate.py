@@ -143,7 +143,8 @@ def test_a_sentence_that_is_too_long_is_cut_at_its_clauses_and_nothing_is_lost()
 def test_an_output_that_ends_early_as_if_it_were_done_is_not_believed():
     sentence = " ".join(["a b"] * 70)
     assert Scripted(lambda text: text.upper()[:227])(sentence) == sentence.upper()
-    assert Scripted(lambda text: text.upper() if len(text) < 60 else "A B")(sentence) == sentence.upper()
+    model = Scripted(lambda text: text.upper() if len(text) < 60 else "A B")
+    assert model.checked(sentence) == (sentence.upper(), [])
 
 
 def test_wrapped_lines_stay_wrapped():

@@ -168,7 +168,7 @@ def test_a_long_passage_is_searched_in_windows_that_lose_no_placeholder(start, m
     for gap in range(1, 40):
         text = "".join(f"{'a' * gap} {span} " for span in kept)
         expected = "".join(f"{'A' * gap} {span} " for span in kept)
-        assert server.call("/translate", {"q": text, "target": "de"})[1] == {"translatedText": expected}
+        assert server.call("/translate", {"q": text, "target": "de"})[1]["translatedText"] == expected
 
 
 def test_large_documents_are_bounded_alone_and_together(start, monkeypatch):
