@@ -51,12 +51,24 @@ def _require_streams(options: Mapping[str, Any], closed: Collection[str]) -> Non
 
 def _take_command(arguments: list[str]) -> Command:
     """Removes the command's name, which is the first word that is neither a flag nor a flag's value."""
-    valued = {flag.name for x in COMMANDS.values() for flag in x.module.FLAGS if flag.kind is not bool}
+    flags = [flag for command in COMMANDS.values() for flag in command.module.FLAGS]
+    valued = {flag.name for flag in flags if flag.kind is not bool}
+    switches = {
+        "h",
+        "help",
+        "helpfull",
+        "verbose",
+        "version",
+        *(no + flag.name for flag in flags for no in ("", "no")),
+    }
     words = enumerate(arguments)
     for index, word in words:
         if word in COMMANDS:
             return COMMANDS[arguments.pop(index)]
         if not word.startswith("-"):
+            before = arguments[index - 1] if index else ""
+            if before.startswith("-") and "=" not in before and before.lstrip("-") not in switches:
+                break  # The value of an unknown flag, which the parser names.
             close = difflib.get_close_matches(word.lower(), COMMANDS, n=1)
             advice = (
                 f"Did you mean {close[0]}?"

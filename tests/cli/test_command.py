@@ -87,6 +87,7 @@ def test_reuse_holds_only_while_nothing_changed(in_process, checkpoint, tmp_path
     [
         ([], "--model_dir and --export_dir"),
         (["--modeldir=x"], "Unknown command line flag 'modeldir'"),
+        (["--modeldir", "x"], "Unknown command line flag 'modeldir'"),
         (["predcit", "x"], "'predcit' is not a command"),
         (["predcit", "x", "--input_file=a"], "Did you mean predict?"),
         (["--verbose", "run", "--help"], "'run' is not a command"),
