@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from t5_export.errors import InputError
 from t5_export.sources.formats.folder import Folder
 from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.huggingface.config import Config, report_unread
@@ -83,6 +84,8 @@ def in_force(base: Folder, overlay: Folder | None, config: Config, notes: Notes)
     own = _saved_in(overlay, notes) if overlay and overlay.directory != base.directory else None
     if own is None:
         settings = _of_model(base, config, notes)
+        if overlay and (path := overlay.find("config.json")) and path != config.path:
+            _require_same_opening(Settings(path), settings, config)
     elif own.values.keys() & {"decoder_start_token_id", "bos_token_id"}:
         settings = own
     else:
@@ -92,6 +95,16 @@ def in_force(base: Folder, overlay: Folder | None, config: Config, notes: Notes)
         if notes.is_overruled(settings.path, key):
             del settings.values[key]
     return settings
+
+
+def _require_same_opening(theirs: Settings, settings: Settings, config: Config) -> None:
+    """Weights that are older than generation_config.json name their language in their config.json."""
+    for key in ("decoder_start_token_id", "forced_bos_token_id"):
+        if theirs.values.get(key) not in (None, settings.values.get(key, config.values.get(key))):
+            raise InputError(
+                f"{theirs.path} and {settings.path} differ in {key}.\n"
+                "Export the directory of the weights itself, if need be with the base model as --vocabulary."
+            )
 
 
 def _saved_in(folder: Folder, notes: Notes) -> Settings | None:

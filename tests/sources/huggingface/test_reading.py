@@ -229,6 +229,16 @@ def test_weights_that_were_saved_with_another_config_are_refused(original, direc
         read(directory, weights=original)
 
 
+@pytest.mark.parametrize("key", ["decoder_start_token_id", "forced_bos_token_id"])
+def test_old_weights_that_open_their_outputs_in_another_way_are_refused(original, directory, key):
+    """Before generation_config.json, config.json held these, which choose a translator's language."""
+    (directory / "generation_config.json").unlink()
+    read(original, weights=directory)
+    edit_json(directory / "config.json", **{key: 5})
+    with refused(f"differ in {key}"):
+        read(original, weights=directory)
+
+
 @pytest.mark.parametrize(("scaled", "scale"), [(False, 1), (True, 32**-0.5)])
 def test_transformers_5_says_separately_whether_logits_are_scaled(directory, scaled, scale):
     edit_json(directory / "config.json", tie_word_embeddings=True, scale_decoder_outputs=scaled)
