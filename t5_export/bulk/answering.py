@@ -18,6 +18,7 @@ from t5_export.bulk.tables.base import Record
 from t5_export.errors import CheckFailed, InputError
 from t5_export.runtime.api.calls import Placement, Result
 from t5_export.runtime.api.errors import OptionError
+from t5_export.runtime.api.limits import INPUT_MASKED
 from t5_export.runtime.api.model import Model
 from t5_export.system import streams
 from t5_export.system.tally import Tally
@@ -64,8 +65,8 @@ def try_out(model: Model, operation: Operation) -> None:
         (result,) = operation.start(model, [(model.policy.example()[0], "a")]).result()
     except OptionError as error:
         raise InputError(f"{error}.\nChange the options.") from error
-    # Where each text may bring its own language tag, this one lacks it.
-    if result.error and not model.policy.languages.is_tagged:
+    # Where each text may bring its own language tag, this one lacks it. Or the vocabulary lacks its letters.
+    if result.error and INPUT_MASKED not in result.error and not model.policy.languages.is_tagged:
         raise InputError(f"no input could be answered.\nThe cause: {result.error}.")
 
 

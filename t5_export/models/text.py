@@ -58,6 +58,10 @@ class TextModel(Model):
         )
         policy, tokenizer = model.policy, Tokenizer(self.vocabulary)
         _require_room_for_input(policy, tokenizer)
+        if self.vocabulary.masks_unknown and (lacking := tokenizer.unknown_characters(policy.prefix)):
+            raise InputError(
+                f"the vocabulary lacks {lacking!r}, so no input could be read.\nChange --prefix."
+            )
         _require_distinct_choices(policy, tokenizer)
         _require_writable_start(policy, tokenizer, self.vocabulary.special)
         # It travels with the vocabulary, so that every target's tokenizer has it.

@@ -38,6 +38,7 @@ class Processor:
             vocabulary.special,
         )
         self._vocabulary, self._vocabulary_size = vocabulary, description.architecture.vocab_size
+        self.masks_unknown = vocabulary.masks_unknown
 
     @functools.cached_property
     def rule_book(self) -> "RuleBook":
@@ -167,6 +168,8 @@ class CallState:
         ids, result.truncated = self._processor.input_ids(row, direction)
         result.input_ids, result.input_tokens = ids, len(ids)
         result.unknown_tokens = self._tokenizer.count_unknown(ids)
+        if result.unknown_tokens and self._processor.masks_unknown and call.kind is not Kind.TOKENIZE:
+            raise OptionError(limits.INPUT_MASKED)
         if call.echoes:
             result.echo = self._tokenizer.decode_source(ids)
         if call.kind is Kind.EMBED:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from t5_export.errors import InputError
 from t5_export.runtime.api.errors import OptionError
+from t5_export.runtime.api.limits import INPUT_MASKED
 from t5_export.runtime.api.options import Policy
 from t5_export.runtime.text.tokenizer import Tokenizer, Vocabulary
 from t5_export.verification.oracles.question import OraclePrompt
@@ -164,9 +165,13 @@ class PromptMaker:
         prompt = self._prompt(text, " ".join(text.split()[-12:]), self._usual)
         if not self._policy.defaults.truncate and (refusal := self._refusal(text, prompt, is_target=False)):
             raise InputError(f"input {number} of --verify_inputs cannot be answered.\n{refusal}.")
+        if self._vocabulary.masks_unknown and self._tokenizer.unknown_characters(text):
+            raise InputError(f"input {number} of --verify_inputs cannot be answered.\n{INPUT_MASKED}.")
         return self._fitted(text, prompt.target, self._usual)
 
     def _fitted(self, text: str, target: str, languages: tuple[str, str]) -> OraclePrompt:
+        if self._vocabulary.masks_unknown:
+            text = text.translate(dict.fromkeys(map(ord, self._tokenizer.unknown_characters(text))))
         prompt = self._prompt(text, target, languages)
         if not self._policy.defaults.truncate:
             text = _shortened(text, lambda part: self._refusal(part, prompt, is_target=False))

@@ -220,7 +220,7 @@ def test_a_vocabulary_has_its_own_end_token_and_may_name_languages(target, tmp_p
     from flax import serialization
 
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(CORPUS.splitlines() * 4),
+        sentence_iterator=iter(CORPUS.replace("G", "g").splitlines() * 4),
         model_writer=(content := io.BytesIO()),
         vocab_size=160,
         hard_vocab_limit=False,
@@ -238,13 +238,19 @@ def test_a_vocabulary_has_its_own_end_token_and_may_name_languages(target, tmp_p
     def generated(text):
         return model.generate(torch.tensor([[*pieces.encode(text), 2]]), max_new_tokens=12)[0, 1:].tolist()
 
-    texts = [*PROMPTS[:3], "12 345"]
+    texts = [text for text in (*PROMPTS, "12 345") if 0 not in pieces.encode(text)]
     plain, german = ([generated(tag + text) for text in texts] for tag in ("", "<2de> "))
     assert plain != german and any(ids[-1] == 2 for ids in plain + german)
     result = t5_export.export(tmp_path, tmp_path / "export", target=target, max_decode_length=12)
     export = t5_export.load(result.path)
     assert export.predict(texts) == pieces.decode(plain)
     assert export.predict(texts, target_language="German") == pieces.decode(german)
+
+    assert 0 in pieces.encode("a 東 fox") and 0 in pieces.encode(export.policy.example()[0])
+    for ask in (export.predict, export.embed):
+        with pytest.raises(ValueError, match="took for padding"):
+            ask(["a 東 fox"])
+    export.warm_up()
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,8 @@ class SavedModelWriter(Writer):
 def _sound_requests(model: Model, signatures: Mapping[str, Signature]) -> dict[str, dict[str, list[str]]]:
     """A request for each signature that takes lines of text, and needs no language that it cannot be told."""
     text, languages = model.policy.example() if isinstance(model, TextModel) else ("Hello", {})
+    if isinstance(model, TextModel) and model.vocabulary.masks_unknown:
+        text = ""
     texts = {"inputs": text, "choices": " ", "options": join_options(languages)}
     return {
         name: {key: [texts.get(key, "")] for key in signature.inputs}

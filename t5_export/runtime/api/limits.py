@@ -42,6 +42,10 @@ PREFIX_TOO_LONG = (
     "the output must start with {length} tokens, which leave no room within max_decode_length: "
     "shorten target_prefix, or raise max_decode_length"
 )
+INPUT_MASKED = (
+    "the input has characters that the model's vocabulary lacks, which its training took for padding: "
+    "remove or replace them"
+)
 PREFIX_UNKNOWN = "target_prefix has characters that the model's vocabulary lacks, so it cannot be written"
 SHORT_OF_RULE = (
     "the output was still short of its rule after {length} tokens: "

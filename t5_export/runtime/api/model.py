@@ -11,7 +11,7 @@ import numpy as np
 
 from .calls import Activity, Arrays, Call, Kind, Losses, Result, Row, Text, require_rules_kept
 from .errors import LossWarning, OptionError, RowError
-from .limits import MAX_ROWS
+from .limits import INPUT_MASKED, MAX_ROWS
 from .options import READING_OPTIONS, Options, Policy
 from .signatures import Signature, call_of, columns_of, fields_of
 
@@ -128,7 +128,13 @@ class Model(abc.ABC):
         text, chosen = self.policy.example()
         if kind := next((kind for kind in (Kind.GENERATE, Kind.EMBED) if kind in self.kinds), None):
             rows = [Row(text, self.options(chosen, kind))]
-            self.answer(Call(kind, rows))
+            try:
+                self.answer(Call(kind, rows))
+            except OptionError as error:
+                if INPUT_MASKED not in str(error):
+                    raise
+                rows = [Row("", rows[0].options)]  # The vocabulary lacks the example's letters.
+                self.answer(Call(kind, rows))
             if "generate" in self.signatures and not self.gives_tokens:  # A SavedModel has a graph for each.
                 self.answer(Call(kind, rows, log_probs=True))
 

@@ -90,6 +90,11 @@ class Vocabulary:
         return self.convention == "mesh" and self.sentencepiece_model is not None
 
     @property
+    def masks_unknown(self) -> bool:
+        """Mesh-TF and T5X hide id 0 from attention, which no export does. Such an input is refused."""
+        return self.is_plain_sentencepiece and self.special.unknown == 0
+
+    @property
     def frame(self) -> Frame:
         return Frame(self.opening, (self.special.end,) if self.closing is None else self.closing)
 

@@ -11,7 +11,7 @@ from t5_export.exporters.saved_model.native.prompts import Prompts, Reader, Read
 from t5_export.exporters.saved_model.native.transformer import Transformer
 from t5_export.exporters.saved_model.native.weights import Weights
 from t5_export.models.text import Seq2SeqModel
-from t5_export.runtime.api.limits import MAX_GENERATED_PADDING, MAX_ROWS, TOO_MANY_ROWS
+from t5_export.runtime.api.limits import INPUT_MASKED, MAX_GENERATED_PADDING, MAX_ROWS, TOO_MANY_ROWS
 from t5_export.runtime.api.signatures import ROW_ERROR, standard_signatures
 from t5_export.tf_files import names
 
@@ -144,6 +144,9 @@ class _Signatures:
         with tf.control_dependencies([faults.failure(refusals, self._is_tolerant)]):
             wanted = faults.is_sound(refusals)
         outputs, failures = answer(wanted)
+        if prompts.vocabulary.masks_unknown:  # Not among `refusals`, so that such a text can be tokenized.
+            is_known = tf.equal(prompts.counts()["unknown_tokens"], 0)
+            failures = faults.first_of(faults.unless(is_known, INPUT_MASKED), failures)
         # A client may ask for any one output alone.
         with tf.control_dependencies([faults.failure(failures, self._is_tolerant)]):
             outputs = {
