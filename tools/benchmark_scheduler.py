@@ -17,7 +17,7 @@ from t5_export.runtime.decoding.search import SearchBatch, SearchContext
 from t5_export.runtime.decoding.tasks import Search, SearchParams
 from t5_export.runtime.scheduling.scheduler import Limits, Scheduler
 from t5_export.runtime.scheduling.submissions import Submission
-from t5_export.runtime.text.special_tokens import SpecialTokens
+from t5_export.runtime.text.vocabulary import SpecialTokens
 
 _VOCABULARY, _END = 32128, 1
 _SEARCHES = {

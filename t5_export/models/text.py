@@ -12,8 +12,8 @@ from t5_export.runtime.api.errors import OptionError
 from t5_export.runtime.api.limits import MAX_LENGTH, PREFIX_TOO_LONG, PREFIX_UNKNOWN, check_choices
 from t5_export.runtime.api.options import Policy
 from t5_export.runtime.description.architecture import Architecture
-from t5_export.runtime.text.special_tokens import SpecialTokens
 from t5_export.runtime.text.tokenizer import Tokenizer, Vocabulary
+from t5_export.runtime.text.vocabulary import SpecialTokens
 
 
 @dataclasses.dataclass(frozen=True)

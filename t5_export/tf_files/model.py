@@ -23,7 +23,7 @@ from t5_export.runtime.api.signatures import (
     kind_of,
 )
 from t5_export.runtime.model import LoadedModel
-from t5_export.runtime.text.special_tokens import SpecialTokens
+from t5_export.runtime.text.vocabulary import SpecialTokens
 from t5_export.tf_files import names
 from t5_export.tf_files.batching import Batcher
 from t5_export.tf_files.session import Session

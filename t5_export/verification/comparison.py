@@ -11,8 +11,8 @@ import numpy as np
 
 from t5_export.runtime.api.calls import Output, Result
 from t5_export.runtime.api.options import Options
-from t5_export.runtime.text.special_tokens import SpecialTokens
 from t5_export.runtime.text.tokenizer import Tokenizer
+from t5_export.runtime.text.vocabulary import SpecialTokens
 from t5_export.verification.oracles.question import Answer
 from t5_export.verification.report import Check
 from t5_export.verification.settings import QualityGate

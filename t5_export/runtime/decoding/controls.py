@@ -8,7 +8,7 @@ import numpy as np
 
 from ..api.options import CUTS
 from ..backends.seam import NO_MASK, Edits, Ragged, Sampling
-from ..text.special_tokens import SpecialTokens
+from ..text.vocabulary import SpecialTokens
 from . import randomness
 from .slots import FORCED, MINIMUM, NGRAMS, NO_UNKNOWN, PENALTY, RULED, SOURCE_NGRAMS, Slots
 

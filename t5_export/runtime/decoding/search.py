@@ -13,7 +13,7 @@ import numpy as np
 from ..api.errors import NotANumber, RowError
 from ..api.options import Policy
 from ..backends.seam import Backend, CacheFull, Choices, Rows
-from ..text.special_tokens import SpecialTokens
+from ..text.vocabulary import SpecialTokens
 from . import controls
 from .beams import Beams
 from .encoding import EncodingBatch, end_to_end

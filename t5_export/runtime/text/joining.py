@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from .rules import rewrite
-from .vocabulary import CLEAN_UP_RULES, RUN_END, BadBytes, Vocabulary
+from .vocabulary import CLEAN_UP_RULES, RUN_END, BadBytes, Vocabulary, rewrite
 
 _BAD_BYTE_MARK = "\ufffd"
 _MAY_BE_CLEANED_UP = " 'nvr"  # All that CLEAN_UP_RULES match before their last character.

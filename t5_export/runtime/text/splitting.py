@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from .rules import rewrite
-from .vocabulary import BREAK, FIRST_BYTE_ID, NO_ID, NUL_STAND_IN, TOKEN, UNKNOWN, Stage, Vocabulary
+from .vocabulary import BREAK, FIRST_BYTE_ID, NO_ID, NUL_STAND_IN, TOKEN, UNKNOWN, Stage, Vocabulary, rewrite
 
 # Most words come again.
 _REMEMBERED_WORDS, _LONGEST_REMEMBERED = 2**14, 24

@@ -11,7 +11,7 @@ from ..api import limits
 from ..api.errors import OptionError
 from ..api.languages import NO_FRAME, Frame
 from ..api.limits import MAX_LENGTH, MAX_TEXT_BYTES
-from ..text.special_tokens import SpecialTokens
+from ..text.vocabulary import SpecialTokens
 from .joining import Joiner, TextStream
 from .splitting import Splitter
 from .vocabulary import Vocabulary

@@ -8,14 +8,16 @@ held as regular expressions that Python and TensorFlow (RE2) read alike, and as 
 import base64
 import dataclasses
 import enum
+import functools
 import hashlib
 import json
 import os
+import re
+from collections.abc import Sequence
 from typing import Any
 
-from ..api.languages import Frame
+from ..api.languages import Direction, Frame
 from ..api.typed_json import from_json, read_json
-from .special_tokens import SpecialTokens
 
 FIRST_BYTE_ID = 3  # In a vocabulary of bytes, after the pad, end and unknown tokens.
 BYTE_IDS = FIRST_BYTE_ID + 256
@@ -35,6 +37,38 @@ CLEAN_UP_RULES: tuple[Rule, ...] = (
     (" ' ", "'"),
     *((f" {ending}", ending) for ending in ("n't", "'m", "'s", "'ve", "'re")),
 )
+# A run of white space at the start of a pattern, or of an alternative. Every such class starts alike.
+_LEADING_SPACES = re.compile("(^|[|:])(\\[\t-\r [^]]*])[+]")
+
+
+@dataclasses.dataclass(frozen=True)
+class SpecialTokens:
+    """The ids that mean something other than text. The defaults are T5's."""
+
+    pad: int = 0
+    unknown: int = 2
+    end: int = 1  # Most tokenizers end every text with it.
+    start: int = 0  # The decoder's first input, which may be an end token too.
+    stops: tuple[int, ...] = (1,)  # Writing any of these ends an output.
+    forced_first: int | None = None
+    forced_last: tuple[int, ...] = ()  # At the length limit, only these may be written.
+    # Sequences that no output may hold.
+    banned: tuple[tuple[int, ...], ...] = ()
+    banned_first: tuple[int, ...] = ()  # At the first step that is not forced.
+    renormalizes: bool = False  # Whether a beam search shares out the probability of what is banned.
+
+    def in_direction(self, direction: Direction) -> "SpecialTokens":
+        """Those of a row with these languages."""
+        if direction.start is not None:
+            return dataclasses.replace(self, start=direction.start)
+        if direction.forced_first is not None:
+            return dataclasses.replace(self, forced_first=direction.forced_first)
+        return self
+
+    @property
+    def has_rules(self) -> bool:
+        """Whether any token is forced or banned."""
+        return self.forced_first is not None or bool(self.forced_last or self.banned or self.banned_first)
 
 
 class BadBytes(enum.StrEnum):
@@ -168,3 +202,21 @@ def _from_format_1(fields: dict[str, Any], model: bytes | None) -> dict[str, Any
     special = SpecialTokens()
     surfaces[special.pad] = surfaces[special.end] = surfaces[special.unknown] = ""
     return fields | {"surfaces": surfaces}
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(pattern: str) -> re.Pattern[str]:
+    # Python's $ matches before a final newline as well, so the rules say \z as RE2 does.
+    if pattern.endswith(r"+\z"):
+        pattern = pattern[:-2] + r"\Z"
+    if pattern.endswith((r"\Z", BREAK, f"{BREAK})")):
+        # Where what follows the run does not match, Python would try again from each of its characters.
+        pattern = _LEADING_SPACES.sub(r"\1(?<!\2)\2+", pattern)
+    return re.compile(pattern)
+
+
+def rewrite(text: str, rules: Sequence[Rule]) -> str:
+    """Runs the rules, which are written for RE2, in Python."""
+    for pattern, replacement in rules:
+        text = _compiled(pattern).sub(replacement, text)
+    return text

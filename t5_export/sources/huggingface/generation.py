@@ -9,7 +9,7 @@ from t5_export.models.decoding import Decoding
 from t5_export.runtime.api.limits import MAX_LENGTH
 from t5_export.runtime.api.options import CUTS
 from t5_export.runtime.description.architecture import Architecture
-from t5_export.runtime.text.special_tokens import SpecialTokens
+from t5_export.runtime.text.vocabulary import SpecialTokens
 from t5_export.sources.formats.json_settings import Settings
 from t5_export.sources.huggingface.config import Config
 from t5_export.sources.huggingface.generation_file import (

@@ -6,7 +6,7 @@ from typing import Any
 from t5_export.errors import InputError
 from t5_export.mesh_tf import catalog
 from t5_export.models.decoding import Decoding
-from t5_export.runtime.text.special_tokens import SpecialTokens
+from t5_export.runtime.text.vocabulary import SpecialTokens
 from t5_export.sources.formats.gin_syntax import Binding
 from t5_export.sources.notes import Notes
 

@@ -11,8 +11,7 @@ from typing import Any
 from t5_export.errors import InputError
 from t5_export.mesh_tf import tasks
 from t5_export.mesh_tf.tasks import VocabularySpec
-from t5_export.runtime.text.special_tokens import SpecialTokens
-from t5_export.runtime.text.vocabulary import BYTE_IDS, Vocabulary
+from t5_export.runtime.text.vocabulary import BYTE_IDS, SpecialTokens, Vocabulary
 from t5_export.sources.formats import hub
 from t5_export.sources.formats.gin_syntax import Binding
 from t5_export.sources.mesh.operative_config import last_value, references_in

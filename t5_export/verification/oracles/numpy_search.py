@@ -14,8 +14,8 @@ from t5_export.reference.transformer import NumpyTransformer, Past, log_softmax
 from t5_export.runtime.api.errors import OptionError
 from t5_export.runtime.api.options import Options, Policy
 from t5_export.runtime.decoding.rules import RuleBook, Rules
-from t5_export.runtime.text.special_tokens import SpecialTokens
 from t5_export.runtime.text.tokenizer import Tokenizer, Vocabulary
+from t5_export.runtime.text.vocabulary import SpecialTokens
 from t5_export.verification.oracles.question import OraclePrompt
 
 

@@ -14,7 +14,7 @@ from sentencepiece import sentencepiece_model_pb2
 
 from t5_export.models.base import Source
 from t5_export.runtime.api.languages import UNTAGGED
-from t5_export.runtime.text.special_tokens import SpecialTokens
+from t5_export.runtime.text.vocabulary import SpecialTokens
 from t5_export.verification.oracles.transformers_loading import (
     IS_VERSION_5,
     LOCAL,

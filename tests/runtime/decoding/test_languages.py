@@ -15,7 +15,7 @@ from t5_export.models import decoding, language_names
 from t5_export.runtime.api.errors import OptionError
 from t5_export.runtime.api.languages import Languages, Pair
 from t5_export.runtime.api.typed_json import from_json
-from t5_export.runtime.text.special_tokens import SpecialTokens
+from t5_export.runtime.text.vocabulary import SpecialTokens
 from t5_export.sources.huggingface.tokenizers import language_codes
 from tests.builders import families, huggingface
 from tests.builders.tokenizers import edit

@@ -10,8 +10,7 @@ from t5_export.exporters.saved_model.native.tokenizer import Frames
 from t5_export.runtime.api import languages as rules
 from t5_export.runtime.api.errors import OptionError
 from t5_export.runtime.api.languages import LONGEST_SPELLING, Language, Languages, Side
-from t5_export.runtime.text.special_tokens import SpecialTokens
-from t5_export.runtime.text.vocabulary import NO_ID
+from t5_export.runtime.text.vocabulary import NO_ID, SpecialTokens
 
 _SHARED_LETTERS = (3, 2)  # An unknown language's nearest are those that start as it does.
 

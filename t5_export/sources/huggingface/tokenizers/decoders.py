@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from t5_export.runtime.text.rules import rewrite
 from t5_export.runtime.text.vocabulary import (
     BREAK,
     CLEAN_UP_RULES,
@@ -11,6 +10,7 @@ from t5_export.runtime.text.vocabulary import (
     BadBytes,
     Rule,
     byte_surface,
+    rewrite,
 )
 from t5_export.sources.huggingface.tokenizers import patterns, words
 from t5_export.sources.huggingface.tokenizers.models import BYTE_OF_CHARACTER

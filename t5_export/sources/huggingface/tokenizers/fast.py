@@ -3,8 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 
-from t5_export.runtime.text.special_tokens import SpecialTokens
-from t5_export.runtime.text.vocabulary import UNKNOWN, Stage, Vocabulary
+from t5_export.runtime.text.vocabulary import UNKNOWN, SpecialTokens, Stage, Vocabulary
 from t5_export.sources.huggingface.tokenizers import (
     added_tokens,
     classes,

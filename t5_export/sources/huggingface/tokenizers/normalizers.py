@@ -10,8 +10,7 @@ from typing import Any
 
 import sentencepiece
 
-from t5_export.runtime.text.rules import rewrite
-from t5_export.runtime.text.vocabulary import Rule, Stage
+from t5_export.runtime.text.vocabulary import Rule, Stage, rewrite
 from t5_export.sources.huggingface.tokenizers import patterns, piece_models
 from t5_export.sources.huggingface.tokenizers.patterns import SPACE, TEXT_START, Json, Unsupported
 

@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from t5_export.runtime.text.special_tokens import SpecialTokens
 from t5_export.runtime.text.vocabulary import (
     BREAK,
     BYTE_IDS,
@@ -14,6 +13,7 @@ from t5_export.runtime.text.vocabulary import (
     TOKEN,
     BadBytes,
     Rule,
+    SpecialTokens,
     Stage,
     Vocabulary,
     byte_surface,
