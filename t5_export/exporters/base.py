@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from t5_export.artifacts.publishing import Destination
-from t5_export.models.base import Model
+from t5_export.models.base import SourceModel
 from t5_export.runtime.api.signatures import Signature
 
 
@@ -51,7 +51,7 @@ class Exporter(abc.ABC):
     engines: ClassVar[tuple[str, ...]] = ("auto", "native")  # The values of --engine that select it.
 
     @abc.abstractmethod
-    def plan(self, model: Model) -> Plan:
+    def plan(self, model: SourceModel) -> Plan:
         """Raises InputError where the model and the settings do not go together."""
 
     def destination(self, export_dir: str) -> Destination:

@@ -58,7 +58,7 @@ class Source:
 
 
 @dataclasses.dataclass(frozen=True)
-class Model(abc.ABC):
+class SourceModel(abc.ABC):
     family: ClassVar[str]
 
     source: Source

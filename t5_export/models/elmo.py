@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 from t5_export.errors import InputError
 from t5_export.models import decoding as decoding_rules
-from t5_export.models.base import Model, Shape
+from t5_export.models.base import Shape, SourceModel
 from t5_export.models.decoding import Decoding
 
 # Characters are UTF-8 bytes, and then these.
@@ -74,7 +74,7 @@ def cell_name(direction: int, layer: int) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class ElmoModel(Model):
+class ElmoModel(SourceModel):
     family: ClassVar[str] = "elmo"
 
     architecture: ElmoArchitecture

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from t5_export.errors import InputError
 from t5_export.models import decoding as decoding_rules
-from t5_export.models.base import Model, Shape
+from t5_export.models.base import Shape, SourceModel
 from t5_export.models.decoding import Decoding
 from t5_export.runtime.api.errors import OptionError
 from t5_export.runtime.api.limits import MAX_LENGTH, PREFIX_TOO_LONG, PREFIX_UNKNOWN, check_choices
@@ -32,7 +32,7 @@ class MeshRecipe:
 
 
 @dataclasses.dataclass(frozen=True)
-class TextModel(Model):
+class TextModel(SourceModel):
     family: ClassVar[str] = "t5"
 
     vocabulary: Vocabulary
@@ -148,7 +148,7 @@ def _require_writable_start(policy: Policy, tokenizer: Tokenizer, special: Speci
         raise InputError(f"{PREFIX_TOO_LONG.format(length=len(ids))}.")
 
 
-def require_seq2seq(model: Model) -> Seq2SeqModel:
+def require_seq2seq(model: SourceModel) -> Seq2SeqModel:
     if isinstance(model, MeshOnlyModel):
         raise InputError(
             f"only Mesh-TF itself can run {model.source.location}, because {model.reason}.\n"

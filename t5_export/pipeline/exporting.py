@@ -15,7 +15,7 @@ from t5_export import exporters, sources, verification
 from t5_export.artifacts import manifest, publishing
 from t5_export.errors import CheckFailed, ExportError, InputError
 from t5_export.exporters.base import Exporter, Plan, Writer
-from t5_export.models.base import Model, Source
+from t5_export.models.base import Source, SourceModel
 from t5_export.models.decoding import as_meant
 from t5_export.pipeline.export_dir import check_export_dir
 from t5_export.pipeline.result import ExportResult
@@ -93,7 +93,7 @@ def _checkpoint_of(source: Source) -> str:
     return downloads.origin(f"{step}{source.directory}{overlay}")
 
 
-def _plan(job: ExportJob, model: Model) -> tuple[Exporter, Plan]:
+def _plan(job: ExportJob, model: SourceModel) -> tuple[Exporter, Plan]:
     settings = job.settings
     exporter = exporters.choose(
         model.family,
@@ -179,7 +179,7 @@ def _naming_a_full_disk(staged: str, export_dir: str) -> Iterator[None]:
         raise
 
 
-def _provenance(model: Model, exporter: Exporter) -> dict[str, Any]:
+def _provenance(model: SourceModel, exporter: Exporter) -> dict[str, Any]:
     source = model.source
     return {
         "family": model.family,
@@ -195,7 +195,7 @@ def _provenance(model: Model, exporter: Exporter) -> dict[str, Any]:
     }
 
 
-def _fingerprint(model: Model, exporter: Exporter, checks: VerificationSettings) -> str:
+def _fingerprint(model: SourceModel, exporter: Exporter, checks: VerificationSettings) -> str:
     """Changes whenever the source's files, the settings or the software do."""
     try:
         paths = map(downloads.origin, model.source.files)

@@ -8,7 +8,7 @@ from typing import Any
 
 from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter
-from t5_export.models.base import Model
+from t5_export.models.base import SourceModel
 from t5_export.models.decoding import Decoding, given
 from t5_export.models.text import Seq2SeqModel, TextModel
 from t5_export.runtime.api.options import ALIASES, READING_OPTIONS, TABLE
@@ -111,7 +111,7 @@ class ExportJob:
     # The settings that gin made and no flag did. A gin file serves many models, so it may hold idle ones.
     from_gin: frozenset[str] = frozenset()
 
-    def refuse_idle_settings(self, model: Model) -> None:
+    def refuse_idle_settings(self, model: SourceModel) -> None:
         """Refuses a flag, or an argument of `export`, that can have no effect on this model."""
         if self.settings.module_import and model.source.kind != "mesh" and not self.from_gin:
             raise InputError("module_import has no effect without gin or a Mesh-TF model.\nLeave it out.")

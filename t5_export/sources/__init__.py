@@ -3,7 +3,7 @@
 from typing import Any
 
 from t5_export.errors import InputError
-from t5_export.models.base import Model
+from t5_export.models.base import SourceModel
 from t5_export.models.text import TextModel
 from t5_export.sources.elmo import reader as elmo_reader
 from t5_export.sources.formats import hub
@@ -18,7 +18,7 @@ from t5_export.system import files
 _READERS = (elmo_reader, huggingface_reader, t5x_reader, mesh_reader)
 
 
-def read(request: SourceRequest, live_model: Any = None) -> Model:
+def read(request: SourceRequest, live_model: Any = None) -> SourceModel:
     model = _read(request, live_model)
     found = model.declined_settings if isinstance(model, TextModel) else ()
     if unused := [key for key in request.ignored_settings if key not in found]:
@@ -29,7 +29,7 @@ def read(request: SourceRequest, live_model: Any = None) -> Model:
     return model
 
 
-def _read(request: SourceRequest, live_model: Any) -> Model:
+def _read(request: SourceRequest, live_model: Any) -> SourceModel:
     if live_model is not None:
         return live.read(live_model, request)
     for reader in _READERS:

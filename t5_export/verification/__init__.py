@@ -3,7 +3,7 @@
 import contextlib
 
 from t5_export.artifacts.manifest import Engine
-from t5_export.models.base import Model
+from t5_export.models.base import SourceModel
 from t5_export.models.elmo import ElmoModel
 from t5_export.models.text import TextModel
 from t5_export.sources.huggingface import reader as huggingface_reader
@@ -29,7 +29,7 @@ def start_ahead(request: SourceRequest, oracle: str) -> isolation.Worker:
 
 
 def verifier_for(
-    model: Model, settings: VerificationSettings, head_start: isolation.Worker | None = None
+    model: SourceModel, settings: VerificationSettings, head_start: isolation.Worker | None = None
 ) -> Verifier:
     if isinstance(model, ElmoModel):
         return ElmoVerifier(model, settings, head_start)
@@ -37,7 +37,7 @@ def verifier_for(
     return TextVerifier(model, settings, head_start)
 
 
-def verify(model: Model, directory: str, engine: str, settings: VerificationSettings) -> Report:
+def verify(model: SourceModel, directory: str, engine: str, settings: VerificationSettings) -> Report:
     """For an artifact that is already written."""
     with contextlib.closing(verifier_for(model, settings)) as verifier:
         return verifier.verify(directory, Engine(engine))

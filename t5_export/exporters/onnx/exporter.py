@@ -6,7 +6,7 @@ from typing import ClassVar
 from t5_export import quantization
 from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter, Plan, Writer, Written
-from t5_export.models.base import Model
+from t5_export.models.base import SourceModel
 from t5_export.models.text import Seq2SeqModel, require_seq2seq
 from t5_export.quantization import Precision
 from t5_export.runtime.description import Description
@@ -39,7 +39,7 @@ class OnnxExporter(Exporter):
     quantize: str = "none"
     portable: bool = False  # Insists on standard ops, which only quantized products are not.
 
-    def plan(self, model: Model) -> Plan:
+    def plan(self, model: SourceModel) -> Plan:
         model = require_seq2seq(model)
         attempts = quantization.attempts(self.quantize)
         if self.portable and attempts[0].bits:

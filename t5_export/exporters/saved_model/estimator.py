@@ -10,7 +10,7 @@ from t5_export.exporters.base import Exporter, Plan
 from t5_export.exporters.saved_model.writer import SavedModelWriter
 from t5_export.mesh_tf import patches
 from t5_export.mesh_tf.decoding_support import beyond_mesh
-from t5_export.models.base import Model
+from t5_export.models.base import SourceModel
 from t5_export.models.text import MeshOnlyModel, TextModel
 from t5_export.runtime.api.options import NEEDS_ONNX, ONNX_ONLY
 
@@ -66,7 +66,7 @@ class EstimatorExporter(Exporter):
     score: bool = False  # Adds the `score` signature.
     instance_key: bool = False
 
-    def plan(self, model: Model) -> Plan:
+    def plan(self, model: SourceModel) -> Plan:
         assert isinstance(model, TextModel)
         if model.mesh is None:
             raise InputError(

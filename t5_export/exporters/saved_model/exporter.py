@@ -8,7 +8,7 @@ from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter, Plan, Writer
 from t5_export.exporters.saved_model.estimator import EstimatorWriter, refuse_choices, refuse_rules
 from t5_export.exporters.saved_model.writer import SavedModelWriter
-from t5_export.models.base import Model
+from t5_export.models.base import SourceModel
 from t5_export.models.text import MeshOnlyModel, Seq2SeqModel, TextModel, require_seq2seq
 from t5_export.quantization import Precision
 
@@ -46,7 +46,7 @@ class SavedModelExporter(Exporter):
     # A bad row gets an `error` output instead of failing its request, and so a server's whole batch.
     row_errors: bool = False
 
-    def plan(self, model: Model) -> Plan:
+    def plan(self, model: SourceModel) -> Plan:
         assert isinstance(model, TextModel)
         if self.engine not in self.engines:
             raise InputError(f"SavedModelExporter has no engine {self.engine!r}.\nUse 'auto' or 'native'.")

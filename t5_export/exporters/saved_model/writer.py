@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from t5_export.exporters.base import Writer, Written
-from t5_export.models.base import Model
+from t5_export.models.base import SourceModel
 from t5_export.models.text import TextModel
 from t5_export.runtime.api.option_strings import join_options
 from t5_export.runtime.api.signatures import Signature, TensorSpec
@@ -16,7 +16,7 @@ from t5_export.runtime.api.signatures import Signature, TensorSpec
 class SavedModelWriter(Writer):
     loader: ClassVar[str] = "t5_export.tf_files.model"
 
-    model: Model
+    model: SourceModel
 
     @abc.abstractmethod
     def write_graph(self, directory: str) -> tuple[str, ...]:
@@ -34,7 +34,9 @@ class SavedModelWriter(Writer):
         return Written(signatures, (*notes, *warnings))
 
 
-def _sound_requests(model: Model, signatures: Mapping[str, Signature]) -> dict[str, dict[str, list[str]]]:
+def _sound_requests(
+    model: SourceModel, signatures: Mapping[str, Signature]
+) -> dict[str, dict[str, list[str]]]:
     """A request for each signature that takes lines of text, and needs no language that it cannot be told."""
     text, languages = model.policy.example() if isinstance(model, TextModel) else ("Hello", {})
     if isinstance(model, TextModel) and model.vocabulary.masks_unknown:

@@ -10,7 +10,7 @@ from t5_export.artifacts.publishing import Destination
 from t5_export.exporters.base import Plan, Writer, Written
 from t5_export.exporters.onnx.exporter import OnnxExporter, OnnxWriter
 from t5_export.exporters.triton import backend, config, repository
-from t5_export.models.base import Model
+from t5_export.models.base import SourceModel
 from t5_export.system import files
 
 
@@ -37,7 +37,7 @@ class TritonWriter(Writer):
 class TritonExporter(config.Serving, OnnxExporter):
     target: ClassVar[str] = "triton"
 
-    def plan(self, model: Model) -> Plan:
+    def plan(self, model: SourceModel) -> Plan:
         self.check()
         plan = super().plan(model)
         writers = tuple(TritonWriter(writer, config.interface(self)) for writer in plan.writers)

@@ -11,7 +11,7 @@ from t5_export.artifacts import layout
 from t5_export.errors import InputError
 from t5_export.exporters.base import Exporter, Plan
 from t5_export.exporters.saved_model.writer import SavedModelWriter
-from t5_export.models.base import Model
+from t5_export.models.base import SourceModel
 from t5_export.models.elmo import ElmoModel, Mix
 
 
@@ -54,7 +54,7 @@ class ElmoExporter(Exporter):
     dtype: str = "float32"  # Of the outputs: the arithmetic is always float32.
     instance_key: bool = False
 
-    def plan(self, model: Model) -> Plan:
+    def plan(self, model: SourceModel) -> Plan:
         assert isinstance(model, ElmoModel)
         layers = model.architecture.layer_outputs
         weights = [1 / len(layers)] * len(layers) if self.layer_weights is None else self.layer_weights
