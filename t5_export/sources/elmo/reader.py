@@ -13,7 +13,7 @@ from t5_export.models import tensor_checks
 from t5_export.models.base import LazyTensor, Source
 from t5_export.models.elmo import CHARACTER_COUNT, ElmoArchitecture, ElmoModel, cell_name
 from t5_export.sources.formats import hdf5_file
-from t5_export.sources.formats.json_settings import Settings
+from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.request import SourceRequest
 from t5_export.system import files
 from t5_export.tf_files import tf_checkpoint
@@ -68,7 +68,7 @@ def read(request: SourceRequest) -> ElmoModel:
         raise InputError(f"{request.model_dir} is an ELMo, which reads characters.\nLeave --vocabulary out.")
     directory, named = _split(request.model_dir)
     options = _options_file(directory, named)
-    architecture = _architecture(Settings(options))
+    architecture = _architecture(JsonConfig(options))
     notes: list[str] = []
     step = None
     used: tuple[str, ...]
@@ -107,7 +107,7 @@ def _options_file(directory: str, named: str) -> str:
     return os.path.join(directory, names[0])
 
 
-def _architecture(options: Settings) -> ElmoArchitecture:
+def _architecture(options: JsonConfig) -> ElmoArchitecture:
     if not options.flag("bidirectional", True) or "char_cnn" not in options.values:
         raise InputError(
             f"{options.path} does not describe an ELMo, which has char_cnn and is bidirectional.\n"

@@ -10,7 +10,7 @@ from t5_export.sources.notes import Notes
 from t5_export.system import files
 
 
-class Settings:
+class JsonConfig:
     """A JSON config, whose values are checked as they are taken. A null is the same as no value."""
 
     def __init__(self, path: str, values: dict[str, Any] | None = None) -> None:
@@ -40,11 +40,11 @@ class Settings:
         if missing := [key for key in keys if key not in self.values]:
             raise InputError(f"{self.path} lacks {' and '.join(missing)}.\nUse the file that training wrote.")
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "JsonConfig":
         self.require(key)
         if not isinstance(self.values[key], dict):
             raise self.refuse(key, "an object")
-        return Settings(self.path, self.values[key])
+        return JsonConfig(self.path, self.values[key])
 
     def refuse(self, key: str, expected: str) -> InputError:
         return InputError(

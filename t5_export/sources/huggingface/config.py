@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from t5_export.errors import InputError
 from t5_export.runtime.description.architecture import Architecture
-from t5_export.sources.formats.json_settings import Settings
+from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.huggingface import families
 from t5_export.sources.huggingface.families.family import Tensors
 from t5_export.sources.notes import Notes
@@ -32,7 +32,7 @@ _REFUSED = {
 }
 
 
-class Config(Settings):
+class Config(JsonConfig):
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self.family = family = families.family_of(self)
@@ -95,12 +95,12 @@ class Config(Settings):
         report_unread(self, [*_HARMLESS.values(), *self.family.unread_keys], notes)
 
 
-def saver_of(settings: Settings) -> tuple[int, ...]:
+def saver_of(settings: JsonConfig) -> tuple[int, ...]:
     """The major and minor version of the transformers that wrote the file. Empty if it does not say."""
     return tuple(map(int, re.findall(r"\d{1,9}", str(settings.take("transformers_version", "")))[:2]))
 
 
-def report_unread(settings: Settings, harmless: Sequence[str], notes: Notes) -> None:
+def report_unread(settings: JsonConfig, harmless: Sequence[str], notes: Notes) -> None:
     """transformers keeps any key that it is given, and reads only its own. A later release may have more."""
     if saver_of(settings) > _NEWEST_KNOWN:
         settings.stop_at_unknown(harmless, notes)

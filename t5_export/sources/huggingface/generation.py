@@ -10,7 +10,7 @@ from t5_export.runtime.api.limits import MAX_LENGTH
 from t5_export.runtime.api.options import CUTS
 from t5_export.runtime.description.architecture import Architecture
 from t5_export.runtime.text.vocabulary import SpecialTokens
-from t5_export.sources.formats.json_settings import Settings
+from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.huggingface.config import Config
 from t5_export.sources.huggingface.generation_file import (
     APPLIED,
@@ -29,7 +29,7 @@ class GenerationConfig:
 
 
 def read(
-    settings: Settings, config: Config, architecture: Architecture, special: SpecialTokens, notes: Notes
+    settings: JsonConfig, config: Config, architecture: Architecture, special: SpecialTokens, notes: Notes
 ) -> GenerationConfig:
     """`special` holds the tokenizer's own ids."""
     if not architecture.decoder_layers:
@@ -53,7 +53,7 @@ def read(
     )
 
 
-def _lengths(settings: Settings, most_tokens: int, notes: Notes) -> dict[str, Any]:
+def _lengths(settings: JsonConfig, most_tokens: int, notes: Notes) -> dict[str, Any]:
     # max_length and min_length count the start token. The cut-off at 20 is nobody's choice.
     total = settings.whole("max_length", DEFAULT_MAX_LENGTH, least=2)
     longest = settings.whole("max_new_tokens", None if total == DEFAULT_MAX_LENGTH else total - 1)
@@ -66,13 +66,13 @@ def _lengths(settings: Settings, most_tokens: int, notes: Notes) -> dict[str, An
     return {"min_decode_length": min(shortest, longest or most_tokens) or None, "max_decode_length": longest}
 
 
-def _search(settings: Settings) -> dict[str, Any]:
+def _search(settings: JsonConfig) -> dict[str, Any]:
     beams = settings.whole("num_beams")
     results = min(settings.whole("num_return_sequences", 1), beams or 1)
     return {"beam_size": beams, "n_best": results if results > 1 else None}
 
 
-def _sampling(settings: Settings, notes: Notes) -> dict[str, Any]:
+def _sampling(settings: JsonConfig, notes: Notes) -> dict[str, Any]:
     if settings.whole("num_beams", 1) > 1:
         notes.cannot_apply(
             settings.path,
@@ -90,7 +90,7 @@ def _sampling(settings: Settings, notes: Notes) -> dict[str, Any]:
     }
 
 
-def _sequence_bias(settings: Settings) -> Any:
+def _sequence_bias(settings: JsonConfig) -> Any:
     pairs = settings.take("sequence_bias") or None
     if isinstance(pairs, dict):  # Saving turns each tuple of ids into text, such as "(7, 12)".
         return [([int(token) for token in re.findall(r"-?\d+", ids)], bias) for ids, bias in pairs.items()]
@@ -98,9 +98,9 @@ def _sequence_bias(settings: Settings) -> Any:
 
 
 def _special_tokens(
-    settings: Settings, config: Config, special: SpecialTokens, size: int, notes: Notes
+    settings: JsonConfig, config: Config, special: SpecialTokens, size: int, notes: Notes
 ) -> SpecialTokens:
-    def ids(source: Settings, key: str) -> tuple[int, ...]:
+    def ids(source: JsonConfig, key: str) -> tuple[int, ...]:
         return _checked_ids(source, key, source.take(key, []), size)
 
     starts = (
@@ -133,14 +133,14 @@ def _special_tokens(
     )
 
 
-def _known_ids(settings: Settings, key: str, size: int) -> tuple[int, ...]:
+def _known_ids(settings: JsonConfig, key: str, size: int) -> tuple[int, ...]:
     """To suppress an id that the model lacks does nothing."""
     return tuple(
         token for token in _checked_ids(settings, key, settings.take(key, []), 2**31) if token < size
     )
 
 
-def _checked_ids(settings: Settings, key: str, value: Any, size: int) -> tuple[int, ...]:
+def _checked_ids(settings: JsonConfig, key: str, value: Any, size: int) -> tuple[int, ...]:
     listed = value if isinstance(value, list) else [value]
     if not all(type(token) is int and 0 <= token < size for token in listed):
         raise settings.refuse(key, f"made of ids from 0 to {size - 1}")

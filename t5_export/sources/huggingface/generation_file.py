@@ -4,7 +4,7 @@ from typing import Any
 
 from t5_export.errors import InputError
 from t5_export.sources.formats.folder import Folder
-from t5_export.sources.formats.json_settings import Settings
+from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.huggingface.config import Config, report_unread
 from t5_export.sources.huggingface.families.family import is_from_version_5
 from t5_export.sources.notes import Notes
@@ -74,30 +74,30 @@ _HARMLESS = {
 }
 
 
-def changed(settings: Settings, neutral: dict[str, Any]) -> list[str]:
+def changed(settings: JsonConfig, neutral: dict[str, Any]) -> list[str]:
     return [key for key, value in neutral.items() if settings.take(key, value) not in (value, [], {})]
 
 
-def in_force(base: Folder, overlay: Folder | None, config: Config, notes: Notes) -> Settings:
+def in_force(base: Folder, overlay: Folder | None, config: Config, notes: Notes) -> JsonConfig:
     """The settings, less those that the user chose to ignore. An adapter's come before its base model's."""
     config.taken.update(_TOKEN_IDS, _EVERY_SETTING, ["force_bos_token_to_be_generated"])
     own = _saved_in(overlay, notes) if overlay and overlay.directory != base.directory else None
     if own is None:
         settings = _of_model(base, config, notes)
         if overlay and (path := overlay.find("config.json")) and path != config.path:
-            _require_same_opening(Settings(path), settings, config)
+            _require_same_opening(JsonConfig(path), settings, config)
     elif own.values.keys() & {"decoder_start_token_id", "bos_token_id"}:
         settings = own
     else:
         # With no start token it cannot run alone, so it was passed to generate() over the model's own.
-        settings = Settings(own.path, _of_model(base, config, notes).values | own.values)
+        settings = JsonConfig(own.path, _of_model(base, config, notes).values | own.values)
     for key in changed(settings, _EVERY_SETTING):
         if notes.is_overruled(settings.path, key):
             del settings.values[key]
     return settings
 
 
-def _require_same_opening(theirs: Settings, settings: Settings, config: Config) -> None:
+def _require_same_opening(theirs: JsonConfig, settings: JsonConfig, config: Config) -> None:
     """Weights that are older than generation_config.json name their language in their config.json."""
     for key in ("decoder_start_token_id", "forced_bos_token_id"):
         if theirs.values.get(key) not in (None, settings.values.get(key, config.values.get(key))):
@@ -107,15 +107,15 @@ def _require_same_opening(theirs: Settings, settings: Settings, config: Config) 
             )
 
 
-def _saved_in(folder: Folder, notes: Notes) -> Settings | None:
+def _saved_in(folder: Folder, notes: Notes) -> JsonConfig | None:
     if (path := folder.find(_FILE_NAME)) is None:
         return None
-    settings = Settings(path)
+    settings = JsonConfig(path)
     report_unread(settings, [*_EVERY_SETTING, *_TOKEN_IDS, *_HARMLESS.values()], notes)
     return settings
 
 
-def _of_model(folder: Folder, config: Config, notes: Notes) -> Settings:
+def _of_model(folder: Folder, config: Config, notes: Notes) -> JsonConfig:
     """generation_config.json, unless it is absent, or is a stale copy of what config.json says."""
     own = _saved_in(folder, notes)
     # A config class's own default, such as BART's forced end token, is no sign of an edit.
@@ -128,8 +128,8 @@ def _of_model(folder: Folder, config: Config, notes: Notes) -> Settings:
     if own is None:
         return config
     is_newer = bool(_AS_OLD_AS_CONFIG.intersection(edited)) and not is_from_version_5(config)
-    winner: Settings
-    loser: Settings
+    winner: JsonConfig
+    loser: JsonConfig
     if own.flag("_from_model_config") and is_newer:
         winner, loser, overruled = config, own, changed(own, _EVERY_SETTING)
     else:

@@ -4,7 +4,7 @@ Version 4 uses the embedding, whatever lm_head the file holds, and scales a tied
 an lm_head that differs, calls every T5 tied, and records the scaling in scale_decoder_outputs.
 """
 
-from t5_export.sources.formats.json_settings import Settings
+from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.huggingface.config import Config, saver_of
 from t5_export.sources.huggingface.families.family import HEAD, Tensors
 from t5_export.sources.notes import Notes
@@ -13,7 +13,7 @@ _TIED, _SCALED = "tie_word_embeddings", "scale_decoder_outputs"
 
 
 def as_its_author_ran_it(
-    tensors: Tensors, config: Config, saved_with: Settings | None, notes: Notes
+    tensors: Tensors, config: Config, saved_with: JsonConfig | None, notes: Notes
 ) -> Tensors:
     """Drops a stale head, and leaves the scaling in `config`. A head that copies the table is gone already.
 

@@ -10,7 +10,7 @@ from t5_export.errors import InputError
 from t5_export.models import tensor_checks
 from t5_export.models.base import LazyTensor
 from t5_export.sources.formats.folder import Folder
-from t5_export.sources.formats.json_settings import Settings
+from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.huggingface import weights as hf_weights
 from t5_export.sources.huggingface.config import Config
 from t5_export.sources.huggingface.families.family import (
@@ -86,8 +86,8 @@ class _Resized:
         return np.pad(kept, ((0, 0), (0, self.size - kept.shape[1])))
 
 
-def settings_of(folder: Folder) -> Settings:
-    settings = Settings(folder.find(CONFIG_NAME) or CONFIG_NAME)
+def settings_of(folder: Folder) -> JsonConfig:
+    settings = JsonConfig(folder.find(CONFIG_NAME) or CONFIG_NAME)
     kind = settings.text("peft_type", "LORA")
     variants = [key for key in _OTHER_VARIANTS if settings.take(key)]
     if _ALTERS_BASE.match(start := str(settings.take("init_lora_weights")).lower()):
@@ -193,7 +193,7 @@ def _tables(
     return tables
 
 
-def _for_module(settings: Settings, key: str, module: str, default: float) -> Any:
+def _for_module(settings: JsonConfig, key: str, module: str, default: float) -> Any:
     """PEFT matches each pattern against the end of a module's name."""
     try:
         for pattern, value in settings.take(key, {}).items():

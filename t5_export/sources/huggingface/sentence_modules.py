@@ -16,7 +16,7 @@ from t5_export.runtime.api.limits import MAX_LENGTH
 from t5_export.runtime.description.architecture import Architecture, bias_of
 from t5_export.runtime.description.pooling import Dense, Pooling
 from t5_export.sources.formats.folder import Folder
-from t5_export.sources.formats.json_settings import Settings
+from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.huggingface import weights as hf_weights
 from t5_export.sources.huggingface.families.family import Tensors
 from t5_export.sources.notes import Notes
@@ -92,15 +92,15 @@ def _listed(folder: Folder) -> list[tuple[str, str]]:
     return modules
 
 
-def _settings(folder: Folder, name: str) -> Settings:
+def _settings(folder: Folder, name: str) -> JsonConfig:
     if (path := folder.find(name)) is None:
         raise InputError(
             f"{folder.name} has no {name}, which {LIST_NAME} calls for.\nCopy the whole directory."
         )
-    return Settings(path)
+    return JsonConfig(path)
 
 
-def _modes(pooling: Settings) -> tuple[str, ...]:
+def _modes(pooling: JsonConfig) -> tuple[str, ...]:
     flagged = [name for name, flag, _ in _MODES if pooling.flag(f"pooling_mode_{flag}")]
     named = pooling.take("pooling_mode", flagged or "mean")
     names = named if isinstance(named, list) else [named]
@@ -133,8 +133,8 @@ def _dense(folder: Folder, directory: str, width: int, notes: Notes) -> tuple[De
     return Dense(size, _ACTIVATIONS[activation]), matrix, stored.get("linear.bias", zeros)
 
 
-def _optional_settings(folder: Folder, name: str) -> Settings:
-    return Settings(folder.find(name) or name, folder.json(name))
+def _optional_settings(folder: Folder, name: str) -> JsonConfig:
+    return JsonConfig(folder.find(name) or name, folder.json(name))
 
 
 def _length(folder: Folder, notes: Notes) -> int | None:
@@ -153,8 +153,8 @@ def _length(folder: Folder, notes: Notes) -> int | None:
     return length if length and length <= MAX_LENGTH else None
 
 
-def _default_prompt(settings: Settings, notes: Notes) -> str | None:
-    prompts = settings.section("prompts") if "prompts" in settings.values else Settings(settings.path, {})
+def _default_prompt(settings: JsonConfig, notes: Notes) -> str | None:
+    prompts = settings.section("prompts") if "prompts" in settings.values else JsonConfig(settings.path, {})
     if default := settings.text("default_prompt_name"):
         prompts.require(default)
     if others := [f"{name} ({text!r})" for name, text in prompts.values.items() if text and name != default]:

@@ -9,7 +9,7 @@ from t5_export.mesh_tf.tasks import VocabularySpec
 from t5_export.models.decoding import Decoding
 from t5_export.sources.formats import gin_syntax
 from t5_export.sources.formats.gin_syntax import Binding, GinReference
-from t5_export.sources.formats.json_settings import Settings
+from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.mesh.operative_config import last_value, only_bindings, references_in
 from t5_export.sources.notes import Notes
 from t5_export.system import files
@@ -41,8 +41,8 @@ class GinConfig:
         self.bindings = gin_syntax.expand_macros(written)
         self.network = self._arguments_of("T5Config")
 
-    def _arguments_of(self, configurable: str) -> Settings:
-        return Settings(
+    def _arguments_of(self, configurable: str) -> JsonConfig:
+        return JsonConfig(
             self.where, {b.argument: b.value for b in self.bindings if b.configurable == configurable}
         )
 
@@ -90,7 +90,7 @@ class GinConfig:
         own = [
             b for wanted in ("", scope) for b in self.bindings if (b.scope, b.configurable) == (wanted, kind)
         ]
-        arguments = Settings(self.where, {binding.argument: binding.value for binding in own})
+        arguments = JsonConfig(self.where, {binding.argument: binding.value for binding in own})
         if kind == "ByteVocabulary":
             return VocabularySpec(is_bytes=True, extra_ids=arguments.whole("extra_ids", 0, least=0))
         if not isinstance(path := arguments.take("sentencepiece_model_file"), str):
@@ -125,13 +125,13 @@ class GinConfig:
             **sampling,
         )
 
-    def _lengths(self) -> Settings:
+    def _lengths(self) -> JsonConfig:
         values = [b.value for b in self.bindings if b.argument == "task_feature_lengths"]
         values.append(last_value(self._macros, ["TASK_FEATURE_LENGTHS"], ""))
-        return Settings(self.where, next((x for x in reversed(values) if isinstance(x, dict)), {}))
+        return JsonConfig(self.where, next((x for x in reversed(values) if isinstance(x, dict)), {}))
 
 
-def _sampling(decoder: Settings) -> dict[str, Any]:
+def _sampling(decoder: JsonConfig) -> dict[str, Any]:
     """T5X's sampler is greedy by default, with a topk of 1. A topp of 0 is off."""
     top_k, top_p = decoder.whole("topk", 1, least=0), decoder.number("topp", 0)
     if not (temperature := decoder.number("temperature", 1)) or top_k == 1:

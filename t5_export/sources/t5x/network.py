@@ -10,7 +10,7 @@ from t5_export.errors import InputError
 from t5_export.models import tensor_checks
 from t5_export.models.base import LazyTensor, Shape
 from t5_export.runtime.description.architecture import Architecture, Role, WeightSpec
-from t5_export.sources.formats.json_settings import Settings
+from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.formats.tensorstore_files import ZarrArray
 from t5_export.sources.notes import Notes
 
@@ -59,7 +59,7 @@ class _Neutral:
         return np.ascontiguousarray(values.T if self.is_transposed else values).reshape(self.shape)
 
 
-def unstacked(weights: Mapping[str, LazyTensor], settings: Settings) -> dict[str, LazyTensor]:
+def unstacked(weights: Mapping[str, LazyTensor], settings: JsonConfig) -> dict[str, LazyTensor]:
     """scalable_t5 keeps a tensor of all of a stack's layers in one array, below the stack's name again."""
     axis, tensors = settings.whole("param_scan_axis", 1, least=0), {}
     for name, tensor in weights.items():
@@ -75,7 +75,7 @@ def unstacked(weights: Mapping[str, LazyTensor], settings: Settings) -> dict[str
 
 
 def read(
-    tensors: Mapping[str, LazyTensor], settings: Settings, where: str, notes: Notes
+    tensors: Mapping[str, LazyTensor], settings: JsonConfig, where: str, notes: Notes
 ) -> tuple[Architecture, dict[str, LazyTensor]]:
     """What the config says. The shapes fill its gaps, and are checked against the rest."""
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
@@ -98,12 +98,12 @@ def read(
     return architecture, neutral
 
 
-def _is_whole(settings: Settings) -> bool:
+def _is_whole(settings: JsonConfig) -> bool:
     """Whether T5X could build a network from these, so that what they lack had its default."""
     return "vocab_size" in settings.values
 
 
-def _feed_forward(settings: Settings, has_gate: bool, notes: Notes) -> tuple[str, tuple[str, ...]]:
+def _feed_forward(settings: JsonConfig, has_gate: bool, notes: Notes) -> tuple[str, tuple[str, ...]]:
     """The activation, and for a gated layer the names of the activated matrix and of the linear one."""
     activations = settings.take("mlp_activations")
     if activations is None and (has_gate or not _is_whole(settings)):
@@ -120,7 +120,7 @@ def _feed_forward(settings: Settings, has_gate: bool, notes: Notes) -> tuple[str
 
 
 def _architecture(
-    shapes: Mapping[str, Shape], settings: Settings, activation: str, gated: bool, where: str, notes: Notes
+    shapes: Mapping[str, Shape], settings: JsonConfig, activation: str, gated: bool, where: str, notes: Notes
 ) -> Architecture:
     def shown(*names: str) -> Shape:
         if found := next((shapes[x] for x in names if len(shapes.get(x, ())) > 1 and all(shapes[x])), None):

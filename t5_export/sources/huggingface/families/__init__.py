@@ -3,7 +3,7 @@
 import re
 
 from t5_export.errors import InputError
-from t5_export.sources.formats.json_settings import Settings
+from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.huggingface.families import bart, m2m, marian, mbart, pegasus, t5
 from t5_export.sources.huggingface.families.family import Family
 
@@ -23,7 +23,7 @@ SUPPORTED = (
 )
 
 
-def family_of(config: Settings) -> Family:
+def family_of(config: JsonConfig) -> Family:
     # Configs from before 2020 do not name their kind.
     named = re.match(
         r"(U?M?T5|M?Bart|Pegasus|Marian)(For|With|Model|MTModel|EncoderModel)", classes_of(config)
@@ -38,6 +38,6 @@ def family_of(config: Settings) -> Family:
     return _BY_MODEL_TYPE[model_type]
 
 
-def classes_of(config: Settings) -> str:
+def classes_of(config: JsonConfig) -> str:
     classes = config.take("architectures", [])
     return " ".join(map(str, classes)) if isinstance(classes, list) else str(classes)

@@ -6,7 +6,7 @@ import numpy as np
 
 from t5_export.errors import InputError
 from t5_export.runtime.description.architecture import Architecture, Role, WeightSpec
-from t5_export.sources.formats.json_settings import Settings
+from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.huggingface.families import family
 from t5_export.sources.huggingface.families.family import EMBEDDING, HEAD_BIAS, Family, Stored, Tensors
 from t5_export.sources.notes import Notes
@@ -18,7 +18,7 @@ _ATTENTION = {"self_attention": "self_attn", "cross_attention": "encoder_attn"}
 _PROJECTIONS = {"q": "q_proj", "k": "k_proj", "v": "v_proj", "o": "out_proj", "wi": "fc1", "wo": "fc2"}
 
 
-def architecture(config: Settings, tensors: Tensors, notes: Notes) -> Architecture:
+def architecture(config: JsonConfig, tensors: Tensors, notes: Notes) -> Architecture:
     """What the config says. The shapes fill its gaps, and are checked against the rest afterwards."""
     shown_d_ff, shown_width = family.matrix_shape(tensors, "encoder.layers.0.fc1.weight", (4096, 1024))
     width = config.whole("d_model", shown_width)
@@ -51,7 +51,7 @@ def architecture(config: Settings, tensors: Tensors, notes: Notes) -> Architectu
     )
 
 
-def _of_both_stacks(config: Settings, key: str, default: int) -> int:
+def _of_both_stacks(config: JsonConfig, key: str, default: int) -> int:
     encoder, decoder = (config.whole(f"{stack}_{key}", default) for stack in ("encoder", "decoder"))
     if encoder != decoder:
         raise InputError(

@@ -9,7 +9,7 @@ import numpy as np
 from t5_export.errors import InputError
 from t5_export.models.base import LazyTensor, Shape
 from t5_export.runtime.description.architecture import Architecture, WeightSpec
-from t5_export.sources.formats.json_settings import Settings
+from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.notes import Notes
 
 Tensors = dict[str, LazyTensor]
@@ -42,7 +42,7 @@ class Family:
     title: str
     first_query: str  # A tensor's name, by which the model is found inside whatever wraps it.
     defaults: Mapping[str, Any]  # Those of transformers' config class that the shapes cannot show.
-    architecture: Callable[[Settings, Tensors, Notes], Architecture]
+    architecture: Callable[[JsonConfig, Tensors, Notes], Architecture]
     stored: Callable[[WeightSpec, Architecture], Stored]
     unused_tensors: tuple[str, ...] = ()
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Other names of config keys.
@@ -50,7 +50,7 @@ class Family:
     starts_with_last_label: bool = False  # In training, the decoder's first input is the target's last token.
 
 
-def activation(config: Settings, name: str) -> str:
+def activation(config: JsonConfig, name: str) -> str:
     if name not in _ACTIVATIONS:
         raise InputError(
             f"{config.path} names the activation {name!r}, which cannot be exported.\n"
@@ -77,11 +77,11 @@ def layer_count(tensors: Tensors, start: str) -> int:
     return len({name.removeprefix(start).partition(".")[0] for name in tensors if name.startswith(start)})
 
 
-def is_tied(config: Settings, tensors: Tensors, notes: Notes) -> bool:
+def is_tied(config: JsonConfig, tensors: Tensors, notes: Notes) -> bool:
     """A head that only copies the embedding has been dropped by now, so one that is left is its own."""
     return config.flag("tie_word_embeddings") and HEAD not in tensors
 
 
-def is_from_version_5(config: Settings) -> bool:
+def is_from_version_5(config: JsonConfig) -> bool:
     major = str(config.take("transformers_version", "")).partition(".")[0]
     return major.isdecimal() and int(major) >= 5

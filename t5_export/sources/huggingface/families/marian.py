@@ -3,13 +3,13 @@
 import dataclasses
 
 from t5_export.runtime.description.architecture import Architecture
-from t5_export.sources.formats.json_settings import Settings
+from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.huggingface.families import bart, family
 from t5_export.sources.huggingface.families.family import EMBEDDING, Tensors
 from t5_export.sources.notes import Notes
 
 
-def _architecture(config: Settings, tensors: Tensors, notes: Notes) -> Architecture:
+def _architecture(config: JsonConfig, tensors: Tensors, notes: Notes) -> Architecture:
     found = dataclasses.replace(bart.architecture(config, tensors, notes), embedding_norm=False)
     if config.flag("share_encoder_decoder_embeddings", True):
         return found

@@ -3,7 +3,7 @@
 import dataclasses
 
 from t5_export.runtime.description.architecture import Architecture, Role, WeightSpec
-from t5_export.sources.formats.json_settings import Settings
+from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.huggingface.families import family
 from t5_export.sources.huggingface.families.family import EMBEDDING, Family, Stored, Tensors
 from t5_export.sources.notes import Notes
@@ -11,7 +11,7 @@ from t5_export.sources.notes import Notes
 _FIRST_QUERY = "encoder.block.0.layer.0.SelfAttention.q.weight"
 
 
-def _t5(config: Settings, tensors: Tensors, notes: Notes) -> Architecture:
+def _t5(config: JsonConfig, tensors: Tensors, notes: Notes) -> Architecture:
     """What the config says. The shapes fill its gaps, and are checked against the rest afterwards."""
     sizes = {key: config.whole(key, shown) for key, shown in _shown_by(tensors).items()}
     has_decoder = any(name.startswith("decoder.") for name in tensors)
@@ -46,18 +46,18 @@ def _t5(config: Settings, tensors: Tensors, notes: Notes) -> Architecture:
     )
 
 
-def _mt5(config: Settings, tensors: Tensors, notes: Notes) -> Architecture:
+def _mt5(config: JsonConfig, tensors: Tensors, notes: Notes) -> Architecture:
     architecture = _t5(config, tensors, notes)
     # Version 5 saves every mT5 as tied, and never scales its logits.
     is_unscaled = family.is_from_version_5(config)
     return dataclasses.replace(architecture, logit_scale=1.0) if is_unscaled else architecture
 
 
-def _umt5(config: Settings, tensors: Tensors, notes: Notes) -> Architecture:
+def _umt5(config: JsonConfig, tensors: Tensors, notes: Notes) -> Architecture:
     return dataclasses.replace(_t5(config, tensors, notes), position_bias_per_layer=True)
 
 
-def _feed_forward(config: Settings, tensors: Tensors, notes: Notes) -> tuple[bool, str]:
+def _feed_forward(config: JsonConfig, tensors: Tensors, notes: Notes) -> tuple[bool, str]:
     has_gate = any(".wi_1." in name for name in tensors)
     if has_gate and not config.values.keys() & {"feed_forward_proj", "dense_act_fn", "is_gated_act"}:
         config.values["feed_forward_proj"] = notes.ask(
