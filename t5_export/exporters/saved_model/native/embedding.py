@@ -5,11 +5,11 @@ import tensorflow as tf
 from t5_export.exporters.saved_model.native import faults, loops
 from t5_export.exporters.saved_model.native.prompts import Prompts, Tensors
 from t5_export.exporters.saved_model.native.transformer import Encoded
-from t5_export.exporters.saved_model.native.weights import Weights
+from t5_export.exporters.saved_model.native.weights import GraphWeights
 from t5_export.runtime.description.architecture import bias_of
 
 
-def embed(prompts: Prompts, weights: Weights, wanted: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
+def embed(prompts: Prompts, weights: GraphWeights, wanted: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
     """The output of `embed`, and each row's error."""
     d_model, pooling = prompts.transformer.architecture.d_model, prompts.transformer.architecture.pooling
     sizes = pooling.sizes(d_model)

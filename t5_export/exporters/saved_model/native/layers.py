@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from t5_export.exporters.saved_model.native import loops
-from t5_export.exporters.saved_model.native.weights import Weights
+from t5_export.exporters.saved_model.native.weights import GraphWeights
 from t5_export.models.fusion import MASKED
 from t5_export.runtime.description.architecture import LOGIT_BIAS, Architecture, Stack, bias_of
 
@@ -37,7 +37,7 @@ class Memory(NamedTuple):
 class Layers:
     """What both stacks do alike."""
 
-    def __init__(self, architecture: Architecture, weights: Weights) -> None:
+    def __init__(self, architecture: Architecture, weights: GraphWeights) -> None:
         self._architecture = architecture
         self._weights = weights
         self._head_shape = [architecture.num_heads, architecture.d_kv]
@@ -102,7 +102,7 @@ class Layers:
 
 class Encoder(Layers):
     def __init__(
-        self, architecture: Architecture, weights: Weights, ids: tf.Tensor, lengths: tf.Tensor
+        self, architecture: Architecture, weights: GraphWeights, ids: tf.Tensor, lengths: tf.Tensor
     ) -> None:
         super().__init__(architecture, weights)
         self.is_real = tf.sequence_mask(lengths)
@@ -159,7 +159,7 @@ class Decoder(Layers):
     def __init__(
         self,
         architecture: Architecture,
-        weights: Weights,
+        weights: GraphWeights,
         ids: tf.Tensor,
         cache: KeysAndValues,
         memory: Memory,

@@ -9,7 +9,7 @@ from t5_export.exporters.saved_model.native import embedding, faults, generating
 from t5_export.exporters.saved_model.native import options as row_options
 from t5_export.exporters.saved_model.native.prompts import Prompts, Reader, Reading, Tensors
 from t5_export.exporters.saved_model.native.transformer import Transformer
-from t5_export.exporters.saved_model.native.weights import Weights
+from t5_export.exporters.saved_model.native.weights import GraphWeights
 from t5_export.models.text import Seq2SeqModel
 from t5_export.runtime.api.limits import INPUT_MASKED, MAX_GENERATED_PADDING, MAX_ROWS, TOO_MANY_ROWS
 from t5_export.runtime.api.signatures import ROW_ERROR, standard_signatures
@@ -32,12 +32,12 @@ _FROM_THE_TOKENIZER = (
 )
 
 
-def build_signatures(model: Seq2SeqModel, weights: Weights, row_errors: bool) -> dict[str, Signature]:
+def build_signatures(model: Seq2SeqModel, weights: GraphWeights, row_errors: bool) -> dict[str, Signature]:
     return _Signatures(model, weights, row_errors).build()
 
 
 class _Signatures:
-    def __init__(self, model: Seq2SeqModel, weights: Weights, row_errors: bool) -> None:
+    def __init__(self, model: Seq2SeqModel, weights: GraphWeights, row_errors: bool) -> None:
         self._policy, self._weights, self._row_errors = model.policy, weights, row_errors
         self._has_decoder = model.architecture.decoder_layers > 0
         self._public = standard_signatures(self._has_decoder, 1, len(self._policy.choices))

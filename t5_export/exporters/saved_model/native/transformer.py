@@ -8,7 +8,7 @@ import tensorflow as tf
 from t5_export.exporters import wiring
 from t5_export.exporters.saved_model.native import layers, loops
 from t5_export.exporters.saved_model.native.layers import Encoded, KeysAndValues, Memory
-from t5_export.exporters.saved_model.native.weights import Weights
+from t5_export.exporters.saved_model.native.weights import GraphWeights
 from t5_export.runtime.description.architecture import Architecture
 
 # Attention in blocks slows short rows too, so an export of the usual length goes without it.
@@ -16,7 +16,7 @@ _LONGEST_AT_ONCE = 2048
 
 
 class Transformer:
-    def __init__(self, architecture: Architecture, weights: Weights, max_input_length: int) -> None:
+    def __init__(self, architecture: Architecture, weights: GraphWeights, max_input_length: int) -> None:
         self.architecture = architecture
         self._open_weights = weights.bundled()
         self._encoder = layers.LongEncoder if max_input_length > _LONGEST_AT_ONCE else layers.Encoder

@@ -19,7 +19,7 @@ _SHARD_BYTES = 2**29
 _INT8_BLOCK = 64
 
 
-class Weights:
+class GraphWeights:
     """The weights as tensors. As matrices, token tables are [d_model, token]."""
 
     def __init__(self, values: dict[str, tf.Tensor], matrices: dict[str, products.Matrix]) -> None:
@@ -34,7 +34,7 @@ class Weights:
     def __getitem__(self, name: str) -> tf.Tensor:
         return self._values[name]
 
-    def bundled(self) -> Callable[[], "Weights"]:
+    def bundled(self) -> Callable[[], "GraphWeights"]:
         """Returns a function that gives these weights again, from one tensor that refers to them all.
 
         A loop passes each tensor that it uses through six nodes of its own, at every step. With the weights
@@ -46,17 +46,17 @@ class Weights:
         bundle = tf.reshape(tf.raw_ops.OptionalFromValue(components=tensors), [])
         kinds = {"output_types": [x.dtype for x in tensors], "output_shapes": [x.shape for x in tensors]}
 
-        def opened() -> Weights:
+        def opened() -> GraphWeights:
             found = tf.raw_ops.OptionalGetValue(optional=bundle, **kinds)
             values, own_parts = tf.nest.pack_sequence_as((self._values, parts), found)
-            return Weights(
+            return GraphWeights(
                 values, {name: self._matrices[name].with_parts(own) for name, own in own_parts.items()}
             )
 
         return opened
 
 
-class Variables(Weights):
+class Variables(GraphWeights):
     """Declares every variable in the current graph."""
 
     def __init__(self, model: Seq2SeqModel, bits: int | None, kept_in_float: Collection[str]) -> None:
