@@ -63,4 +63,8 @@ class Passage:
         return "".join(self.sources[start:end])
 
 
+class Attribute(Passage):
+    """The value of one, such as alt. Its source is in its tag already, so it comes last in a document."""
+
+
 Document = list[Passage | str]

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 from ..api.calls import Kind
 from ..api.cancellation import cancellable
 from ..api.errors import OptionError
+from ..api.languages import NO_TARGET
 from ..api.model import Model
 from ..api.options import Policy, spaced_prefix
 from . import asking, carrying, mending, writing
@@ -56,6 +57,7 @@ class Translator:
             raise OptionError(f"prefix must be text, not {prefix!r:.40}")
         terms = Glossary(glossary)
         language, options = _language_and_options(self._model.policy, prefix, options)
+        target = _target_code(self._model.policy, prefix, options)
         asker = asking.Asker(self._model, spaced_prefix(prefix or ""), options)
         documents = [_read(text, format) for text in cancellable(texts)]
         prose = "".join(part.text for document in documents for part in document if isinstance(part, Passage))
@@ -72,7 +74,7 @@ class Translator:
         pieces = {key: [x for one in own for x in one.translated] for key, own in sentences.items()}
         results = []
         for source, document in zip(documents, protected, strict=True):
-            text, reverted = writing.written(source, document, pieces, FORMATS[format].markup)
+            text, reverted = writing.written(source, document, pieces, FORMATS[format], (language, target))
             doubts = (_doubts(sentences[x], x in reverted) for x in document if isinstance(x, Passage))
             results.append({"text": text, "doubts": list(itertools.chain(*doubts))} if details else text)
         return results
@@ -123,6 +125,17 @@ def _language_and_options(
     if len(languages.pairs) == 1 and not languages.pairs[0].prefix:  # They only label the model.
         options = {name: value for name, value in options.items() if name not in asking.LANGUAGES}
     return str(source or "en").replace("_", "-").lower().partition("-")[0], options
+
+
+def _target_code(policy: Policy, prefix: str | None, options: Mapping[str, Any]) -> str:
+    """The target language's code in BCP 47, or "" if nothing tells it."""
+    languages = policy.languages
+    told = options.get("target_language") or policy.defaults.target_language
+    told = told or next(
+        (x.target for x in languages.pairs if x.prefix.strip() == (prefix or policy.prefix).strip()), ""
+    )
+    found = languages.find(told, "target") if told and languages else NO_TARGET
+    return "" if found is NO_TARGET else (*found.plain_codes, found.code)[0].replace("_", "-")
 
 
 def _read(text: str, format: str) -> Document:

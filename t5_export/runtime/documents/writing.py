@@ -12,24 +12,47 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from ..api.cancellation import cancellable
 from ..api.errors import OptionError
-from .formats import Markup
-from .passage import Document, Passage
+from .formats import Format, Markup
+from .passage import Attribute, Document, Passage
 from .pieces import Piece
 
 _Run = tuple[bool, str]  # Text that is still to be escaped, or else source.
 _MAY_START_A_LINE = re.compile(r"[\r\n][\s>]*+$")
+_OF_PLACEHOLDERS = frozenset(
+    "{$%:^=+"
+)  # A template reads these in the source, where an entity is not the same.
 # Each round parses the whole document. In the first few, a fault is not held against the passages after it.
 _CAREFUL_ROUNDS, _MOST_ROUNDS = 4, 8
 
 
 def written(
+    source: Document,
+    protected: Document,
+    pieces: Mapping[Passage, list[Piece]],
+    format: Format,
+    languages: tuple[str, str],
+) -> tuple[str, set[Passage]]:
+    """Returns the text, and the passages that were reverted to their source."""
+    parts = [x for x in source if not isinstance(x, Attribute)]
+    text, reverted = _checked(parts, protected[: len(parts)], pieces, format.markup)
+    values = {
+        _source(value): _passage(x, pieces[x], False)
+        for value, x in cancellable(zip(source[len(parts) :], protected[len(parts) :], strict=True))
+        if isinstance(x, Passage)
+    }
+    mark, *originals = map(_source, parts)  # The byte order mark, if any.
+    return mark + format.finish("".join(originals), text[len(mark) :], values, languages), reverted
+
+
+def _source(part: Passage | str) -> str:
+    return part if isinstance(part, str) else part.source(0, len(part.text))
+
+
+def _checked(
     source: Document, protected: Document, pieces: Mapping[Passage, list[Piece]], markup: Markup
 ) -> tuple[str, set[Passage]]:
-    """A passage that changes the markup is written escaped. If it still does, it is reverted to its source.
-
-    Returns the text, and the reverted passages.
-    """
-    originals = [x if isinstance(x, str) else x.source(0, len(x.text)) for x in cancellable(source)]
+    """A passage that changes the markup is written escaped. If it still does, it is reverted."""
+    originals = [_source(x) for x in cancellable(source)]
     parts = [x if isinstance(x, str) else _passage(x, pieces[x], False) for x in cancellable(protected)]
     reverted: set[Passage] = set()
     if parts == originals:
@@ -106,7 +129,7 @@ def _kept(passage: Passage, start: int, end: int, is_strict: bool) -> Iterator[_
         source = passage.sources[position]
         if not (mark := passage.marks.get(position)):
             # An entity or a line break is spelled in the source's own way.
-            yield is_strict and source == passage.text[position], source
+            yield is_strict and source == passage.text[position] and source not in _OF_PLACEHOLDERS, source
         elif is_strict and mark.covers:
             yield from _kept(*mark.covers, is_strict)
         else:

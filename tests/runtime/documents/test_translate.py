@@ -180,7 +180,7 @@ def test_a_link_that_is_its_own_label_keeps_its_address():
         ),
         ("text", "Ask Ørsted about cloud  storage", "ASK Orsted ABOUT Objektspeicher"),
         ("text", "A cafe\u0301 or café, no cloud\u0301", "A Bar OR Bar, NO cloud\u0301"),
-        ("html", "<p title=cloud>R&amp;D</p>", "<p title=cloud>&lt;F&amp;E&gt;</p>"),
+        ("html", "<p id=cloud>R&amp;D</p>", "<p id=cloud>&lt;F&amp;E&gt;</p>"),
         ("markdown", "We do R&D.", "WE DO &lt;F&E>."),
     ],
 )

@@ -1,7 +1,7 @@
 """The readers, which take a document apart into passages and literal source."""
 
 import os
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from ..passage import Document
@@ -14,12 +14,15 @@ Markup = Callable[[str], Iterable[tuple[int, Hashable]]]
 class Format(NamedTuple):
     read: Callable[[str], Document]
     markup: Markup
+    # Changes the markup that must follow the text. It gets the source, the translation, each attribute's
+    # translation, and the two languages.
+    finish: Callable[[str, str, Mapping[str, str], tuple[str, str]], str] = lambda source, text, *_: text
 
 
 FORMATS = {
     "text": Format(plain.read, lambda source: ()),
-    "markdown": Format(markdown.read, markdown.markup),
-    "html": Format(html.read, html.markup),
+    "markdown": Format(markdown.read, markdown.markup, markdown.finish),
+    "html": Format(html.read, html.markup, html.finish),
 }
 _SUFFIXES = {
     **dict.fromkeys((".md", ".markdown", ".mdown", ".mkd"), "markdown"),

@@ -2,14 +2,26 @@
 
 import collections
 import dataclasses
+import enum
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from ...api.cancellation import checkpoint
 from ..passage import ANY_MARK, CLOSE, OPEN, SIGN, WORD, Document, Escape, Mark, Passage
 from . import elements
 
 _WRAP = re.compile(r"(?<![ \t])[ \t]*(?:[\r\n][ \t]*)+")
+
+
+class Label(enum.StrEnum):
+    """Stands in a text for the first character of a piece of syntax, and MORE for each of the others."""
+
+    WORD, SIGN, OPEN, CLOSE, BREAK, TAG, MORE = "\x01", "\x02", "\x03", "\x04", "\x05", "\x06", "\x07"
+
+
+_LABELLED = re.compile(f"[{''.join(Label)}]{Label.MORE}*")
+# A template's tags keep their order: {% if %} comes before {% endif %}.
+_MARKS = {Label.WORD: Mark(WORD), Label.SIGN: Mark(SIGN), Label.TAG: Mark(WORD, is_positional=True)}
 
 
 @dataclasses.dataclass
@@ -60,6 +72,27 @@ class Builder:
             done = wrap.end()
         self.text(text[done:])
 
+    def between_labels(self, text: str, source: str) -> Iterator[tuple[str, str]]:
+        """Adds the syntax in a labelled text, and in turn yields each stretch between, with its source."""
+        done = 0
+        for found in _LABELLED.finditer(text):
+            label, syntax = Label(found[0][0]), source[found.start() : found.end()]
+            if syntax.startswith(label):  # The source's own control character.
+                continue
+            yield text[done : found.start()], source[done : found.start()]
+            done = found.end()
+            if label is Label.OPEN:
+                self.open("/syntax", syntax)
+            elif label is Label.CLOSE:
+                self.close("/syntax", syntax)
+            elif label is Label.BREAK:
+                self.boundary(syntax)
+            elif label is Label.MORE:
+                self.extend(syntax)
+            else:
+                self.mark(_MARKS[label], syntax)
+        yield text[done:], source[done:]
+
     def mark(self, mark: Mark, source: str) -> None:
         checkpoint()
         if self._kept:
@@ -75,12 +108,15 @@ class Builder:
             self.boundary(source)
         else:
             self._sources[-1] += source
+            last = len(self._sources) - 1
+            if (mark := self._marks.get(last)) and mark.if_translated:
+                self._marks[last] = dataclasses.replace(mark, if_translated=mark.if_translated + source)
 
-    def open(self, name: str, source: str) -> None:
+    def open(self, name: str, source: str, if_translated: str | None = None) -> None:
         if not self._kept:
             self._unpaired[name].append(len(self._opens))
             self._opens.append((name, len(self._characters)))
-        self.mark(Mark(OPEN, object()), source)
+        self.mark(Mark(OPEN, object(), if_translated=if_translated), source)
 
     def close(self, name: str, source: str, if_translated: str | None = None) -> None:
         if self._kept or not self._unpaired[name]:

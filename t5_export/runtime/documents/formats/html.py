@@ -3,15 +3,17 @@
 import html.parser
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ...api.cancellation import cancellable, checkpoint
-from ..passage import SIGN, Document, Mark
+from ..passage import SIGN, Attribute, Document, Escape, Mark, Passage
+from . import attributes
 from .builder import Builder
 
 _ENTITY = re.compile(r"(&(?:#[0-9]{1,10}|#[xX][0-9a-fA-F]{1,8}|[a-zA-Z][a-zA-Z0-9]{1,31});?)")
 
 _OPENS_A_TAG = re.compile("<[a-zA-Z]")
+_TEMPLATE = re.compile(r"\{[{%#]")
 _CHARSET = re.compile(r"""<meta\s[^>]*charset\s*=\s*["']?([\w-]+)""", re.IGNORECASE)
 
 
@@ -68,12 +70,21 @@ def markup(source: str) -> Iterator[tuple[int, str]]:
     for kind, _, start, end in _parts(source):
         if (part := source[start:end]) and kind != "text":
             yield byte, part
+        else:
+            yield from ((byte + at, found) for at, found in _templates(part))
         byte += len(part.encode())
 
 
-def add(builder: Builder, source: str, text: str | None = None) -> None:
-    """`text` is the source with whatever is not HTML blanked out."""
-    text = source if text is None else text
+def _templates(text: str) -> Iterator[tuple[int, str]]:
+    """The byte at which each tag of a template opens."""
+    byte = done = 0
+    for found in _TEMPLATE.finditer(text):
+        byte, done = byte + len(text[done : found.start()].encode()), found.start()
+        yield byte, found[0]
+
+
+def add(builder: Builder, source: str, text: str, labelled: str) -> None:
+    """`text` is the source with whatever is not HTML blanked out, and `labelled` is that with labels."""
     for kind, name, start, end in _parts(text):
         part = source[start:end]
         if kind == "start":
@@ -83,7 +94,8 @@ def add(builder: Builder, source: str, text: str | None = None) -> None:
         elif kind == "comment":
             builder.mark(Mark(SIGN), part)
         elif kind == "text":
-            _add_text(builder, text[start:end], part)
+            for stretch in builder.between_labels(labelled[start:end], part):
+                _add_text(builder, *stretch)
         elif part:
             builder.boundary(part)
 
@@ -101,12 +113,30 @@ def _add_text(builder: Builder, text: str, source: str) -> None:
 def read(source: str) -> Document:
     is_legacy = any(name.lower() not in ("utf-8", "utf8") for name in _CHARSET.findall(source, 0, 1024))
     builder = Builder(_escape_to_ascii if is_legacy else escape)
-    add(builder, source)
-    return builder.finish()
+    add(builder, source, source, source)
+    return [*builder.finish(), *values_in(_tags(source), builder.escape)]
+
+
+def _tags(source: str) -> Iterator[tuple[int, str]]:
+    return markup(source) if attributes.may_be_in(source) else iter(())
+
+
+def values_in(tags: attributes.Tags, escape: Escape) -> Iterator[Attribute]:
+    """Each text that the tags' attributes hold, once."""
+    for value in attributes.texts(tags):
+        builder = Builder(lambda *arguments: attributes.escape(escape(*arguments)))
+        _add_text(builder, value, value)
+        for part in builder.finish():
+            if isinstance(part, Passage):
+                yield Attribute(part.text, part.sources, part.marks, part.escape)
+
+
+def finish(source: str, translation: str, values: Mapping[str, str], languages: tuple[str, str]) -> str:
+    return attributes.translated(translation, _tags(translation), values, *languages)
 
 
 def escape(text: str, before: str, after: str, is_strict: bool) -> str:
-    return html.escape(text, quote=False)
+    return html.escape(text, quote=False).replace("{", "&#123;")  # A page may be a template.
 
 
 def _escape_to_ascii(text: str, before: str, after: str, is_strict: bool) -> str:
