@@ -1,6 +1,7 @@
 """The layers of docs/architecture.md."""
 
 import ast
+import collections
 import sys
 from pathlib import Path
 
@@ -106,3 +107,16 @@ def test_the_numpy_pass_shares_no_code_with_the_graphs():
 def test_every_public_name_exists_and_is_documented():
     manual = "".join(page.read_text() for page in (PACKAGE.parent / "docs").glob("*.md"))
     assert [name for name in t5_export.__all__ if not (getattr(t5_export, name) and name in manual)] == []
+
+
+def test_a_class_name_has_one_meaning():
+    """The server's and bulk work's own names stay within their folders."""
+    names = collections.Counter(
+        node.name
+        for path in PACKAGE.rglob("*.py")
+        if not {"server", "bulk"} & set(path.relative_to(PACKAGE).parts)
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    )
+    for_each_graph, also_in_the_oracle = {"Encoder", "Decoder", "Layers"}, {"Search", "Hypothesis"}
+    assert {name for name, count in names.items() if count > 1} <= for_each_graph | also_in_the_oracle
