@@ -36,6 +36,6 @@ def describe():
     listing = help_of().partition("Commands")[2].partition("Flags")[0]
     return {
         "callables": {name: parameters(x) for name, x in public.items() if name not in errors},
-        "errors": {name: x.exit_status for name, x in errors.items()},
+        "errors": {name: x.exit_status for name, x in errors.items() if not issubclass(x, Warning)},
         "commands": {command: flags_of(command) for command in re.findall(r"(?m)^  (\w+) ", listing)},
     }
