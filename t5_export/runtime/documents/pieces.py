@@ -107,7 +107,10 @@ class Piece:
         ]
         starts = list(itertools.accumulate((len(text) + 1 for text in texts), initial=0))
         places = [
-            starts[n] + x.start() for n, text in enumerate(texts) for x in _BEFORE_A_WORD.finditer(text)
+            starts[n] + x.start()
+            for n, text in enumerate(texts)
+            if not (n and passage.sources[order[n - 1]].startswith("[["))  # A wiki link is one line.
+            for x in _BEFORE_A_WORD.finditer(text)
         ]
         # All texts in one, with a character in the place of each mark.
         whole, between = " ".join(texts), {place - 1: x for place, x in zip(starts[1:], order, strict=False)}

@@ -41,6 +41,7 @@ DOCUMENTS = [
     "## ‹Title› {#an-id}\n\n‹Text›\n{: .note }\n\n[‹Go›](a){ .md-button } ‹now›\n\n*[HTML]: ‹A language›",
     "import Tabs from '@theme/Tabs';\n\n<<< @/a/file.js\n\n--8<-- \"a file\"\n\n‹Go›",
     '<figure markdown="span">\n  ![a](b.png){ width="300" }\n  <figcaption>‹Text›</figcaption>\n</figure>',
+    '<div class="result" markdown>\n‹See [this]›[a]\n</div>\n  [a]: /b',
     "‹See [this class]›[package.Class] ‹and› [@smith] ‹here›[^elsewhere].",
     "‹Use [brackets], a * b, ~5, a | b, the # sign, a _ line, a\\ b and R&D›",
     "‹-5 degrees›\n\n‹[See this]›[a]‹: it costs \\$5›\n\n[a]: /b",
@@ -106,6 +107,11 @@ def test_the_model_writes_no_syntax_of_a_site(written):
 def test_the_model_opens_no_template_tag(format):
     model = Scripted(lambda text: "% a {{ b")
     assert not re.search(r"\{[{%]", model("<p>{Go</p><img alt='{Go }'>\n\n{Go", format))
+
+
+def test_a_wiki_link_is_not_wrapped():
+    model = Scripted(lambda text: "A [b c d e f g] h i" if "[" in text else "A b c d e f g h i")
+    assert model("See all the\n[[page|maps]] now", "markdown") == "A [[page|b c d e f g]] h\ni"
 
 
 def reached(document):

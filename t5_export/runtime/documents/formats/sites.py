@@ -28,10 +28,11 @@ _OPENING = re.compile(
     | \[![\w|-]++\][-+]?(?:\ ++(?P<callout>.*))?
     | \*\[[^\]]++\]:\ *+(?P<abbreviation>.*)
     | \{:[^{}]*+\} | \[TOC\] | (?:<<<|-+8<-+)(?:\ .*)?
-    | import\ (?:.*\ from\ )?["'][^"']++["'];?
-    | <(?!.*translate)(?:div|figure|section|details|aside)(?=[^<>]*\ markdown\b)[^<>]*+>""",
+    | import\ (?:.*\ from\ )?["'][^"']++["'];?""",
     re.VERBOSE,
 )
+_WRAPPER = re.compile(rb"<(/?)(?:div|figure|section|details|aside)\b[^<>]*+>")
+_HOLDS_MARKDOWN = re.compile(rb"(?!.*translate).* markdown\b")
 # None of these passes a blank line or a code fence, or its own opening, which would take quadratic time.
 _GOES_ON = rb"(?!\n[ \t>]*+\r?\n|```|~~~)"
 _SPAN = re.compile(
@@ -39,8 +40,8 @@ _SPAN = re.compile(
         \{(?:%%-?|\{[<%%])\ *+(?P<name>highlight|comment|mermaid|katex|math)\b
         (?:(?!```|~~~|\{(?:%%-?|\{[<%%])\ *+(?:end|/)?(?P=name)\b).)*+
         \{(?:%%-?|\{[<%%])\ *+(?:end|/)(?P=name)[^{}]*+\}\}?
-      | \\begin\{(?P<environment>[a-z]++\*?)\}(?:%(on)s(?!\\(?:begin|end)\{(?P=environment)\}).){0,5000}+
-        \\end\{(?P=environment)\}
+      | \\begin\{(?P<environment>[a-z]++\*?)\}
+        (?:(?:%(on)s(?!\\begin\{|\\end\{(?P=environment)\}).)*+(?:\\begin\{)?){1,20}+\\end\{(?P=environment)\}
     )
     | (?P<tag>\{%%(?:%(on)s(?!\{%%|%%\}).)*+%%\} | \{\{[<%%](?:%(on)s(?!\{\{|\}\}).)*+\}\})
     | (?P<word>
@@ -86,6 +87,7 @@ class Site:
         self.pages: dict[int, str] = {}  # The name in each [[wiki link]] that has no other text, by its byte.
         self.wiki_links: list[re.Match[bytes]] = []
         self._source, self._labelled = source, bytearray(source)
+        self._wrappers: list[bool] = []  # For each open <div> and its like, whether it holds Markdown.
         if found := _FRONT_MATTER.match(source):
             self.view[: found.end()] = found[0].translate(_BLANK)
         self._defined = {label.lower() for label in _DEFINITION.findall(source)}
@@ -115,6 +117,12 @@ class Site:
         if b":" in line[1]:  # A term's definition.
             self.view[line.start() : line.end(1)] = line[1].replace(b":", b"-")
         start, end = line.start(2), line.start(2) + len(line[2].rstrip())
+        for tag in cancellable(_WRAPPER.finditer(line.string, start, end)):
+            if not tag[1]:
+                self._wrappers.append(tag.span() == (start, end) and bool(_HOLDS_MARKDOWN.match(tag[0])))
+            holds_markdown = self._wrappers and (self._wrappers.pop() if tag[1] else self._wrappers[-1])
+            if holds_markdown and tag.span() == (start, end):
+                self._hide(start, end, Label.BREAK, b"#".ljust(end - start))
         if not (found := _OPENING.fullmatch(line.string, start, end)):
             return
         titles = (found.span(x) for x in found.re.groupindex if found[x] and x not in ("admonition", "tab"))
