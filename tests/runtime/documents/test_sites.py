@@ -44,6 +44,7 @@ DOCUMENTS = [
     '<div class="result" markdown>\n‹See [this]›[a]\n</div>\n  [a]: /b',
     "‹See [this class]›[package.Class] ‹and› [@smith] ‹here›[^elsewhere].",
     "‹Use [brackets], a * b, ~5, a | b, the # sign, a _ line, a\\ b and R&D›",
+    "‹From 5%% of all to 9%% of some›",
     "‹-5 degrees›\n\n‹[See this]›[a]‹: it costs \\$5›\n\n[a]: /b",
     '‹See› <img src="a" alt="‹a cat›"> ‹here›\n\n> <p title="‹a dog›">\n> <img alt="‹a cow›">',
 ]
@@ -136,6 +137,11 @@ def test_links_reach_the_same_headings(write):
     result = Scripted(write)(document, "markdown")
     assert reached(result) == reached(document) == [0, 2, 1, 3, 4, None]
     assert result.count("<a id=") == 4
+
+
+def test_a_heading_may_come_to_start_with_syntax():
+    model = Scripted(lambda text: " ".join(reversed(text.split())))
+    assert model("Go $x$\n===\n[a](#go-x)", "markdown") == '<a id="go-x"></a>$x$ Go\n===\n[a](#go-x)'
 
 
 def test_a_heading_keeps_another_generators_id_and_an_unchanged_one_needs_none():

@@ -44,7 +44,8 @@ class Outline:
         for edge, kind, details, start, end in events:
             if kind == "Heading" and edge == "Start":
                 words = []
-            elif kind == "Heading" and source[start] == site.view[start]:  # Not a container's title.
+            elif kind == "Heading" and (site.view[start] == ord("#")) == (source[start] == ord("#")):
+                # The others are containers' titles.
                 ids = _EXPLICIT_ID.findall(source[start:end].decode())
                 self.ids.update(ids)
                 hashes = _HASHES.match(source, start)
