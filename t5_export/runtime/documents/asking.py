@@ -61,6 +61,7 @@ class Asker:
         characters: set[str] = set()
         for start in cancellable(range(0, len(text), _CHARACTERS_AT_ONCE)):
             characters.update(text[start : start + _CHARACTERS_AT_ONCE])
+        characters.update("".join(characters).swapcase())  # A sentence may be tried in another case.
         every = sorted(x for x in characters if not x.isspace() and x not in MARKS)
         rows = [
             " ".join(every[i : i + _CHARACTERS_IN_A_ROW]) for i in range(0, len(every), _CHARACTERS_IN_A_ROW)

@@ -46,7 +46,7 @@ _ORDINARY = (
     "The report says that the water is safe to drink.",
 )
 _WORD = re.compile(r"[^\W\d_]{3,}")
-_LOOP = re.compile(r"([^\d]{3,15}?)\1\1|(.{16,80}?)\2")
+_LOOP = re.compile(r"([^\d]{3,15}?)\1\1|\b(.{16,80}?)\2")
 _REPETITION = re.compile(r"\b(.{1,80}? )\1")  # Less than a loop, but a translation of it may be one.
 _NOT_A_STAND_IN = re.compile(r"\b(?![XYZQ]+[0-9])\w+")
 
@@ -85,15 +85,21 @@ class Checker:
         is_shouted = source.isupper() and any(len(word) > 3 for word in capitals)
         if is_shouted and (" " in source or best.output.text != source):  # Else it is an abbreviation.
             lowered = _NOT_A_STAND_IN.sub(lambda word: word[0].lower(), source)
-            return _Attempt(_capitalized(lowered), restore=str.upper)
+            return _Attempt(self._capitalized(lowered), restore=str.upper)
         if not (best.fault or self._is_below(_RETRIED, best.output)):
             return None
-        ordinary = _capitalized(_WORD.sub(lambda x: x[0].lower() if x[0] in capitals else x[0], source))
+        ordinary = _WORD.sub(lambda word: word[0].lower() if word[0] in capitals else word[0], source)
+        if source[0].isupper() or source.count(" ") < 3:  # "staff" is a label, and a longer one a clause.
+            ordinary = self._capitalized(ordinary)
 
         def restore(text: str) -> str:
             return _WORD.sub(lambda word: word[0].upper() if word[0].upper() in capitals else word[0], text)
 
         return _Attempt(ordinary, restore=restore) if ordinary != source else None
+
+    def _capitalized(self, text: str) -> str:
+        capitalized = re.sub(r"\w", lambda letter: letter[0].upper(), text, count=1)
+        return text if any(x in self._lacking for x in capitalized) else capitalized
 
     def _with_beams(self, source: str, best: Checked) -> _Attempt | None:
         is_wanted = best.fault or self._is_below(_RETRIED, best.output)
@@ -148,10 +154,6 @@ class Checker:
 
 def _badness(checked: Checked) -> tuple[int, float]:
     return [None, *reversed(Reason)].index(checked.fault), -(checked.output.confidence or 0.0)
-
-
-def _capitalized(text: str) -> str:
-    return re.sub(r"\w", lambda letter: letter[0].upper(), text, count=1)
 
 
 def _width(text: str) -> float:

@@ -15,8 +15,8 @@ _NUMBER = re.compile(
 _BETWEEN = r"(?:[.,:/-]|\s?(?:h|heures?|Uhr)\s?)"
 _ROMAN = ("", "I", "II", "III", "IV", "V", "VI", "VII", "VIII", "IX")
 _FOUND = "\ue000"
-_ADDED_TO_ONE = re.compile(f"[0-9][.,]?{_FOUND}|{_FOUND}(?:[.,][0-9]|{_GROUPING}[0-9]{{3}}(?![0-9]))")
-# A translation may write these in digits.
+_ADDED_TO_ONE = re.compile(f"[0-9]{_GROUPING}?{_FOUND}|{_FOUND}(?:[.,][0-9]|{_GROUPING}[0-9]{{3}}(?![0-9]))")
+# A translation may write these in digits. Of another language, any word might be one.
 _IN_WORDS = re.compile(
     r"""\b(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|first|second|third|fifth|ninth
     |twelfth|\w+teen|(?:twen|thir|for|fif|six|seven|eigh|nine)t(?:y|ies|ieth)|hundred|thousand|[mb]illion|dozen
@@ -29,8 +29,9 @@ _THOUSANDS = re.compile(r"(?<=[0-9]),(?=[0-9]{3}(?![0-9]))")
 
 def are_kept(source: str, translation: str, language: str) -> bool:
     lost, rest = _compared(_in_ascii(source), _in_ascii(translation))
-    may_add = language != "en" or _IN_WORDS.search(source)
-    return not (lost or (_ADDED_TO_ONE.search(rest) if may_add else re.search("[0-9]", rest)))
+    added = len(_NUMBER.findall(rest))
+    is_made_up = added and language == "en" and added > len(_IN_WORDS.findall(source))
+    return not (lost or is_made_up or _ADDED_TO_ONE.search(rest))
 
 
 def with_stand_ins(source: str, translation: str, language: str) -> tuple[str, Callable[[str], str]]:

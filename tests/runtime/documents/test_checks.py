@@ -31,7 +31,7 @@ def knowing(answers):
         ("at 9:05", ["09.05 Uhr", "9 h 05"], ["9:50"]),
         ("3 of 35, then 3", ["35: 3 und 3"], ["3 von 35", "3 von 35, 3 und 3"]),
         ("2-1 in 2018", ["2018 mit 2:1"], ["2019 mit 2:1"]),
-        ("twenty of 82", ["20 von 82"], ["20 von 82 000", "zwanzig von 1,82"]),
+        ("twenty of 82", ["20 von 82"], ["20 von 82 000", "zwanzig von 1,82", "20 bis 30 von 82"]),
         ("the 19th century", ["le XIXe siècle", "das 19. Jahrhundert"], ["le XXIXe", "le XIe"]),
         ("the 1980s", ["les années 80", "die 1980er"], ["les années 90"]),
         ("many", ["viele"], ["24 Stunden"]),
@@ -102,6 +102,11 @@ def test_a_word_keeps_its_source_rather_than_grow_into_a_sentence():
 )
 def test_capitals_are_translated_in_ordinary_case(source, answers, expected):
     assert Scripted(knowing(answers)).checked(source) == (expected, [])
+
+
+def test_no_other_case_is_tried_that_the_model_cannot_read():
+    model = Scripted(knowing({"élan": "1", "lan": "réseau"}))
+    assert model.checked("élan") == ("élan", ["NUMBER"])
 
 
 @pytest.mark.parametrize("usual", [0.8, 0.3])
