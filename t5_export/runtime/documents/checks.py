@@ -30,10 +30,14 @@ class Reason(enum.StrEnum):
 
 NEVER_WRITTEN = (Reason.NOTHING, Reason.LOOP, Reason.INVENTED, Reason.NUMBER)
 
-# Of the source's length, with some letters of slack. The figures here are T5's, on the news of NTREX.
+# Shares of the source's length, and some letters of slack. At 1.8, T5-Small's French met the upper one.
 _LONGEST, _SHORTEST, _SLACK = 2.0, 0.65, 12
-_RETRIED, _DOUBTED, _INVENTED = 0.66, 0.58, 0.47
-_MOST_USUAL = 0.85
+# Shares of a model's usual confidence. On NTREX, one sentence in twenty is below 0.65 of it for T5-Small's
+# German, 0.68 for its French, 0.48 for T5-Base's German and 0.52 for Flan-T5-Small's.
+_DOUBTED = 0.58  # Beams up to 0.66 gave 0.05 more BLEU, for 3% more tokens.
+_INVENTED = 0.47  # Below it, what we read of T5-Small and T5-Base had next to nothing of its source.
+_CONVINCING = 0.66  # The texts that T5-Small's beams made up reached 0.64.
+_MOST_USUAL = 0.85  # Those four have 0.79, 0.86, 0.81 and 0.42.
 # They show how sure a model usually is. The documents' own sentences would let one document change another.
 _ORDINARY = (
     "The council will decide on the new bridge next month.",
@@ -46,6 +50,7 @@ _ORDINARY = (
     "The report says that the water is safe to drink.",
 )
 _WORD = re.compile(r"[^\W\d_]{3,}")
+_WIDE = re.compile("[\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003ffff]")
 _LOOP = re.compile(r"([^\d]{3,15}?)\1\1|\b(.{16,80}?)\2")
 _REPETITION = re.compile(r"\b(.{1,80}? )\1")  # Less than a loop, but a translation of it may be one.
 _NOT_A_STAND_IN = re.compile(r"\b(?![XYZQ]+[0-9])\w+")
@@ -75,7 +80,7 @@ class Checker:
             for (source, attempt), found in zip(attempts, self._tried(attempts), strict=True):
                 # Beams also find a likelier way to make text up, so after that they must convince.
                 was_lost = best[source].fault in (Reason.LOOP, Reason.INVENTED)
-                if not (was_lost and attempt.has_beams and self._is_below(_RETRIED, found.output)):
+                if not (was_lost and attempt.has_beams and self._is_below(_CONVINCING, found.output)):
                     best[source] = min(found, best[source], key=_badness)
         return [best[prompt] for prompt in prompts]
 
@@ -86,7 +91,7 @@ class Checker:
         if is_shouted and (" " in source or best.output.text != source):  # Else it is an abbreviation.
             lowered = _NOT_A_STAND_IN.sub(lambda word: word[0].lower(), source)
             return _Attempt(self._capitalized(lowered), restore=str.upper)
-        if not (best.fault or self._is_below(_RETRIED, best.output)):
+        if not best.fault:
             return None
         ordinary = _WORD.sub(lambda word: word[0].lower() if word[0] in capitals else word[0], source)
         if source[0].isupper() or source.count(" ") < 3:  # "staff" is a label, and a longer one a clause.
@@ -102,10 +107,9 @@ class Checker:
         return text if any(x in self._lacking for x in capitalized) else capitalized
 
     def _with_beams(self, source: str, best: Checked) -> _Attempt | None:
-        is_wanted = best.fault or self._is_below(_RETRIED, best.output)
         is_halved_anyway = best.output.may_be_cut or not best.output.is_whole
         return (
-            _Attempt(source, True) if is_wanted and self._asker.has_beams and not is_halved_anyway else None
+            _Attempt(source, True) if best.fault and self._asker.has_beams and not is_halved_anyway else None
         )
 
     def _with_easy_numbers(self, source: str, best: Checked) -> _Attempt | None:
@@ -158,9 +162,7 @@ def _badness(checked: Checked) -> tuple[int, float]:
 
 def _width(text: str) -> float:
     """Its length in letters. A character of Chinese, Japanese or Korean says as much as two or three."""
-    if text.isascii():
-        return len(text)
-    return sum(2.5 if unicodedata.east_asian_width(x) == "W" else 1 for x in text)
+    return len(text) + 1.5 * len(_WIDE.findall(text))
 
 
 def _has(repeated: re.Pattern[str], text: str) -> bool:
