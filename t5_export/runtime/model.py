@@ -54,15 +54,17 @@ class LoadedModel(Model):
         format: str = "text",
         glossary: Mapping[str, str] | None = None,
         prefix: str | None = None,
+        details: bool = False,
         **options: Any,
-    ) -> list[str]:
+    ) -> list[Any]:
         """Each text as a whole document, with its layout, markup and placeholders kept.
 
         `format` is "text", "markdown" or "html". `glossary` maps a term to its translation.
+        With `details`, each is {"text": ..., "doubts": [{"source": ..., "translation": ..., "reason": ...}]}.
         """
         from .documents import Translator
 
-        return Translator(self).translate(texts, format, glossary, prefix, **options)
+        return Translator(self).translate(texts, format, glossary, prefix, details, **options)
 
 
 def open(version: str, placement: Placement) -> "OnnxT5":
