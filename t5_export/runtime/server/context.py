@@ -17,7 +17,6 @@ from aiohttp import web
 
 from ..api.calls import Call, Kind, Losses, Result
 from ..api.cancellation import cancellable, checkpoint
-from ..api.errors import RowError
 from ..api.model import Model
 from ..api.options import Options
 from . import concurrency, parameters, wire
@@ -142,10 +141,7 @@ class RequestContext:
             write = _encoded if job.streams else wire.dump
             body = await self._computed(lambda: write(job.reply(results)))
         except ValueError as error:
-            where = ""
-            if isinstance(error, RowError) and len(call.rows) > job.copies:
-                where = f"the input at index {error.row // job.copies}: "
-            raise parameters.in_clients_words(error, job.client_names, where) from None
+            raise parameters.in_clients_words(error, job.client_names, len(call.rows), job.copies) from None
         self.results = [] if call.kind is Kind.TOKENIZE else results
         if job.streams:
             return self._ended_with(body)

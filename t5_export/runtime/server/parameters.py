@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 from ..api.calls import Kind
-from ..api.errors import OptionError
+from ..api.errors import OptionError, RowError
 from ..api.limits import MAX_SEED
 from ..api.model import Model
 from ..api.options import ALIASES, READING_OPTIONS, REQUEST_TABLE, Options
@@ -78,9 +78,15 @@ def _as_meant(option: str, value: Any, model: Model) -> Any:
     return 0 if (option, value) == ("top_k", -1) else value
 
 
-def in_clients_words(error: ValueError, client_names: Mapping[str, str], opening: str = "") -> BadRequest:
+def in_clients_words(
+    error: ValueError, client_names: Mapping[str, str], rows: int = 1, copies: int = 1
+) -> BadRequest:
+    """Each of the client's inputs has `copies` of the call's rows."""
     if isinstance(error, BadRequest):
         return error
+    opening = ""
+    if isinstance(error, RowError) and rows > copies:
+        opening = f"the input at index {error.row // copies}: "
     words = re.split(r"(\w+)", str(error))
     parameter = next((client_names[word] for word in words if word in client_names), None)
     return BadRequest(opening + "".join(client_names.get(word, word) for word in words), parameter)

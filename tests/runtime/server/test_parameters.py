@@ -88,6 +88,9 @@ def test_the_input_at_fault_is_named_and_so_is_an_output_that_met_its_limit(onnx
     assert onnx_server.call("/v1/completions", body)[1]["error"]["message"].startswith(
         "the input at index 1:"
     )
+    rows = [{"inputs": "a", "options": options} for options in ("", "beam_size=0")]
+    status, reply = onnx_server.call("/predict", {"signature_name": "generate", "instances": rows})
+    assert status == 400 and reply["error"].startswith("the input at index 1: beam_size")
     response, _ = onnx_server.raw("/generate", {"inputs": "a", "parameters": {"min_new_tokens": 16}})
     assert response.headers["X-Truncated-Outputs"] == "1"
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from ...api.calls import Arrays
 from ...api.cancellation import cancellable
+from ...api.errors import RowError
 from ...api.limits import MAX_ROWS
 from ...api.signatures import Signature, TensorSpec, call_of, columns_of
 from .. import parameters, wire
@@ -67,7 +68,10 @@ def parse(fields: Fields, context: RequestContext) -> Job:
     inputs = _tensors_in(body, wire.without(signature.inputs, ["options"] * stands_in))
     if stands_in:
         inputs["options"] = np.full(len(inputs["inputs"]), b"", object)
-    call = call_of(model, name, inputs, chosen.given)
+    try:
+        call = call_of(model, name, inputs, chosen.given)
+    except RowError as error:
+        raise parameters.in_clients_words(error, {}, len(inputs["inputs"])) from None
     parameters.limit_repetition(len(call.rows), chosen.text_size)
     by_row = body.instances is not None
     return Job(
