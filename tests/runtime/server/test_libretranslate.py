@@ -71,6 +71,7 @@ def test_fields_may_come_in_the_address(start):
     for reply in (
         server.call(path + "&q=gr%C3%BCn+1%2B1", ""),
         server.call(path, "q=gr%C3%BCn+1%2B1"),
+        server.call(path + "&_=1&tag=a&tag=b", {"q": "grün 1+1"}),
         server.call(path, {"q": "grün 1+1", "target": "de-DE"}),
     ):
         assert reply == (200, {"translatedText": "GRÜN 1+1", "doubts": []})

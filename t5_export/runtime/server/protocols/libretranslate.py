@@ -29,6 +29,9 @@ class _Body(Struct):
     api_key: Any = None
 
 
+_FIELDS = {*_Body.__struct_fields__, *parameters.ONE_OUTPUT}
+
+
 def routes() -> list[Route]:
     return [
         Route("POST", "/translate", _translate, key_in_body=_key_in),
@@ -98,8 +101,10 @@ def _fields_in(body: bytes, query: str) -> Fields:
     if body.startswith(b"--"):
         raise HttpError(415, "a multipart form is not supported: send JSON, or a URL-encoded form")
     is_json = body[:64].lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"{", b"[")
+    # Gateways and browsers add fields of their own to an address.
+    ours = "&".join(pair for pair in query.split("&") if pair.partition("=")[0] in _FIELDS)
     return wire.joined(
-        wire.load(body) if is_json else _form(body), _form(query.encode(errors="surrogateescape"))
+        wire.load(body) if is_json else _form(body), _form(ours.encode(errors="surrogateescape"))
     )
 
 
