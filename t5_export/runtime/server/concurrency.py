@@ -4,6 +4,7 @@ import asyncio
 import collections
 import concurrent.futures
 import ctypes
+import gc
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +18,10 @@ _Result = TypeVar("_Result")
 # Of all documents in translation at once. Each character takes about 60 bytes, and more in dense markup.
 MAX_DOCUMENT_CHARACTERS = 10_000_000
 _SMALL_DOCUMENT = 10_000  # It is let in all the same, so that large ones cannot shut everyone out.
+# A full garbage collection holds the GIL, for 0.15 s a million characters in translation. So above this many
+# it is put off, though only for so many lesser collections, lest garbage pile up under a steady load.
+_COLLECTED_CHARACTERS, _MOST_PUT_OFF = 500_000, 1000
+_USUAL_THRESHOLDS = gc.get_threshold()
 _TURN_SECONDS = 0.005  # The interpreter's own switch interval.
 _TRIM_SECONDS = 0.5
 _M_ARENA_MAX = -8
@@ -46,9 +51,12 @@ class Queue:
         if characters > _SMALL_DOCUMENT and held + characters > MAX_DOCUMENT_CHARACTERS:
             raise HttpError(429, f"documents of {held} characters are being translated: try again")
         self._characters[holder] = characters
+        if held <= _COLLECTED_CHARACTERS < held + characters:
+            gc.set_threshold(*_USUAL_THRESHOLDS[:2], gc.get_count()[2] + _MOST_PUT_OFF)
 
     def leave(self, holder: object) -> None:
-        self._characters.pop(holder, None)
+        if self._characters.pop(holder, 0) and sum(self._characters.values()) <= _COLLECTED_CHARACTERS:
+            gc.set_threshold(*_USUAL_THRESHOLDS)
 
 
 class _Turn(NamedTuple):

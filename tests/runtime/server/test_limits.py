@@ -1,6 +1,7 @@
 """What a large request, or a client that is slow or gone, may cost the server and the other clients."""
 
 import contextlib
+import gc
 import gzip
 import http.client
 import json
@@ -12,7 +13,7 @@ import zlib
 import pytest
 
 from t5_export.runtime.api.calls import Output, Result
-from t5_export.runtime.server import context, wire
+from t5_export.runtime.server import concurrency, context, wire
 from t5_export.runtime.server.loading import Version
 from t5_export.runtime.server.wire import TooLarge
 from tests.runtime.server.harness import PREDICT, Batching, Typist, until
@@ -192,3 +193,23 @@ def test_a_hang_up_stops_the_tokenizing_of_many_rows(onnx_server, monkeypatch):
     go.set()
     read[0].join(60)
     assert len(read) == 1
+
+
+def test_no_full_collection_stops_the_server_while_large_documents_are_in_translation():
+    def full_collections():
+        gc.freeze()  # Whether one is due also depends on how many objects there are already.
+        try:
+            gc.collect()
+            before = gc.get_stats()[2]["collections"]
+            assert [[] for _ in range(400_000)]
+            return gc.get_stats()[2]["collections"] - before
+        finally:
+            gc.unfreeze()
+
+    queue = concurrency.Queue(3)
+    for holder, characters in (("short", 100), ("long", 2_000_000), ("other", 2_000_000)):
+        queue.add_documents(holder, characters)
+    queue.leave("other")
+    during = full_collections()
+    queue.leave("long")
+    assert during == 0 < full_collections()

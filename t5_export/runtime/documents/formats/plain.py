@@ -15,10 +15,12 @@ _LINE = re.compile(
     re.VERBOSE,
 )
 _ATTRIBUTE = r"""\s++[\w:.-]++=(?:"[^"<]*+"|'[^'<]*+'|[^\s<>]++)"""
+# The look-ahead only saves time: a search through a long line holds the GIL.
 _INLINE = re.compile(
-    rf"""(?P<tag></?[^\W_][\w:.-]*+(?:{_ATTRIBUTE})*+\s*+/?>)
+    rf"""(?=[<`\t\v\f\x1c-\x1e\x85\u2028\u2029]|[ ][ \t])
+    (?:(?P<tag></?[^\W_][\w:.-]*+(?:{_ATTRIBUTE})*+\s*+/?>)
     |(?P<code>(?<!`)(?P<ticks>`{{1,3}})[^`]++(?P=ticks))
-    |(?P<gap>(?<![ \t])(?:[ ]{{3,}}+|[ ]*+\t)[ \t]*+|[\v\f\x1c-\x1e\x85\u2028\u2029])""",
+    |(?P<gap>(?<![ \t])(?:[ ]{{3,}}+|[ ]*+\t)[ \t]*+|[\v\f\x1c-\x1e\x85\u2028\u2029]))""",
     re.VERBOSE,
 )
 _ENDS_A_SENTENCE = re.compile(r"""[.!?:…。！？؟।]["'”’»)\]]{0,3}$""")
