@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from t5_export.artifacts import loading, manifest, publishing
+import t5_export
+from t5_export.artifacts import manifest, publishing
 from t5_export.deployment import repair
 from t5_export.errors import CheckFailed, InputError
 from t5_export.system import files
@@ -53,12 +54,12 @@ def test_pins_go_while_variables_and_assets_stay(sound_model, tmp_path, device):
         saved_models.edit_ops(pinned, op, device=device)
     files.copy(f"{pinned}/assets/words.txt", f"{pinned}/assets.extra/notes")
     with pytest.raises(InputError, match="does not load"):
-        loading.load(pinned)
+        t5_export.load(pinned)
 
     result = repair.repair(pinned, str(tmp_path / "out"))
 
     shutil.rmtree(pinned)
-    answer = loading.load(result.path).run("serving_default", {"words": ["two", "many"]})
+    answer = t5_export.load(result.path).run("serving_default", {"words": ["two", "many"]})
     assert answer["values"].tolist() == [2.5, -1]
     assert device in result.changes[0]
     assert os.path.exists(f"{result.path}/assets.extra/notes")
@@ -89,8 +90,8 @@ def test_a_repair_that_changes_an_answer_is_not_published(sound_model, tmp_path,
 
 def test_a_model_that_samples_can_be_compared(tmp_path):
     model = saved_models.word_scorer(tmp_path / "m", through=lambda v: v + tf.random.uniform(tf.shape(v)))
-    repaired = loading.load(repair.repair(model, str(tmp_path / "out")).path)
-    again = loading.load(str(tmp_path / "out"))
+    repaired = t5_export.load(repair.repair(model, str(tmp_path / "out")).path)
+    again = t5_export.load(str(tmp_path / "out"))
     request = {"words": ["one"] * 4}
     # The seeds of the comparison must not end up in the artifact.
     assert (
@@ -146,7 +147,7 @@ def upstream_exports(tmp_path_factory):
 def test_an_upstream_export_of_batch_size_1_answers_50_rows(command, upstream_exports, tmp_path):
     greedy = upstream_exports[0]
     texts = [f"{mesh.PROMPTS[i % len(mesh.PROMPTS)]} {i}" for i in range(50)]
-    original = loading.load(greedy)
+    original = t5_export.load(greedy)
     with pytest.raises(ValueError, match="more than one element"):
         original.predict(texts)
     status, table = command("inspect", greedy)
@@ -156,7 +157,7 @@ def test_an_upstream_export_of_batch_size_1_answers_50_rows(command, upstream_ex
 
     expected = [original.predict([text])[0] for text in texts]
     assert len(set(expected)) > 5
-    assert loading.load(result.path).predict(texts) == expected
+    assert t5_export.load(result.path).predict(texts) == expected
     assert command("inspect", result.path, platform="ml_engine")[0] == 0
 
 
