@@ -24,12 +24,13 @@ _IN_WORDS = re.compile(
     |sept|oct|nov|dec)(?:u?ary|ober|ember|t?h|s|fold)?\b""",
     re.VERBOSE | re.IGNORECASE,
 )
+_PER_CENT = re.compile(r"\b(?:p\.|pour)\s?100\b")  # French.
 _THOUSANDS = re.compile(r"(?<=[0-9]),(?=[0-9]{3}(?![0-9]))")
 
 
 def are_kept(source: str, translation: str, language: str) -> bool:
     lost, rest = _compared(_in_ascii(source), _in_ascii(translation))
-    added = len(_NUMBER.findall(rest))
+    added = len(_NUMBER.findall(_PER_CENT.sub("", rest)))
     is_made_up = added and language == "en" and added > len(_IN_WORDS.findall(source))
     return not (lost or is_made_up or _ADDED_TO_ONE.search(rest))
 

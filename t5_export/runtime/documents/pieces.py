@@ -59,15 +59,20 @@ class Piece:
         self._style += 1
         if not restored and self._style < len(carrying.STYLES) + bool(self._carrier.phrases()):
             return [self]
-        if not restored and self._second_best:
-            restored, fault = self._second_best
-        if not restored and fault not in NEVER_WRITTEN:
+        if not restored and fault not in NEVER_WRITTEN and (not self._second_best or self._is_crowded):
             restored, fault = self._carrier.with_tags_spread(self._tidied(text)), Reason.SPANS
+        if not restored and self._second_best:
+            restored, fault = self._second_best[0], Reason.SPANS if self._is_crowded else self._second_best[1]
         if not restored:
             self.reason = Reason.SPANS
             return list(_around_marks(passage, start, end))
         self.translation, self.reason = self._wrapped(*restored), fault
         return []
+
+    @property
+    def _is_crowded(self) -> bool:
+        """With more pairs of tags than brackets, names stand between its words and spoil the grammar."""
+        return len(self._carrier.phrases()) > len(carrying.STYLES[0][1])
 
     def _halves(self) -> list["Piece"] | None:
         """None for a single word."""

@@ -34,6 +34,7 @@ def knowing(answers):
         ("twenty of 82", ["20 von 82"], ["20 von 82 000", "zwanzig von 1,82", "20 bis 30 von 82"]),
         ("the 19th century", ["le XIXe siècle", "das 19. Jahrhundert"], ["le XXIXe", "le XIe"]),
         ("the 1980s", ["les années 80", "die 1980er"], ["les années 90"]),
+        ("15%", ["15 p. 100"], ["15 sur 100"]),
         ("many", ["viele"], ["24 Stunden"]),
         ("version 1.2.3", ["1.2.3"], ["1.3.2", "1.2"]),
         ("down to -5 or −7", ["-5 oder -7", "–5 oder −7"], ["5 oder -7", "-5 oder 7"]),
@@ -190,6 +191,12 @@ def test_neighbouring_tags_share_a_translation_that_shows_no_place_for_them():
     model = Scripted(lambda text: "Nous vendons des chaises." if " sell g" in text else "Rien du tout ici")
     expected = "<i>Nous vendons</i> <b>des chaises.</b>"
     assert model.checked("<i>We sell</i> <b>garden chairs.</b>", "html") == (expected, ["SPANS"])
+
+
+def test_a_sentence_with_a_tag_around_each_word_is_not_translated_word_by_word():
+    model = Scripted(knowing({"We sell red chairs": "Nous vendons des sièges rouges"}))
+    text, reasons = model.checked("<i>We</i> <i>sell</i> <i>red</i> <i>chairs</i>", "html")
+    assert (re.sub("</?i>", "", text), reasons) == ("Nous vendons des sièges rouges", ["SPANS"])
 
 
 @pytest.mark.real_weights
