@@ -45,6 +45,7 @@ DOCUMENTS = [
     "‹See [this class]›[package.Class] ‹and› [@smith] ‹here›[^elsewhere].",
     "‹Use [brackets], a * b, ~5, a | b, the # sign, a _ line, a\\ b and R&D›",
     "‹From 5%% of all to 9%% of some›",
+    "{{< code-toggle a />}}\n‹Go›\n{{< code-toggle >}}\nkey = true\n\nother = 1\n{{< /code-toggle >}}",
     "‹-5 degrees›\n\n‹[See this]›[a]‹: it costs \\$5›\n\n[a]: /b",
     '‹See› <img src="a" alt="‹a cat›"> ‹here›\n\n> <p title="‹a dog›">\n> <img alt="‹a cow›">',
 ]

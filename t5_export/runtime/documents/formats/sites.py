@@ -37,7 +37,7 @@ _HOLDS_MARKDOWN = re.compile(rb"(?!.*translate).* markdown\b")
 _GOES_ON = rb"(?!\n[ \t>]*+\r?\n|```|~~~)"
 _SPAN = re.compile(
     rb"""(?P<listing>
-        \{(?:%%-?|\{[<%%])\ *+(?P<name>highlight|comment|mermaid|katex|math)\b
+        \{(?:%%-?|\{[<%%])\ *+(?P<name>highlight|code(?:-?block|-toggle)?|comment|mermaid|katex|math)\b
         (?:(?!```|~~~|\{(?:%%-?|\{[<%%])\ *+(?:end|/)?(?P=name)\b).)*+
         \{(?:%%-?|\{[<%%])\ *+(?:end|/)(?P=name)[^{}]*+\}\}?
       | \\begin\{(?P<environment>[a-z]++\*?)\}
