@@ -31,7 +31,7 @@ REGEXES = [
     "(?i)the?",
     "a{0,2}",
 ]
-LATE = "x{40}" + "a?" * 4000  # It compiles at once, and its mask after the last x takes very long.
+LATE = "x{40}" + r"\w?" * 8000  # It compiles at once, and its mask after the last x takes over a second.
 SHORT = {"type": "string", "maxLength": 4}
 SCHEMA = {
     "type": "object",
@@ -240,7 +240,7 @@ def test_a_compilation_is_held_to_its_time(book, monkeypatch):
 
 def test_a_rule_that_turns_costly_late_costs_only_its_own_outputs(book):
     other, costly = book.rules(Options(regex="ab")), book.rules(Options(regex=LATE))
-    with pytest.raises(ValueError, match="to follow"):
+    with pytest.raises(ValueError, match=r"takes more than .* to follow"):
         next_characters(after(costly, "x" * 40))
     assert next_characters(after(other, "a")) == "b"
 
@@ -289,6 +289,9 @@ def test_more_outputs_than_matchers_each_keep_their_place(book):
     assert [next_characters(after(own, f"-{n // 10}")) for n, own in enumerate(outputs)] == [
         str(n % 10) for n in range(100)
     ]
+    # Here a matcher that went on from another output's place would meet no error.
+    start = book.rules(Options(regex="[0-9]{4}x"))
+    assert {next_characters(after(start, f"{n:02}")) for n in range(100)} == {"0123456789"}
 
 
 def test_a_steps_masks_are_asked_for_together_and_each_row_gets_its_own(book):
