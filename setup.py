@@ -188,6 +188,7 @@ SETTINGS = dict(  # noqa: C408
             "orbax-checkpoint",
             "peft",
             "playwright",
+            "pysubs2",
             "pytest",
             "pytest-xdist>=3.8",
             "ruff",
@@ -196,6 +197,7 @@ SETTINGS = dict(  # noqa: C408
             "text-generation",
             "trustme",
             "transformers==4.57.6",  # The tests build their models with it. Version 5 has tests of its own.
+            "webvtt-py",
             "xlsxwriter",
         ],
         "benchmark": [

@@ -282,7 +282,7 @@ def _translate(content: bytes) -> None:
         place = chooser.randrange(len(text) + 1)
         text = text[:place] + chooser.choice(_MARKUP) + text[place:]
     translator = documents.Translator(_HostileModel())
-    kind = chooser.choice(list(documents.FORMATS))
+    kind = chooser.choice(["text", "markdown", "html"])
     try:
         [result] = translator.translate([text], kind, {"cat": f"{_LIVE}>"})
     except OptionError as error:

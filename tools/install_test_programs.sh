@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the programs that some tests drive: Chromium, curl, QEMU, gcloud, and the tools that check the C.
+# Installs the programs that some tests drive: Chromium, curl, gettext, QEMU, gcloud, and the C's checkers.
 # Safe to run again.
 # A program that cannot be installed only makes its tests skip, so that is a warning, except with CI=true.
 set -euo pipefail
@@ -16,6 +16,7 @@ lacking() {
 missing=()
 command -v chromium >/dev/null || command -v chromium-browser >/dev/null || missing+=(chromium)
 command -v curl >/dev/null || missing+=(curl)
+command -v msgfmt >/dev/null || missing+=(gettext)
 command -v qemu-x86_64 >/dev/null || missing+=(qemu-user)
 command -v clang-format >/dev/null || missing+=(clang-format)
 command -v aarch64-linux-gnu-gcc >/dev/null || missing+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross)

@@ -62,7 +62,7 @@ def opened(version: str, placement: Placement, scheduler: str | None = None) -> 
 def try_out(model: Model, operation: Operation) -> None:
     """Finds what every record would fail for, such as a bad option, before any input is waited for."""
     try:
-        (result,) = operation.start(model, [(model.policy.example()[0], "a")]).result()
+        (result,) = operation.start_trial(model, [(model.policy.example()[0], "a")]).result()
     except OptionError as error:
         raise InputError(f"{error}.\nChange the options.") from error
     # Where each text may bring its own language tag, this one lacks it. Or the vocabulary lacks its letters.

@@ -154,4 +154,4 @@ def _plain(file: InputFile, settings: InputSettings, has_tabs: bool) -> tables.T
             f"{file.name} looks like a table: {sign}.\nName the column that holds the inputs with "
             "--column=NAME or --template. If each whole line is an input, pass --lines."
         )
-    return Document(file) if settings.document and not settings.lines else Lines(file)
+    return Document(file, settings.document) if settings.document and not settings.lines else Lines(file)

@@ -42,6 +42,10 @@ class Operation(abc.ABC):
     @abc.abstractmethod
     def start(self, model: Model, texts: Texts) -> Future[list[Result]]: ...
 
+    def start_trial(self, model: Model, texts: Texts) -> Future[list[Result]]:
+        """The texts are plain."""
+        return self.start(model, texts)
+
     def checked(self, result: Result) -> Result:
         """With an error, if it cannot be written."""
         return result
@@ -188,6 +192,11 @@ class _Translation(Operation):
 
     def start(self, model: Model, texts: Texts) -> Future[list[Result]]:
         return in_background(lambda: self._results(_InParts(model, self.pace), [own[0] for own in texts]))
+
+    def start_trial(self, model: Model, texts: Texts) -> Future[list[Result]]:
+        return (
+            dataclasses.replace(self._settings, format="text").prepare(model, self.pace).start(model, texts)
+        )
 
     def _results(self, model: Model, texts: list[str]) -> list[Result]:
         from t5_export.runtime.documents import Translator

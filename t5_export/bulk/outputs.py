@@ -19,6 +19,7 @@ from t5_export.bulk.tables.base import Record, Writer
 from t5_export.bulk.tables.plain import Document, Plain
 from t5_export.errors import InputError
 from t5_export.runtime.api.calls import Result
+from t5_export.runtime.documents import SUFFIXES
 from t5_export.system import text_lines
 from t5_export.system.tally import Tally
 
@@ -32,10 +33,11 @@ _NOT_WRITTEN = (
     *(".rds", ".rdata", ".sav", ".dta", ".png", ".jpg", ".jpeg", ".svg", ".wav", ".mp3"),
     *(".zip", ".zst", ".7z", ".rar", ".tar", ".tgz", ".lz4", ".lzma"),
 )
-_HTML = (".html", ".htm", ".xhtml")
 # Text has one of these forms only if its input had it.
 _MARKUP = (
-    *_HTML,
+    ".html",
+    ".htm",
+    ".xhtml",
     ".xml",
     ".xlf",
     ".xliff",
@@ -83,7 +85,7 @@ class OutputSettings:
         is_translated = source.document is not None and not source.is_table
         keeps_form = is_translated and (
             self.suffix == compression.suffix_inside(source.file)
-            or (self.suffix in _HTML and source.document == "html")
+            or SUFFIXES.get(self.suffix) == source.document
         )
         if self.suffix in _NOT_WRITTEN or (self.suffix in _MARKUP and not keeps_form):
             raise InputError(f"cannot write {self.file} in that format.\n{_WRITTEN}")
@@ -193,6 +195,8 @@ def _kind(
     named = tables.kind_of(settings.file)
     if settings.writes_arrays:
         return settings.suffix
+    if isinstance(table, Document) and SUFFIXES.get(settings.suffix) == table.format:
+        return table.kind
     if isinstance(table, Document) and named:
         raise InputError(f"{settings.file} is a table's name.\nName a column with --column, or pass --lines.")
     if isinstance(table, Plain):

@@ -56,9 +56,10 @@ def predict(path: str, settings: PredictSettings) -> None:
         layout = Layout(inputs.table, operation, settings.output, settings.input.file)
         stream = stack.enter_context(output_file.open_whole(output))
         if journal_path and output:
-            job = _job(version, settings, operation)
             model = stack.enter_context(
-                journal.open_journal(journal_path, model, job, output, settings.resume)
+                journal.open_journal(
+                    journal_path, model, job(version, settings, operation), output, settings.resume
+                )
             )
         answered = answering.answer(model, operation, inputs.records(tally), file.can_pause)
         stack.callback(answered.close)
@@ -84,7 +85,7 @@ def _journal_path(settings: PredictSettings) -> str | None:
     return path
 
 
-def _job(version: str, settings: PredictSettings, operation: Operation) -> dict[str, Any]:
+def job(version: str, settings: PredictSettings, operation: Operation) -> dict[str, Any]:
     """What a resumed run must share with the interrupted one, by the names that a refusal gives it."""
     return {
         "the export": references.fingerprint(version),

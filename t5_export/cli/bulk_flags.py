@@ -67,27 +67,14 @@ TRANSLATION = (
         "format",
         str,
         None,
-        "How the texts are marked up; by default as the input's suffix says, or else text.",
-        ("text", "markdown", "html"),
+        "How the texts are marked up; by default as the input's suffix says, and text for stdin.",
+        ("text", "markdown", "html", "srt", "vtt", "po", "json"),
     ),
     Flag("glossary", str, None, "A table of two columns: terms, and the translations that they must get."),
 )
 LONG_RUNS = (
     Flag("resume", bool, False, "Continue an interrupted run that had the same --output_file."),
     Flag("scheduler", str, None, "Run on the workers of this Dask scheduler, as in tcp://HOST:8786."),
-)
-_UNREAD_MARKUP = (
-    ".po",
-    ".pot",
-    ".xlf",
-    ".xliff",
-    ".xml",
-    ".resx",
-    ".strings",
-    ".properties",
-    ".yaml",
-    ".yml",
-    ".tex",
 )
 
 
@@ -149,7 +136,8 @@ def placement(flags: Mapping[str, Any]) -> Placement:
     return Placement(flags["threads"], flags["device"], flags["dtype"], flags["backend"])
 
 
-def translation_settings(flags: Mapping[str, Any]) -> "TranslationSettings":
+def translation_settings(flags: Mapping[str, Any], format: str | None = None) -> "TranslationSettings":
+    """`format` is that of a whole document. For lines and cells, a suffix can say only Markdown or HTML."""
     from t5_export.bulk import compression, glossary
     from t5_export.bulk.operations import TranslationSettings
     from t5_export.runtime import documents
@@ -159,14 +147,9 @@ def translation_settings(flags: Mapping[str, Any]) -> "TranslationSettings":
         if path and os.path.samefile(path, path_of(flags["output_file"]) or ""):
             raise InputError(f"{flags['output_file']} is the glossary too.\nChoose another --output_file.")
     languages = [options.get(name, "") for name in ("source_language", "target_language")]
-    suffix = compression.suffix_inside(flags["input_file"])
-    if suffix in _UNREAD_MARKUP and not flags["format"]:
-        raise InputError(
-            f"translate has no reader for {suffix} files, and would damage them as plain text.\n"
-            "Put the texts in a table's column and pass --column, or insist with --format=text."
-        )
+    named = documents.SUFFIXES.get(compression.suffix_inside(flags["input_file"]), "")
     return TranslationSettings(
-        flags["format"] or documents.format_of(f"input{suffix}"),
+        flags["format"] or format or (named if named in ("markdown", "html") else "text"),
         glossary.read(path, flags["encoding"], languages) if path else None,
         flags["prefix"],
         options,

@@ -59,7 +59,7 @@ class LoadedModel(Model):
     ) -> list[Any]:
         """Each text as a whole document, with its layout, markup and placeholders kept.
 
-        `format` is "text", "markdown" or "html". `glossary` maps a term to its translation.
+        `format` is text, markdown, html, srt, vtt, po or json. `glossary` maps a term to its translation.
         With `details`, each is {"text": ..., "doubts": [{"source": ..., "translation": ..., "reason": ...}]}.
         """
         from .documents import Translator

@@ -28,10 +28,12 @@ def test_a_document_is_read_as_its_suffix_says(translate, runtimes, target):
     assert (done.status, done.out.decode()) == (0, expected) and "Haus" in expected
 
 
-def test_a_format_without_a_reader_is_not_taken_for_plain_text(translate):
-    Path("de.PO").write_text('msgid "Hello"\nmsgstr ""\n')
-    done = translate("--input_file=de.PO")
+@pytest.mark.parametrize("name", ["guide.RST", "guide.mdx", "de.yaml.gz", "guide.unheard"])
+def test_a_suffix_without_a_reader_is_not_taken_for_plain_text(translate, name):
+    Path(name).write_text("12\n")
+    done = translate(f"--input_file={name}")
     assert (done.status, done.out) == (2, b"") and "--format=text" in done.err
+    assert translate(f"--input_file={name}", "--format=text").out == b"12\n"
 
 
 @pytest.mark.parametrize("name", ["doubts.csv", "doubts.jsonl.gz", "doubts.parquet", "doubts.xlsx"])

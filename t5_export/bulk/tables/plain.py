@@ -41,18 +41,24 @@ class Lines(Plain):
 class Document(Plain):
     unit = "document"
 
-    def __init__(self, file: InputFile) -> None:
-        text = file.text()
-        self._content = "".join(text.blocks())
-        if text_lines.UNMARKED_UTF_16.search(self._content):
+    def __init__(self, file: InputFile, format: str) -> None:
+        text, self.format = file.text(), format
+        self.content = "".join(text.blocks())
+        if text_lines.UNMARKED_UTF_16.search(self.content):
             raise text.undecodable(1)
         self._dialect = Dialect("", encoding=text.encoding, has_mark=text.has_mark)
 
     def records(self, tally: Tally) -> Iterator[Record]:
-        yield Record(1, (self._content,))
+        yield Record(1, (self.content,))
 
     def writer(self, output: base.Output) -> Writer:
-        return _DocumentWriter(output, self._dialect)
+        if self.format != "po":
+            return _DocumentWriter(output, self._dialect)
+        if text_lines.codec(output.encoding or "utf-8") != "utf-8":
+            raise InputError(
+                "a catalog is written in UTF-8, as its header says.\nLeave out --output_encoding."
+            )
+        return _DocumentWriter(output, Dialect(""))
 
 
 class _DocumentWriter(DelimitedWriter):

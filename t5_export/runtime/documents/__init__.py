@@ -1,6 +1,6 @@
 """Translates whole documents: sentence by sentence, with their markup and placeholders kept."""
 
-from .formats import FORMATS, format_of
+from .formats import FORMATS, SUFFIXES
 from .translator import Doubt, Translator
 
-__all__ = ["FORMATS", "Doubt", "Translator", "format_of"]
+__all__ = ["FORMATS", "SUFFIXES", "Doubt", "Translator"]

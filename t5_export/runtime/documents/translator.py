@@ -13,7 +13,7 @@ from ..api.model import Model
 from ..api.options import Policy, spaced_prefix
 from . import asking, carrying, mending, writing
 from .checks import Checker, Reason
-from .formats import FORMATS
+from .formats import FORMATS, SYNTAXES, DocumentTexts
 from .glossary import Glossary
 from .passage import Document, Passage
 from .pieces import Sentence, sentences_of
@@ -59,25 +59,40 @@ class Translator:
         language, options = _language_and_options(self._model.policy, prefix, options)
         target = _target_code(self._model.policy, prefix, options)
         asker = asking.Asker(self._model, spaced_prefix(prefix or ""), options)
-        documents = [_read(text, format) for text in cancellable(texts)]
-        prose = "".join(part.text for document in documents for part in document if isinstance(part, Passage))
-        if not prose:
-            return [{"text": text, "doubts": []} if details else text for text in texts]
-        lacking = asker.lacking(prose + _composed(prose) + _BRACKETS + mending.LETTERS)
-        protected = [
-            [x if isinstance(x, str) else protect(x, terms, lacking) for x in cancellable(d)]
-            for d in documents
-        ]
-        passages = (part for document in protected for part in document if isinstance(part, Passage))
-        sentences = {passage: sentences_of(passage, language) for passage in cancellable(passages)}
-        _translate([x for own in sentences.values() for x in own], Checker(asker, lacking, language), lacking)
-        pieces = {key: [x for one in own for x in one.translated] for key, own in sentences.items()}
-        results = []
-        for source, document in zip(documents, protected, strict=True):
-            text, reverted = writing.written(source, document, pieces, FORMATS[format], (language, target))
-            doubts = (_doubts(sentences[x], x in reverted) for x in document if isinstance(x, Passage))
-            results.append({"text": text, "doubts": list(itertools.chain(*doubts))} if details else text)
+        opened = [_open(text, format, (language, target)) for text in cancellable(texts)]
+        found = iter(_translated([x for _, own in opened for x in own.texts], asker, terms, language, target))
+        results: list[Any] = []
+        for mark, contents in opened:
+            own = list(itertools.islice(found, len(contents.texts)))
+            text = mark + contents.write([text for text, _ in own])
+            results.append(
+                {"text": text, "doubts": [x for _, some in own for x in some]} if details else text
+            )
         return results
+
+
+def _translated(
+    texts: list[tuple[str, str]], asker: asking.Asker, terms: Glossary, language: str, target: str
+) -> list[tuple[str, list[Doubt]]]:
+    """Each text comes with the name of its syntax."""
+    documents = [_read(text, syntax) for text, syntax in cancellable(texts)]
+    prose = "".join(part.text for document in documents for part in document if isinstance(part, Passage))
+    if not prose:
+        return [(text, []) for text, _ in texts]
+    lacking = asker.lacking(prose + _composed(prose) + _BRACKETS + mending.LETTERS)
+    protected = [
+        [x if isinstance(x, str) else protect(x, terms, lacking) for x in cancellable(d)] for d in documents
+    ]
+    passages = (part for document in protected for part in document if isinstance(part, Passage))
+    sentences = {passage: sentences_of(passage, language) for passage in cancellable(passages)}
+    _translate([x for own in sentences.values() for x in own], Checker(asker, lacking, language), lacking)
+    pieces = {key: [x for one in own for x in one.translated] for key, own in sentences.items()}
+    results = []
+    for (_, syntax), source, document in cancellable(zip(texts, documents, protected, strict=True)):
+        text, reverted = writing.written(source, document, pieces, SYNTAXES[syntax], (language, target))
+        doubts = (_doubts(sentences[x], x in reverted) for x in document if isinstance(x, Passage))
+        results.append((text, list(itertools.chain(*doubts))))
+    return results
 
 
 def _composed(text: str) -> str:
@@ -138,12 +153,22 @@ def _target_code(policy: Policy, prefix: str | None, options: Mapping[str, Any])
     return "" if found is NO_TARGET else (*found.plain_codes, found.code)[0].replace("_", "-")
 
 
-def _read(text: str, format: str) -> Document:
+def _open(text: str, format: str, languages: tuple[str, str]) -> tuple[str, DocumentTexts]:
+    """The byte order mark to write, and the texts. Gettext takes no such mark."""
     if not isinstance(text, str):
         raise OptionError(f"expected text, not {type(text).__name__}")
+    _require_encodable(text)
+    rest = text.removeprefix(_BYTE_ORDER_MARK)
+    return "" if format == "po" else text[: len(text) - len(rest)], FORMATS[format](rest, languages)
+
+
+def _require_encodable(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise OptionError(f"a text has half of a surrogate pair at character {error.start}") from None
-    rest = text.removeprefix(_BYTE_ORDER_MARK)
-    return [text[: len(text) - len(rest)], *FORMATS[format].read(rest)]
+
+
+def _read(text: str, syntax: str) -> Document:
+    _require_encodable(text)  # JSON can spell what its file cannot hold.
+    return ["", *SYNTAXES[syntax].read(text)]

@@ -5,7 +5,6 @@ import sentencex
 from markdown_it import MarkdownIt
 
 import t5_export
-from t5_export.runtime import documents
 from t5_export.runtime.api.calls import Kind, Output, Result
 from t5_export.runtime.api.languages import Language, Languages, Pair
 from t5_export.runtime.api.options import Policy
@@ -246,7 +245,7 @@ def test_bad_input_is_named(texts, settings, cause):
         Scripted().translator.translate(texts, **settings)
 
 
-@pytest.mark.parametrize("format", documents.FORMATS)
+@pytest.mark.parametrize("format", ["text", "markdown", "html"])
 def test_odd_documents_come_back(format):
     odd = [
         "",
