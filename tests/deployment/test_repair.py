@@ -148,8 +148,9 @@ def test_an_upstream_export_of_batch_size_1_answers_50_rows(command, upstream_ex
     greedy = upstream_exports[0]
     texts = [f"{mesh.PROMPTS[i % len(mesh.PROMPTS)]} {i}" for i in range(50)]
     original = t5_export.load(greedy)
+    [name] = original.signatures["serving_default"].inputs
     with pytest.raises(ValueError, match="more than one element"):
-        original.predict(texts)
+        original.run("serving_default", {name: texts})  # `predict` would halve the batch until it fits.
     status, table = command("inspect", greedy)
     assert (status, "FAIL  outer dimension" in table) == (1, True)
 
@@ -157,7 +158,8 @@ def test_an_upstream_export_of_batch_size_1_answers_50_rows(command, upstream_ex
 
     expected = [original.predict([text])[0] for text in texts]
     assert len(set(expected)) > 5
-    assert t5_export.load(result.path).predict(texts) == expected
+    answers = t5_export.load(result.path).run("serving_default", {name: texts})["outputs"]
+    assert [text.decode() for text in answers.ravel()] == expected
     assert command("inspect", result.path, platform="ml_engine")[0] == 0
 
 
