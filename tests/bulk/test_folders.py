@@ -138,3 +138,12 @@ def test_a_single_file_of_messages_keeps_its_format(translate):
     assert translate("a.pot", "de.po", "--encoding=latin-1").status == 0
     assert all(x in Path("de.po").read_text() for x in ("charset=UTF-8", "# é", 'msgstr "A"'))
     assert [translate("en.json", name).status for name in ("de.po", "de.csv")] == [2, 2]
+
+
+def test_an_interrupted_folder_resumes(t5, exports, calls):
+    make({"in/a.txt": "".join(f"the day {number}\n\n" for number in range(300))})
+    command = ("translate", exports["onnx"].path, "--input_file=in", "--max_decode_length=2")
+    assert t5(*command, "--output_file=whole").status == 0
+    calls.stop_at = 2 * len(calls)
+    assert t5(*command, "--output_file=out").status == 130
+    assert "Resuming" in t5(*command, "--output_file=out", "--resume").err and found("out") == found("whole")

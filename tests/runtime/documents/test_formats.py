@@ -172,6 +172,13 @@ def test_cues_are_joined_only_where_a_sentence_goes_on():
     assert model.prompts == ["Part 1", "I am Ok.", "Ask Mr. Smith in Paris.", "The End", "Thanks"]
 
 
+@pytest.mark.parametrize("line", ["Well.\n...then go.", "Go <b>on</b>,<i>now\nor never"])
+def test_odd_lines_keep_their_spaces_and_tags(line):
+    cue = f"00:00:01,000 --> 00:00:02,000\n{line}\n"
+    assert Scripted()(cue, "srt") == cue
+    assert sorted(re.findall("<.*?>", Scripted(str.upper)(cue, "srt"))) == sorted(re.findall("<.*?>", cue))
+
+
 def test_no_cue_is_left_empty_by_a_short_translation():
     cues = pysubs2.SSAFile.from_string(Scripted(lambda _: "Gut.")(SRT, "srt"), "srt")
     assert [cue.plaintext for cue in cues[:2]] == ["Gut.", "Gut. Gut."]

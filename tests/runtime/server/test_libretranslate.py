@@ -35,6 +35,14 @@ def test_a_document_comes_back_whole_in_the_language_that_was_asked_for(start):
     assert client.translate("Bye Now.", "en", "fr") == "bye now."
 
 
+def test_a_catalog_gets_the_target_language_and_a_broken_one_is_refused(start):
+    server, fields = start(Interpreter().served()), {"source": "en", "target": "de", "format": "po"}
+    status, reply = server.call("/translate", {"q": 'msgid "Bye now."\nmsgstr ""', **fields})
+    assert status == 200 and "Language: de" in reply["translatedText"]
+    assert reply["translatedText"].endswith('#, fuzzy\nmsgid "Bye now."\nmsgstr "BYE NOW."')
+    assert server.call("/translate", {"q": "Bye now.", **fields})[0] == 400
+
+
 def test_a_real_export_gives_what_its_translate_method_does(server, exports, onnx_export):
     is_onnx = server.server.versions.current.model.gives_tokens
     model = t5_export.load(onnx_export if is_onnx else exports["saved_model"].path)

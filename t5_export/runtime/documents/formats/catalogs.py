@@ -14,7 +14,7 @@ from .messages import PLAIN, PRINTF, DocumentTexts, spliced
 _STRING = r'"(?:[^"\\\r\n]|\\[abfnrtv"\\0-7]|\\x[0-9a-fA-F]{2})*+"'
 _STRINGS = rf"(?:\s*+{_STRING})++"
 _COMMENTS = r"(?:\s*+\#[^\r\n]*+)*+\s*+"
-_TRANSLATION = rf"msgstr(?:\s*+\[\s*+[0-9]++\s*+\])?({_STRINGS})"
+_TRANSLATION = rf"msgstr(?:\s*+\[\s*+[0-9]++\s*+\])?{_STRINGS}"
 _ENTRY = re.compile(
     rf"""(?P<comments>{_COMMENTS}) (?P<context>msgctxt{_STRINGS}\s*+)? msgid(?P<singular>{_STRINGS})\s*+
     (?:msgid_plural(?P<plural>{_STRINGS})\s*+)? (?P<translations>(?:\s*+{_TRANSLATION})++)""",

@@ -36,8 +36,9 @@ _EDGES = [
 _STARTS_A_TURN = re.compile(rf"(?:\s|{_CODE}|(?!<v){_TAG})*+(?:{_SPEAKER}|[\[(]|[A-Z][A-Z .]{{1,30}}:)")
 _PAIR = r"<(?P<name>[a-zA-Z]++)[^<>]{0,200}+>.{0,500}?</(?P=name)>"
 _UNBREAKABLE = re.compile(f"{_PAIR}|{_TAG}|{_CODE}")
+# Not possessive, since Python 3.11 then fails on the group inside. Chinese may be cut between characters.
 _WORD = re.compile(
-    rf"(?:{_UNBREAKABLE.pattern}|[\u3040-\u9fff](?![\u3040-\u9fff])|[^ \u3040-\u9fff])++ *+|. *+"
+    rf"(?:{_UNBREAKABLE.pattern}|[\u3040-\u9fff](?![\u3040-\u9fff])|[^ \u3040-\u9fff])+ *+|. *+"
 )
 # Before a capital in the next cue, these end a sentence or a title. The splitter takes "Ok." for Oklahoma.
 _LAST_WORD = re.compile(r"\b(?!(?:Mrs?|Ms|Dr|St|Prof)\.?$)(?:[A-Z][a-z]+|[0-9]+|\w{2,}\.)$")
@@ -90,7 +91,7 @@ def _lines(source: str, syntax: str) -> Iterator[_Line]:
     for index, (row, timing) in enumerate(cancellable(zip(rows, timings, strict=True))):
         is_after_a_gap = not rows[index - 1][1].strip()
         if timing:
-            cue, has_text = _Cue(*map(_seconds, timing.groups())), False
+            cue, has_text = _Cue(_seconds(timing[1]), _seconds(timing[2])), False
         elif "-->" in row[1] and re.match(r"\s*+[0-9]++:", row[1]):
             raise OptionError(f"the times in line {index + 1} of the subtitles cannot be read: mend them")
         elif not row[1].strip():
@@ -108,7 +109,7 @@ def _lines(source: str, syntax: str) -> Iterator[_Line]:
 
 
 def _seconds(time: str) -> float:
-    return functools.reduce(lambda sum, x: sum * 60 + float(x), time.replace(",", ".").split(":"), 0.0)
+    return functools.reduce(lambda total, x: total * 60 + float(x), time.replace(",", ".").split(":"), 0.0)
 
 
 def _words_of(line: str) -> tuple[int, str]:
@@ -148,7 +149,9 @@ def _goes_on(line: _Line, following: _Line) -> bool:
 def _sentences(run: list[_Line], language: str) -> Iterator[tuple[str, list[tuple[_Line, str]]]]:
     text = " ".join(line.text for line in run)
     starts = list(itertools.accumulate((len(line.text) + 1 for line in run), initial=0))
-    for start, end in sentences.ranges(_UNBREAKABLE.sub(lambda x: "X" * len(x[0]), text), language):
+    ranges = sentences.ranges(_UNBREAKABLE.sub(lambda x: "X" * len(x[0]), text), language)
+    cuts = [start for start, _ in ranges if start and text[start - 1] == " "]  # A space joins them again.
+    for start, end in itertools.pairwise([0, *cuts, len(text)]):
         own = range(bisect.bisect(starts, start) - 1, bisect.bisect_left(starts, end))
         parts = [(run[i], text[max(start, starts[i]) : min(end, starts[i + 1])].strip(" ")) for i in own]
         yield text[start:end].strip(" "), [(line, part) for line, part in parts if part]
