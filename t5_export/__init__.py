@@ -66,17 +66,20 @@ def load(
     threads: int | None = None,
     providers: Sequence[Any] | None = None,
     device: str = "cpu",
-    dtype: str = "float32",
+    dtype: str = "auto",
     backend: str = "auto",
+    cache_tokens: int | None = None,
 ) -> "LoadedModel":
     """Loads an export, or the newest one below `path`. All but `threads` are for ONNX exports.
 
     `device` is cpu, cuda or cuda:N, and `dtype` may be bfloat16 on a GPU. `providers` are ONNX Runtime's.
+    `cache_tokens` is the most tokens that the caches hold.
     """
     from t5_export.artifacts import loading
     from t5_export.runtime.api.calls import Placement
 
-    return loading.load(os.path.expanduser(path), Placement(threads, device, dtype, backend, providers))
+    placement = Placement(threads, device, dtype, backend, providers, cache_tokens=cache_tokens)
+    return loading.load(os.path.expanduser(path), placement)
 
 
 def patch_t5() -> None:

@@ -20,6 +20,7 @@ SURFACES = {
 NOW_BY_KEYWORD = {"Decoding", "QualityGate"} | {
     f"{name}Exporter" for name in ("SavedModel", "Estimator", "Onnx", "Triton", "Elmo")
 }
+NEW_DEFAULTS = {name: {"dtype='float32'": "dtype='auto'"} for name in ("load", "TritonExporter")}
 WITHDRAWN_CHOICES = {("upload", "container"): {"prebuilt"}}
 EXPORT_BINDINGS = {
     "model_dir": "a",
@@ -79,6 +80,8 @@ def released(request):
 
 def test_public_names_take_their_released_arguments(released):
     for name, arguments in released["callables"].items():
+        for old, new in NEW_DEFAULTS.get(name, {}).items():
+            arguments = [argument.replace(old, new) for argument in arguments]
         if name in NOW_BY_KEYWORD:
             arguments = [f"*{argument.lstrip('*')}" for argument in arguments]
         assert_takes(public_surface.parameters(getattr(t5_export, name)), arguments)

@@ -56,8 +56,8 @@ def open(version: str, placement: Placement, record: Mapping[str, Any] | None = 
             return runtime_model.open(version, placement)
         except runtime_model.CannotLoad as error:
             raise InputError(str(error)) from error
-    for name in ("providers", "backend", "device", "dtype"):
-        if (value := getattr(placement, name)) and value != getattr(Placement, name):
+    for name in ("providers", "backend", "device", "dtype", "cache_tokens"):
+        if (value := getattr(placement, name)) not in (getattr(Placement, name), "float32", [], ()):
             raise InputError(
                 f"{version} is a SavedModel, which TensorFlow runs, so {name}={value} cannot apply.\n"
                 "Leave it out, or export with --target=onnx."

@@ -60,8 +60,8 @@ class Cluster(Model):
             ) from error
         try:
             self.window()
-            described = self._send(attrgetter("signatures", "policy", "kinds", "gives_tokens"))
-            self.signatures, self.policy, self.kinds, self.gives_tokens = described.result()
+            described = self._send(attrgetter("signatures", "policy", "kinds", "gives_tokens", "dtype"))
+            self.signatures, self.policy, self.kinds, self.gives_tokens, self.dtype = described.result()
         except BaseException:
             in_background(self.close)
             raise

@@ -58,7 +58,7 @@ def predict(path: str, settings: PredictSettings) -> None:
         if journal_path and output:
             model = stack.enter_context(
                 journal.open_journal(
-                    journal_path, model, job(version, settings, operation), output, settings.resume
+                    journal_path, model, job(version, settings, operation, model.dtype), output, settings.resume
                 )
             )
         answered = answering.answer(model, operation, inputs.records(tally), file.can_pause)
@@ -85,11 +85,11 @@ def _journal_path(settings: PredictSettings) -> str | None:
     return path
 
 
-def job(version: str, settings: PredictSettings, operation: Operation) -> dict[str, Any]:
+def job(version: str, settings: PredictSettings, operation: Operation, dtype: str) -> dict[str, Any]:
     """What a resumed run must share with the interrupted one, by the names that a refusal gives it."""
     return {
         "the export": references.fingerprint(version),
         "the options": operation.identity,
         "the columns": [settings.input.column, settings.input.template],
-        "--dtype": settings.placement.dtype,
+        "--dtype": dtype,
     }

@@ -59,7 +59,8 @@ MODEL = (
     *map(of_option, _SHORTHANDS),
     Flag("threads", int, None, "How many CPU threads to use; by default, all."),
     Flag("device", str, "cpu", "cpu, cuda, or cuda:N for one of several GPUs."),
-    Flag("dtype", str, "float32", "The precision on a GPU: float32, or the faster bfloat16."),
+    Flag("dtype", str, "auto", "On a GPU, float32 or bfloat16. auto is bfloat16 for a quantized export."),
+    Flag("cache_tokens", int, None, "The most tokens that the caches hold. Default: as suits the back end."),
     Flag("backend", str, "auto", "What runs the model: auto, compiled, cuda or onnxruntime."),
 )
 TRANSLATION = (
@@ -133,7 +134,9 @@ def placement(flags: Mapping[str, Any]) -> Placement:
         raise InputError(f"--threads cannot be {flags['threads']}.\nLeave it out to use every core.")
     if flags["threads"] and flags["device"].startswith("cuda"):
         raise InputError(f"--threads has no effect with --device={flags['device']}.\nLeave it out.")
-    return Placement(flags["threads"], flags["device"], flags["dtype"], flags["backend"])
+    return Placement(
+        **{name: flags[name] for name in ("threads", "device", "dtype", "backend", "cache_tokens")}
+    )
 
 
 def translation_settings(flags: Mapping[str, Any], format: str | None = None) -> "TranslationSettings":

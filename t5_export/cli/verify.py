@@ -12,8 +12,9 @@ from typing import Any
 from t5_export.cli.export import GIN_FLAGS, SOURCE_FLAGS
 from t5_export.cli.flags import Flag
 from t5_export.errors import InputError
+from t5_export.runtime.api.calls import Placement
 
-_USED_ON_A_GPU = ("verify_inputs", *(flag.name for flag in GIN_FLAGS))
+_USED_ON_A_GPU = ("verify_inputs", "cache_tokens", *(flag.name for flag in GIN_FLAGS))
 _OWN_HELP = {
     "model_dir": "The checkpoint to compare with. Without it, only the files' hashes are checked.",
     "checkpoint_step": "Which step of a training run to compare with. By default, the one that was exported.",
@@ -21,7 +22,8 @@ _OWN_HELP = {
 FLAGS = (
     *(dataclasses.replace(x, help=_OWN_HELP.get(x.name, x.help)) for x in (*GIN_FLAGS, *SOURCE_FLAGS)),
     Flag("device", str, "cpu", "Where to run an ONNX export: cpu, cuda or cuda:N."),
-    Flag("dtype", str, "float32", "On a GPU, float32 or bfloat16. The quality gate judges bfloat16."),
+    Flag("dtype", str, "auto", "On a GPU, float32 or bfloat16. auto is bfloat16 for a quantized export."),
+    Flag("cache_tokens", int, None, "The most tokens that the caches hold. Default: as suits the back end."),
 )
 
 
@@ -30,13 +32,12 @@ def run(path: str, options: Mapping[str, Any]) -> int:
     from t5_export.pipeline import reverification
 
     others = dict(options)
-    device, dtype = others.pop("device"), others.pop("dtype")
+    placement = Placement(**{name: others.pop(name) for name in ("device", "dtype", "cache_tokens")})
     job = gin_job.build(others)
-    used = _USED_ON_A_GPU if device != "cpu" else ()
-    if not job.settings.model_dir and (
-        idle := [x for x in others if others[x] is not None and x not in used]
-    ):
+    used = _USED_ON_A_GPU if placement.device != "cpu" else ()
+    given = [x for x in (*others, "cache_tokens") if options[x] is not None]
+    if not job.settings.model_dir and (idle := [x for x in given if x not in used]):
         raise InputError(f"--{idle[0]} has no effect without a checkpoint to compare with.\nAdd --model_dir.")
-    reports = reverification.verify(path, job, device, dtype)
+    reports = reverification.verify(path, job, placement)
     print("\n".join(map(str, reports)))
     return 0 if all(report.passed for report in reports) else 1

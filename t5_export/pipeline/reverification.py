@@ -23,8 +23,7 @@ _FIRST_FORMAT_WITH_RANK = 2
 
 
 @downloads.temporary()
-def verify(path: str, job: ExportJob, device: str = "cpu", dtype: str = "float32") -> list[Report]:
-    placement = Placement(device=device, dtype=dtype)
+def verify(path: str, job: ExportJob, placement: Placement) -> list[Report]:
     try:
         backends.chosen(placement)
     except BackendError as error:
@@ -43,7 +42,7 @@ def verify(path: str, job: ExportJob, device: str = "cpu", dtype: str = "float32
         return reports
     if job.settings.model_dir:
         reports.append(_compare(version, record, job, _settings(version, record, job, placement)))
-    elif device != "cpu":
+    elif placement.device != "cpu":
         with progress.stage("Verifying"):
             reports.append(seq2seq.against_cpu(version, _settings(version, record, job, placement)))
     return reports
@@ -69,11 +68,12 @@ def _reading_the_manifest(version: str) -> Iterator[None]:
 def _settings(
     version: str, record: dict[str, Any], job: ExportJob, placement: Placement
 ) -> VerificationSettings:
-    if placement.device != "cpu" and layout.is_saved_model(version):
-        raise InputError(f"{version} is a SavedModel, and --device is for ONNX exports.\nLeave it out.")
+    if (placement.device != "cpu" or placement.cache_tokens) and layout.is_saved_model(version):
+        flag = "--cache_tokens" if placement.cache_tokens else "--device"
+        raise InputError(f"{version} is a SavedModel, and {flag} is for ONNX exports.\nLeave it out.")
     with _reading_the_manifest(version):
         gate = record["quality_gate"] and QualityGate(**record["quality_gate"])
-    if placement.dtype != "float32":
+    if placement.dtype == "bfloat16":  # Where "auto" chooses it, the export has a gate of its own.
         gate = gate or job.settings.quality_gate
     has_rank = record["format_version"] >= _FIRST_FORMAT_WITH_RANK
     return VerificationSettings(

@@ -190,7 +190,7 @@ class OnnxT5(LoadedModel):
                 return EmbeddingBatch(backend, pool)
             return ForcingBatch(backend) if kind == FORCING else SearchBatch(context)
 
-        self._backend, self.backend = backend, backend.name
+        self._backend, self.backend, self.dtype = backend, backend.name, backend.dtype
         self.instruction_set, self.instruction_set_note = (
             backend.instruction_set,
             backend.instruction_set_note,

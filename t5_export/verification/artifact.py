@@ -44,7 +44,7 @@ class Artifact:
 
     def __init__(self, directory: str, placement: Placement, policy: Policy, run: Run) -> None:
         self.run, self._defaults = run, policy.defaults
-        self.backend, self.gives_ids = run(_open, directory, placement, policy)
+        self.backend, self.dtype, self.gives_ids = run(_open, directory, placement, policy)
 
     def embed(self, prompts: Sequence[OraclePrompt], **fields: Any) -> list[Result]:
         return self._ask(Call(Kind.EMBED, self._rows(prompts), **fields))
@@ -99,8 +99,8 @@ def unload() -> None:
     _loaded.clear()
 
 
-def _open(directory: str, placement: Placement, policy: Policy) -> tuple[str, bool]:
-    """Returns its back end, and whether it gives output ids. A SavedModel gets its manifest only later."""
+def _open(directory: str, placement: Placement, policy: Policy) -> tuple[str, str, bool]:
+    """Its back end, its dtype, and whether it gives output ids. A SavedModel gets its manifest later."""
     unload()
     try:
         model = loading.open(directory, placement, {"decoding": dataclasses.asdict(policy)})
@@ -112,7 +112,7 @@ def _open(directory: str, placement: Placement, policy: Policy) -> tuple[str, bo
     if model.backend == "tensorflow" and "rank" in model.signatures:
         threading.Thread(target=_prepare, args=(model, "rank", "serving_default")).start()
     generate = model.signatures.get("generate")
-    return model.backend, generate is not None and "output_ids" in generate.outputs
+    return model.backend, model.dtype, generate is not None and "output_ids" in generate.outputs
 
 
 def _prepare(model: Any, *signatures: str) -> None:

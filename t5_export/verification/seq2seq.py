@@ -85,7 +85,9 @@ class TextVerifier(Verifier):
         job = self._jobs[engine]
         with self._in_worker() if placement.device == "cpu" else _here() as run:
             try:
-                checks, caveat, is_weak = self._checks(job, directory, run)
+                artifact = Artifact(directory, placement, self._model.policy, run)
+                placement = dataclasses.replace(placement, dtype=artifact.dtype)
+                checks, caveat, is_weak = self._checks(job, artifact, directory)
             except Broken as error:
                 checks, caveat, is_weak = [of_failed_loading(error)], "", False
         answers = job.answers()
@@ -104,10 +106,9 @@ class TextVerifier(Verifier):
 
             yield run
 
-    def _checks(self, job: _OracleJob, directory: str, run: Run) -> tuple[list[Check], str, bool]:
+    def _checks(self, job: _OracleJob, artifact: Artifact, directory: str) -> tuple[list[Check], str, bool]:
         """With a caveat, and whether that is less than being verified."""
-        policy, gate = self._model.policy, self._settings.gate
-        artifact = Artifact(directory, self._settings.placement, policy, run)
+        policy, gate, run = self._model.policy, self._settings.gate, artifact.run
         checks = job.checks.run(artifact, job.answers)
         if artifact.backend == "tensorflow" or self._settings.placement.device != "cpu":
             return checks, *job.checks.caveat(artifact)
@@ -130,19 +131,19 @@ class TextVerifier(Verifier):
 def against_cpu(directory: str, settings: VerificationSettings) -> Report:
     """For an export on a GPU whose checkpoint is not at hand: the same export on the CPU is the oracle."""
     description = Description.load(directory)
-    policy, architecture = description.policy, description.architecture
+    policy, architecture, placement = description.policy, description.architecture, settings.placement
     native = NativeChecks(policy, Vocabulary.load(directory), architecture, settings)
     with _here() as run:
         try:
             answers = _answers_of(
                 Artifact(directory, Placement(), policy, run), native, architecture.decoder_layers > 0
             )
-            checks = native.of_backend(Artifact(directory, settings.placement, policy, run), lambda: answers)
+            artifact = Artifact(directory, placement, policy, run)
+            placement = dataclasses.replace(placement, dtype=artifact.dtype)
+            checks = native.of_backend(artifact, lambda: answers)
         except Broken as error:
             checks = [of_failed_loading(error)]
-    return Report(
-        f"its answers on the CPU{_running_on(settings.placement)}", tuple(checks), is_independent=False
-    )
+    return Report(f"its answers on the CPU{_running_on(placement)}", tuple(checks), is_independent=False)
 
 
 def _answers_of(artifact: Artifact, checks: NativeChecks, has_decoder: bool) -> Answers:

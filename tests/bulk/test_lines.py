@@ -159,6 +159,7 @@ def test_lines_that_go_into_a_table_make_a_sound_one(predict):
         (["--choice=a", "--choice=\u2603"], b"", "vocabulary lacks"),
         (["--target_language=de"], b"", "language"),
         (["--dtype=bfloat16"], b"", "is for a GPU"),
+        (["--cache_tokens=8"], b"", "cache_tokens must be"),
         (["--device=tpu"], b"", "no device 'tpu'"),
         (["--backend=other"], b"", "no back end"),
         (["--output_file=out.zip"], b"", "in that format"),

@@ -116,6 +116,25 @@ def test_the_back_end_is_chosen_and_named(exports):
         t5_export.load(exports["saved_model"].path, device="cuda")
 
 
+@pytest.mark.parametrize("backend", ["compiled", "onnxruntime"])
+def test_cache_tokens_bounds_the_caches_and_changes_no_answer(version, backend):
+    small = t5_export.load(version, backend=backend, cache_tokens=64)
+    texts = [PROMPTS[2], PROMPTS[-1]] * 4
+    roomy = t5_export.load(version, backend=backend)
+    assert small.predict(texts, max_decode_length=20) == roomy.predict(texts, max_decode_length=20)
+    with pytest.raises(t5_export.InputError, match="64 tokens.*raise cache_tokens"):
+        small.predict(["the lazy dog " * 30])
+
+
+def test_cache_tokens_must_hold_a_row_and_is_not_for_a_saved_model(exports):
+    for tokens in (0, 31, -1, 64.0, "64", True, 2**40):
+        with pytest.raises(t5_export.InputError, match="cache_tokens must be a whole number from 32"):
+            t5_export.load(exports["onnx"].path, cache_tokens=tokens)
+    for tokens in (0, 64):
+        with pytest.raises(t5_export.InputError, match=f"SavedModel.*cache_tokens={tokens}"):
+            t5_export.load(exports["saved_model"].path, dtype="float32", cache_tokens=tokens)
+
+
 LONG = "the lazy dog " * 700
 
 

@@ -41,6 +41,8 @@ def test_a_fault_in_either_cpu_back_end_is_found(exports, checkpoint, monkeypatc
     [
         ("float32", 0, False, 0),
         ("float32", 0.02, False, 1),
+        ("auto", 0.02, False, 1),
+        ("auto", 0, True, 0),
         ("bfloat16", 0.02, False, 0),
         ("bfloat16", 0.5, False, 1),
         ("bfloat16", 0.02, True, 0),
@@ -50,17 +52,19 @@ def test_a_fault_in_either_cpu_back_end_is_found(exports, checkpoint, monkeypatc
 def test_on_a_gpu_float32_is_exact_and_bfloat16_faces_the_gate(
     exports, checkpoint, monkeypatch, capsys, dtype, shift, has_checkpoint, status
 ):
-    asked = set()
+    asked, used = set(), dtype.replace("auto", "float32")
 
     def open_backend(description, placement):
         asked.add((placement.device, placement.dtype))
-        return (CompiledBackend if placement.device == "cpu" else OnnxRuntimeBackend)(description, 1)
+        backend = (CompiledBackend if placement.device == "cpu" else OnnxRuntimeBackend)(description, 1)
+        backend.dtype = used
+        return backend
 
     monkeypatch.setattr(model, "open_backend", open_backend)
     shift_log_probabilities(monkeypatch, OnnxRuntimeBackend, shift)
     source = str(checkpoint) if has_checkpoint else None
     assert run_verify(exports["onnx"].path, device="cuda:1", dtype=dtype, model_dir=source) == status
-    assert ("cuda:1", dtype) in asked and f"running on cuda:1 in {dtype}" in capsys.readouterr().out
+    assert ("cuda:1", dtype) in asked and f"running on cuda:1 in {used}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -69,6 +73,7 @@ def test_on_a_gpu_float32_is_exact_and_bfloat16_faces_the_gate(
         ("onnx", {"device": "cuda:99"}, "GPU|cuda"),
         ("onnx", {"dtype": "bfloat16"}, "is for a GPU"),
         ("saved_model", {"device": "cuda"}, "is for ONNX exports"),
+        ("onnx", {"cache_tokens": 64}, "--cache_tokens has no effect without"),
     ],
 )
 def test_a_device_that_cannot_be_used_is_an_error_and_no_finding(exports, target, flags, message):

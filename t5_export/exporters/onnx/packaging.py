@@ -20,6 +20,8 @@ _TO_RUN = (
     "sentencepiece>=0.2",
 )
 _ON_A_GPU = ("torch>=2.9", "triton>=3.5")
+# For images. PyPI's later builds are for CUDA 13, which needs driver 580 and has no kernels for a V100.
+TORCH_FOR_CUDA_12 = "torch==2.10.*"
 _TO_SERVE = (
     "aiohttp>=3.9,<4",
     "prometheus-client>=0.17",
@@ -47,8 +49,8 @@ EXPOSE 8501 8080
 HEALTHCHECK --interval=15s --timeout=10s --start-period=120s CMD ["python", "-I", "t5_runtime/server/probe.py"]
 ENTRYPOINT ["python", "-m", "t5_runtime.serve", "--host=0.0.0.0", "--request_timeout=60"]
 """  # noqa: E501
-_CUDA_DOCKERFILE = """\
-# As Dockerfile, on an NVIDIA GPU. PyTorch brings CUDA's libraries, and the host its driver:
+_CUDA_DOCKERFILE = f"""\
+# As Dockerfile, on an NVIDIA GPU. PyTorch brings CUDA 12.8, and the host a driver from 525 on:
 #   docker build -f Dockerfile.cuda -t my-model .
 #   docker run --rm --gpus=all -p 8501:8501 my-model [--dtype=bfloat16] [FLAGS]
 FROM python:3.12-slim
@@ -59,7 +61,7 @@ ENV PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1 HOME=/tmp NVIDIA_DRIVER_CAPABIL
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 WORKDIR /model
 COPY requirements-cuda.txt .
-RUN pip install --no-cache-dir -r requirements-cuda.txt
+RUN pip install --no-cache-dir -r requirements-cuda.txt '{TORCH_FOR_CUDA_12}'
 COPY --chown=65532:65532 . .
 USER 65532:65532
 EXPOSE 8501 8080

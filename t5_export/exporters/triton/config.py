@@ -90,7 +90,7 @@ class Serving:
     max_queue_delay_microseconds: int = 2000
     stream: bool = True  # Also write the streaming variant.
     max_streams: int = 16  # For each instance. Further streams wait.
-    dtype: str = "float32"  # Of the arithmetic on a GPU.
+    dtype: str = "auto"  # Of the arithmetic on a GPU.
 
     @property
     def stream_name(self) -> str:
@@ -110,9 +110,9 @@ class Serving:
             )
         if self.kind not in _KINDS:
             raise InputError(f"TritonExporter.kind must be 'KIND_CPU' or 'KIND_GPU', not {self.kind!r}.")
-        if self.dtype not in (DTYPES if self.is_on_gpu else ("float32",)):
+        if self.dtype not in (DTYPES if self.is_on_gpu else ("auto", "float32")):
             raise InputError(
-                f"TritonExporter.dtype must be 'float32', or on a GPU 'bfloat16', not {self.dtype!r}."
+                f"TritonExporter.dtype must be 'auto', 'float32', or on a GPU 'bfloat16', not {self.dtype!r}."
             )
         if not isinstance(self.stream, bool):
             raise InputError(f"TritonExporter.stream must be True or False, not {self.stream!r}.")
@@ -149,13 +149,16 @@ def dockerfile(serving: Serving) -> str:
 def requirements(serving: Serving) -> str:
     needed = packaging.requirements(with_server=False, on_gpu=serving.is_on_gpu)
     lines = [line for line in needed if not line.startswith("numpy")]
+    lines += [packaging.TORCH_FOR_CUDA_12] if serving.is_on_gpu else []
     return "\n".join([*lines, "numpy<2  # With NumPy 2, Triton's Python stub dies on the first request.", ""])
 
 
 def _config(serving: Serving, name: str, max_batch_size: int, body: str, **settings: object) -> str:
+    if serving.dtype != "auto":  # Versions from older releases share this config, and would refuse the word.
+        settings = {"dtype": serving.dtype, **settings}
     parameters = "".join(
         f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}\n'
-        for key, value in {"threads": serving.threads, "dtype": serving.dtype, **settings}.items()
+        for key, value in {"threads": serving.threads, **settings}.items()
     )
     instances = f"instance_group [{{ kind: {serving.kind} count: {serving.instance_count} }}]\n"
     return f'name: "{name}"\nmax_batch_size: {max_batch_size}\n{body}{instances}{parameters}'

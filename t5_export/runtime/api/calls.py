@@ -154,7 +154,8 @@ class Placement:
 
     threads: int | None = None  # By default, every core that the process may use.
     device: str = "cpu"
-    dtype: str = "float32"
+    dtype: str = "auto"  # bfloat16 for a quantized export on a GPU that has it, and otherwise float32.
     backend: str = "auto"
     providers: Sequence[Any] | None = None  # ONNX Runtime's.
     batch_rows: int | None = None  # How many rows may share a step. By default, what suits the back end.
+    cache_tokens: int | None = None  # The most tokens that the caches hold. Likewise.

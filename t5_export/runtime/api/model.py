@@ -31,6 +31,7 @@ class Model(abc.ABC):
     )
     kinds: frozenset[Kind]  # The calls that it takes.
     gives_tokens: bool  # Whether a call's listener hears anything.
+    dtype = "float32"  # Or bfloat16, on a GPU.
 
     @abc.abstractmethod
     def submit(self, call: Call) -> Future[list[Result]]:

@@ -3,21 +3,23 @@
 import functools
 import logging
 import re
+from numbers import Integral
 
 from ..api.calls import Placement
 from ..description import Description
-from .seam import Backend, BackendError
+from .seam import PAGE, Backend, BackendError
 
 BACKENDS = ("auto", "compiled", "cuda", "onnxruntime")
-DTYPES = ("float32", "bfloat16")
+DTYPES = ("auto", "float32", "bfloat16")
+_CACHE_TOKENS = range(2 * PAGE, 2**30 + 1)  # A row needs a page for its input, and one for its output.
 
 
-def open_backend(description: Description, placement: Placement, capacity: int | None = None) -> Backend:
-    name = chosen(placement)
+def open_backend(description: Description, placement: Placement) -> Backend:
+    name, capacity = chosen(placement), placement.cache_tokens
     if name == "cuda":
         from .cuda import CudaBackend
 
-        return CudaBackend(description, placement.device, placement.dtype, capacity)
+        return CudaBackend(description, placement)
     if name == "compiled" or (name == "auto" and _has_library()):
         from .compiled import CompiledBackend
 
@@ -51,7 +53,14 @@ def chosen(placement: Placement) -> str:
         raise BackendError(f"there is no back end {backend!r}: choose from {', '.join(BACKENDS)}")
     if dtype not in DTYPES:
         why = ", in which Flan-T5 and mT5 overflow" if dtype == "float16" else ""
-        raise BackendError(f"dtype cannot be {dtype!r}{why}: choose {' or '.join(DTYPES)}")
+        raise BackendError(f"dtype cannot be {dtype!r}{why}: choose from {', '.join(DTYPES)}")
+    if (tokens := placement.cache_tokens) is not None and not (
+        isinstance(tokens, Integral) and int(tokens) in _CACHE_TOKENS
+    ):
+        raise BackendError(
+            f"cache_tokens must be a whole number from {_CACHE_TOKENS[0]} to {_CACHE_TOKENS[-1]}, "
+            f"not {tokens!r}"
+        )
     if not isinstance(device, str) or not re.fullmatch(r"cpu|cuda(:[0-9]+)?", device):
         raise BackendError(f"there is no device {device!r}: choose cpu, cuda, or cuda:N for one of several")
     if device != "cpu":
@@ -59,7 +68,7 @@ def chosen(placement: Placement) -> str:
             other = "providers" if providers else f"backend={backend}"
             raise BackendError(f"device={device} is run by the cuda back end: leave out {other}")
         return "cuda"
-    if backend == "cuda" or dtype != "float32":
+    if backend == "cuda" or dtype == "bfloat16":
         setting = "backend=cuda" if backend == "cuda" else f"dtype={dtype}"
         raise BackendError(f"{setting} is for a GPU: set device=cuda as well, or leave it out")
     if providers and backend == "compiled":

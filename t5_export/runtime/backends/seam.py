@@ -104,6 +104,7 @@ class Backend(abc.ABC):
     name: ClassVar[str]
     batch_rows: int  # How many rows should share a step, unless the user says otherwise.
     capacity: int  # The most tokens to cache at once: inputs and pasts together, in whole pages.
+    dtype = "float32"  # Of what goes into its floating-point products.
     instruction_set: str | None = None  # Of the compiled back end's kernels, such as "avx2".
     instruction_set_note: str = ""  # Why a better one that this CPU has was passed over.
 

@@ -270,7 +270,7 @@ class Scheduler:
             if task.cache_tokens >= self._limits.cache_tokens:
                 task.error = RowError(
                     f"this row alone needs more than the {self._limits.cache_tokens} tokens that the memory "
-                    "can cache: shorten it, or lower beam_size or max_decode_length"
+                    "can cache: shorten it, lower beam_size or max_decode_length, or raise cache_tokens"
                 )
                 return False
             # It asks for more each time, so in the end it runs alone.

@@ -43,7 +43,8 @@ class Settings:
     model_name: str | None = None  # None answers to any name.
     threads: int | None = None
     device: str = "cpu"
-    dtype: str = "float32"
+    dtype: str = "auto"
+    cache_tokens: int | None = None
     backend: str = "auto"
     max_batch_size: int | None = None
     max_queue: int = 256  # Requests that have been let in and not yet answered.
@@ -61,7 +62,9 @@ class Settings:
 
     @property
     def placement(self) -> Placement:
-        return Placement(self.threads, self.device, self.dtype, self.backend, batch_rows=self.max_batch_size)
+        return Placement(
+            self.threads, self.device, self.dtype, self.backend, None, self.max_batch_size, self.cache_tokens
+        )
 
 
 class Flag(NamedTuple):
@@ -79,7 +82,13 @@ FLAGS = (
     Flag(
         "device", str, Settings.device, "Where an ONNX export runs: cpu, cuda, or cuda:N for one of several."
     ),
-    Flag("dtype", str, Settings.dtype, "The arithmetic on a GPU: float32 or bfloat16."),
+    Flag(
+        "dtype",
+        str,
+        Settings.dtype,
+        "On a GPU, float32 or bfloat16. auto is bfloat16 for a quantized export.",
+    ),
+    Flag("cache_tokens", int, None, "The most tokens that the caches hold. Default: as suits the back end."),
     Flag("backend", str, Settings.backend, "What runs an ONNX export: auto, compiled, cuda or onnxruntime."),
     Flag("max_batch_size", int, None, "The most rows that run together. Default: as suits the back end."),
     Flag("max_queue", int, Settings.max_queue, "Requests that may wait or run at once; more get status 429."),
@@ -115,7 +124,7 @@ def from_flags(flags: Mapping[str, Any], in_sagemaker: bool = False) -> Settings
         api_keys=() if flags["api_key_file"] is None else _keys_in(flags["api_key_file"]),
         health_route=_route("AIP_HEALTH_ROUTE", Settings.health_route),
         predict_route=_route("AIP_PREDICT_ROUTE", Settings.predict_route),
-        **{name: flags[name] for name in (*as_given, "device", "dtype", "backend")},
+        **{name: flags[name] for name in (*as_given, "device", "dtype", "backend", "cache_tokens")},
     )
 
 

@@ -159,6 +159,7 @@ def test_a_gpu_instance_asks_for_the_cuda_back_end_and_does_not_start_without_it
     version = publish(tmp_path / "gpu", kind="KIND_GPU", dtype="bfloat16")
     config = (tmp_path / "gpu/t5/config.pbtxt").read_text()
     assert "KIND_GPU" in config and "--gpus all" in (tmp_path / "gpu/Dockerfile").read_text()
+    assert "torch==2.10.*" in (tmp_path / "gpu/requirements.txt").read_text()
     settings = dict(re.findall(r'key: "(\w+)" value { string_value: "(\w+)"', config))
     args = {"model_instance_kind": "GPU", "model_instance_device_id": "1"}
     program = (

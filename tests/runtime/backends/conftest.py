@@ -10,15 +10,16 @@ from tests.runtime.backends.calls import Caller
 KINDS = ("onnxruntime", "compiled", "cuda")
 
 
-def _open(kind, export, threads=1, capacity=None, **settings):
+def _open(kind, export, threads=1, capacity=None, dtype="float32", **settings):
+    settings |= {"cache_tokens": capacity, "dtype": dtype}
     description = models.export(export) if isinstance(export, str) else export
     if kind == "cuda":
         from tests.runtime.backends import devices
 
         with devices.a_gpu():
-            backend = open_backend(description, Placement(device="cuda", **settings), capacity)
+            backend = open_backend(description, Placement(device="cuda", **settings))
     else:
-        backend = open_backend(description, Placement(threads, backend=kind, **settings), capacity)
+        backend = open_backend(description, Placement(threads, backend=kind, **settings))
     assert backend.name == kind
     return Caller(backend, description.architecture, is_slow=kind == "cuda" and devices.IS_INTERPRETED)
 

@@ -21,9 +21,9 @@ class StandIn:
     step_sizes = ()
     attention_tile = 4096  # The interpreter's time goes by programs, whatever their size.
     tokens_at_once, logits_at_once = 100, 2**14
-    free = 2**22
+    free, has_bfloat16 = 2**22, True
 
-    def __init__(self, name, dtype):
+    def __init__(self, name):
         self.device = torch.device("cpu")
 
     def in_use(self):

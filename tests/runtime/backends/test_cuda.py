@@ -37,9 +37,11 @@ def open_on(devices):
     if not devices.IS_INTERPRETED:
         pytest.skip("only Triton's interpreter takes a stand-in's tensors")
 
-    def open_one(dtype="float32", **attributes):
+    def open_one(dtype="float32", name=NAME, cache_tokens=None, **attributes):
         with devices.standing_in(type("Changed", (devices.StandIn,), attributes)):
-            return open_backend(models.export(NAME), Placement(device="cuda", dtype=dtype))
+            return open_backend(
+                models.export(name), Placement(device="cuda", dtype=dtype, cache_tokens=cache_tokens)
+            )
 
     return open_one
 
@@ -139,9 +141,23 @@ def test_a_steps_attention_may_be_split_among_programs_as_on_a_gpu(open_on):
         np.testing.assert_allclose(scores, expected[:2].max(axis=1), atol=1e-4)
 
 
-def test_the_caches_take_half_of_the_free_memory(open_on):
+def test_a_quantized_export_gets_bfloat16_where_the_card_has_it(open_on):
+    assert [open_on("auto", name).dtype for name in (NAME, "gated-int8", "gated-int4")] == [
+        "float32",
+        "bfloat16",
+        "bfloat16",
+    ]
+    assert open_on("float32", "gated-int8").dtype == "float32"
+    assert open_on("auto", "gated-int8", has_bfloat16=False).dtype == "float32"
+    with pytest.raises(BackendError, match="has no bfloat16"):
+        open_on("bfloat16", has_bfloat16=False)
+
+
+def test_the_caches_fit_a_batch_within_half_of_the_free_memory(open_on):
     import torch
 
+    assert open_on(free=2**40).capacity == 512 * 128
+    assert open_on(cache_tokens=100_000, free=0).capacity == 100_000
     token_bytes = 2 * 4 * 8 * 4  # Keys and values, of 4 heads padded to 8, in one layer.
     assert open_on(free=2000 * token_bytes).capacity == 1000 // PAGE * PAGE
     assert open_on("bfloat16", free=2000 * token_bytes).capacity == 2000

@@ -127,7 +127,9 @@ def test_the_compiled_back_end_answers_random_calls_as_the_other_does(name, seed
     description = models.export(name)
     tested, oracle = (
         Caller(
-            open_backend(description, Placement(threads, backend=kind), room), description.architecture, False
+            open_backend(description, Placement(threads, backend=kind, cache_tokens=room)),
+            description.architecture,
+            False,
         )
         for kind, threads, room in (("compiled", 2, PAGES * PAGE), ("onnxruntime", 1, None))
     )

@@ -56,6 +56,8 @@ def test_the_back_end_can_be_chosen_and_a_wrong_choice_is_named(copy, exports, s
     assert server.call("/info")[1]["backend"] == "onnxruntime"
     assert serve.main([str(copy), "--port=0", "--dtype=bfloat16"]) == 2
     assert "dtype=bfloat16 is for a GPU" in capsys.readouterr().err
+    assert serve.main([str(copy), "--port=0", "--cache_tokens=8"]) == 2
+    assert "cache_tokens must be" in capsys.readouterr().err
     with pytest.raises(t5_export.InputError, match="is a SavedModel.*device=cuda cannot apply"):
         command("serve", exports["saved_model"].path, port=0, device="cuda")
 

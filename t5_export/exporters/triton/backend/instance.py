@@ -28,7 +28,7 @@ class Instance:
             export,
             output_types={output["name"]: output["data_type"] for output in config["output"]},
             placement=Placement(
-                int(settings.get("threads", 0)) or share, device, settings.get("dtype", "float32")
+                int(settings.get("threads", 0)) or share, device, settings.get("dtype", "auto")
             ),
             max_streams=int(settings.get("max_streams", 1)),
         )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from ...api.calls import Placement
 from ...description import Description
 from .. import checks
 from ..seam import PAGE, Backend, BackendError, CacheFull, Choices, Forced, Rows
@@ -18,7 +19,7 @@ from .steps import Steps
 
 # The rest is for products' results, and for the next version of the model while this one still answers.
 _SHARE_OF_FREE_MEMORY = 1 / 2
-_TOKENS_FOR_A_ROW = 1024  # A cache with that much for every row of a batch gains nothing by being larger.
+_TOKENS_FOR_A_ROW, _LONGEST_INPUTS = 128, 4
 _MOST_STEPS = 64  # Of one call, whose pages are set aside before it starts.
 _CAPTURE_TOLERANCES = {
     torch.float32: 1e-3,
@@ -30,22 +31,27 @@ class CudaBackend(Backend):
     name = "cuda"
     batch_rows = 512
 
-    def __init__(
-        self,
-        description: Description,
-        device: str = "cuda",
-        dtype: str = "float32",
-        capacity: int | None = None,
-    ) -> None:
-        self._architecture, self._dtype = description.architecture, getattr(torch, dtype)
-        self._gpu = Gpu(device, self._dtype)
+    def __init__(self, description: Description, placement: Placement) -> None:
+        self._architecture, self._gpu = description.architecture, Gpu(placement.device)
+        self.dtype = placement.dtype
+        if self.dtype == "auto":  # Widened to float32, quantized weights would take 4 to 7 times their size.
+            is_quantized = any(entry.type != "float32" for entry in description.weights.index.values())
+            self.dtype = "bfloat16" if is_quantized and self._gpu.has_bfloat16 else "float32"
+        if self.dtype == "bfloat16" and not self._gpu.has_bfloat16:
+            raise BackendError(
+                f"{placement.device} has no bfloat16, which needs compute capability 8.0 (A100, A10, L4).\n"
+                "Leave out dtype."
+            )
+        self._dtype = getattr(torch, self.dtype)
         try:
             with self._running():
-                self._open(description, capacity)
+                self._open(description, placement)
         except CacheFull as error:
-            smaller = ", or set dtype=bfloat16, which needs half as much" if dtype == "float32" else ""
+            fixes = ["Free some", *["lower cache_tokens"] * bool(placement.cache_tokens)]
+            if self.dtype == "float32" and self._gpu.has_bfloat16:
+                fixes.append("set dtype=bfloat16, which needs half as much")
             raise BackendError(
-                f"{device} has too little free memory for this model.\nFree some{smaller}."
+                f"{placement.device} has too little free memory for this model.\n{', or '.join(fixes)}."
             ) from error
 
     def encode(self, ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -117,20 +123,22 @@ class CudaBackend(Backend):
             del self._network, self._steps
             self._gpu.close()
 
-    def _open(self, description: Description, capacity: int | None) -> None:
+    def _open(self, description: Description, placement: Placement) -> None:
         loaded = weights.load(description, self._gpu.device, self._dtype)
-        pages = (capacity or self._affordable_tokens()) // PAGE
+        pages = (placement.cache_tokens or self._usual_tokens(description, placement)) // PAGE
         self.capacity, self._pages = pages * PAGE, Pages(pages)
         self._network = CudaTransformer(self._architecture, loaded, self._gpu, self._dtype, pages)
         self._steps = Steps(self._gpu, self._network)
         if self._architecture.decoder_layers and self._gpu.step_sizes:
             self._capture_steps()
 
-    def _affordable_tokens(self) -> int:
+    def _usual_tokens(self, description: Description, placement: Placement) -> int:
+        """For a full batch of sentences, or a few of the longest inputs, if the memory allows."""
         architecture = self._architecture
         numbers = 2 * max(architecture.decoder_layers, 1) * architecture.num_heads * architecture.head_size
         affordable = self._gpu.free_bytes() * _SHARE_OF_FREE_MEMORY / (numbers * self._dtype.itemsize)
-        return int(min(affordable, self.batch_rows * _TOKENS_FOR_A_ROW))
+        batch = max(self.batch_rows, placement.batch_rows or 0) * _TOKENS_FOR_A_ROW
+        return int(min(affordable, max(batch, _LONGEST_INPUTS * description.policy.max_input_length)))
 
     def _capture_steps(self) -> None:
         """And checks them, and has Triton compile now the kernels that a first request would wait for."""

@@ -21,7 +21,7 @@ class Gpu:
     attention_tile = 64  # How many of a step's query channels one program of its attention takes.
     tokens_at_once, logits_at_once = 8192, 2**25  # These bound the memory of a pass over whole sequences.
 
-    def __init__(self, name: str, dtype: torch.dtype) -> None:
+    def __init__(self, name: str) -> None:
         if torch.version.cuda is None:
             raise BackendError(
                 f"device={name} needs PyTorch's build for CUDA, and {torch.__version__} is not one.\n"
@@ -34,10 +34,7 @@ class Gpu:
                 "Check nvidia-smi, the driver's version, CUDA_VISIBLE_DEVICES and Docker's --gpus."
             )
         self.device = torch.device("cuda", index)
-        if dtype == torch.bfloat16 and torch.cuda.get_device_capability(self.device) < (8, 0):
-            raise BackendError(
-                f"{torch.cuda.get_device_name(self.device)} has no bfloat16: use dtype=float32"
-            )
+        self.has_bfloat16 = torch.cuda.get_device_capability(self.device) >= (8, 0)
         self._stream = torch.cuda.Stream(self.device)
         # All graphs share this one's memory, which PyTorch will not lend again once its last user has gone.
         self._first_graph: torch.cuda.CUDAGraph | None = None
