@@ -106,6 +106,7 @@ EVERYWHERE = [
 
 CONSTRAINTS = ["llguidance>=1.9,<2"]
 TRITON = "triton>=3.5; sys_platform == 'linux'"  # The kernel compiler, and not NVIDIA's server.
+CUDA = ["torch>=2.9", TRITON]
 GCS = ["gcsfs>=2024.12"]
 S3 = ["s3fs>=2024.12"]
 TRANSLATE = ["pyromark>=0.10", "sentencex>=1.0.32,<2"]
@@ -149,7 +150,8 @@ SETTINGS = dict(  # noqa: C408
             "transformers>=4.56,<6",
         ],
         "constraints": CONSTRAINTS,
-        "cuda": ["torch>=2.9", TRITON],
+        # After TensorFlow 2.20 or 2.21, whose LLVM is global, importing Triton 3.7 or later crashes.
+        "cuda": [*CUDA, "tensorflow>=2.22; python_version >= '3.12'"],
         "dask": DASK,
         "gcs": GCS,
         "s3": S3,

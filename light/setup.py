@@ -33,6 +33,7 @@ DIFFERENCES = {
     "packages": [*find_packages(ROOT, include=["t5_export*"]), "t5_export.gin_files"],
     "package_dir": {name: f"{ROOT}/{path}" for name, path in FULL["SETTINGS"]["package_dir"].items()},
     "install_requires": FULL["EVERYWHERE"],
+    "extras_require": FULL["SETTINGS"]["extras_require"] | {"cuda": FULL["CUDA"]},
     "cmdclass": FULL["SETTINGS"]["cmdclass"] | {"sdist": WholeArchive},
 }
 setup(**FULL["SETTINGS"] | DIFFERENCES)

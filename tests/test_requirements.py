@@ -29,3 +29,21 @@ def test_a_lock_pins_what_make_installs_and_nothing_but_versions(python):
 def test_an_export_asks_for_the_bounds_that_the_package_does():
     ours = [*SETUP["EVERYWHERE"], *(pin.partition(";")[0] for pins in EXTRAS.values() for pin in pins)]
     assert set(packaging.requirements(on_gpu=True)) <= set(ours)
+
+
+def test_the_cuda_extra_keeps_out_the_tensorflows_that_crash_triton_and_brings_none_to_the_light_install(
+    monkeypatch,
+):
+    (tensorflow,) = (x for x in map(Requirement, EXTRAS["cuda"]) if x.name == "tensorflow")
+    assert list(tensorflow.specifier.filter(["2.20.0", "2.21.0", "2.22.0"])) == ["2.22.0"]
+    light = {}
+    monkeypatch.setattr("setuptools.setup", light.update)
+    monkeypatch.chdir(ROOT / "light")
+    runpy.run_path("setup.py")
+    assert [Requirement(x).name for x in light["extras_require"]["cuda"]] == ["torch", "triton"]
+
+
+def test_the_gpu_image_pins_a_torch_for_cuda_12_that_the_package_allows(tmp_path):
+    packaging.add_runtime(str(tmp_path))
+    assert "-r requirements-cuda.txt 'torch==2.10.*'" in (tmp_path / "Dockerfile.cuda").read_text()
+    assert "2.10.0" in Requirement(EXTRAS["cuda"][0]).specifier

@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Runs the conformance suite and the benchmark on an NVIDIA GPU, without a network.
+# Checks the cuda back end on an NVIDIA GPU and then times it, without a network.
 #   tools/check_gpu.sh [MODEL [BENCHMARK'S FLAGS...]]
-# MODEL is a directory, or a hub name that has been downloaded. Needs `pip install -e '.[test,torch,cuda]'`.
+# MODEL is a directory, or a hub name that has been downloaded. By default it has T5-Small's shape and random
+# weights. Needs torch, triton, transformers and the light install's packages.
+# With TRITON_INTERPRET=1 it is a rehearsal on the CPU, with a tiny model.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
-python=${PYTHON:-python}
-export TRITON_INTERPRET=0 HF_HUB_OFFLINE=1
+export TRITON_INTERPRET=${TRITON_INTERPRET:-0} HF_HUB_OFFLINE=1 ORT_DISABLE_TELEMETRY=1 PYTHONPATH=$root
 
-nvidia-smi
-"$python" -m pytest "$root/tests/runtime/backends" -k 'cuda and not compiles'
-"$python" "$root/tools/benchmark.py" --device=cuda --model="${1:-google-t5/t5-small}" "${@:2}"
+[[ $TRITON_INTERPRET == 1 ]] || nvidia-smi
+exec "${PYTHON:-python}" -m tools.benchmarking.gpu_check "$@"

@@ -44,7 +44,7 @@ def translate(path: str, settings: predict.PredictSettings, format: str | None, 
         stack.enter_context(review.listing())
         kept, job = (
             os.path.join(folder.output, ".translate.resume"),
-            predict.job(version, settings, operation),
+            predict.job(version, settings, operation, model.dtype),
         )
         model = stack.enter_context(journal.open_journal(kept, model, job, folder.output, settings.resume))
 

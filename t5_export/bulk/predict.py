@@ -58,7 +58,11 @@ def predict(path: str, settings: PredictSettings) -> None:
         if journal_path and output:
             model = stack.enter_context(
                 journal.open_journal(
-                    journal_path, model, job(version, settings, operation, model.dtype), output, settings.resume
+                    journal_path,
+                    model,
+                    job(version, settings, operation, model.dtype),
+                    output,
+                    settings.resume,
                 )
             )
         answered = answering.answer(model, operation, inputs.records(tally), file.can_pause)

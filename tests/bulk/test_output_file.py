@@ -230,13 +230,16 @@ def test_resume_refuses_another_job_and_takes_a_mended_input(t5, predict, export
     assert predict(*flags).status == 130
     assert "the options changed" in predict(*flags, "--beam_size=2").err
     assert "the columns changed" in predict(*flags, "--column=b").err
+    with pytest.MonkeyPatch.context() as patch:  # As "auto" may choose on another card.
+        patch.setattr("t5_export.runtime.backends.seam.Backend.dtype", "bfloat16")
+        assert "--dtype changed" in predict(*flags).err
     other = shutil.copytree(exports["onnx"].path, "other")
     Path(other, "notes.txt").write_text("another export")
     manifest.write(other, {})
     assert "the export changed" in t5("predict", other, *flags).err
     Path("in.csv").write_text(original[:-4] + "z,y\n")
     calls.clear()
-    assert "after 256 rows" in predict(*flags, "--threads=1").err
+    assert "after 256 rows" in predict(*flags, "--threads=1", "--dtype=float32").err
     assert calls[1:] == [["x"] * 43 + ["z"]]
     assert Path("out.csv").read_bytes() == predict(*flags[:1], *flags[2:-1]).out
 

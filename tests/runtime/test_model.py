@@ -122,7 +122,7 @@ def test_cache_tokens_bounds_the_caches_and_changes_no_answer(version, backend):
     texts = [PROMPTS[2], PROMPTS[-1]] * 4
     roomy = t5_export.load(version, backend=backend)
     assert small.predict(texts, max_decode_length=20) == roomy.predict(texts, max_decode_length=20)
-    with pytest.raises(t5_export.InputError, match="64 tokens.*raise cache_tokens"):
+    with pytest.raises(RowError, match="64 tokens.*raise cache_tokens"):
         small.predict(["the lazy dog " * 30])
 
 

@@ -11,7 +11,8 @@ _ANY = np.iinfo(np.int32).max
 
 
 def within(what: str, values: np.ndarray, first: int, last: int) -> None:
-    if values.size and not first <= values.min() <= values.max() <= last:
+    # On small arrays, argmin takes a fifth of min's time, and this runs for every step of a search.
+    if values.size and not first <= values.item(values.argmin()) <= values.item(values.argmax()) <= last:
         wrong = values[(values < first) | (values > last)].flat[0]
         raise ValueError(f"{what} must be from {first} to {last}, and {wrong} is not")
 
@@ -49,7 +50,7 @@ def step(architecture: Architecture, rows: Rows, steps: int) -> None:
     within("an id", rows.tokens, 0, last_id)
     within("a stop id", rows.stops, 0, last_id)
     within("a number of candidates", rows.candidates, 0, _ANY)
-    if len(np.unique(rows.handles.astype(np.int64) * MAX_SLOTS + rows.slots)) != count:
+    if len(set((rows.handles.astype(np.int64) * MAX_SLOTS + rows.slots).tolist())) != count:
         raise ValueError("a slot is given twice")
     if rows.edits is not None:
         _edits(rows.edits, count, architecture.vocab_size)
@@ -58,7 +59,7 @@ def step(architecture: Architecture, rows: Rows, steps: int) -> None:
 
 
 def pasts(wanted: np.ndarray, held: np.ndarray) -> None:
-    if (beyond := np.flatnonzero(wanted > held)).size:
+    if (beyond := (wanted > held).nonzero()[0]).size:
         raise ValueError(f"a row continues {wanted[beyond[0]]} tokens, but its parent has {held[beyond[0]]}")
 
 
@@ -75,7 +76,7 @@ def _edits(edits: Edits, count: int, vocab_size: int) -> None:
 def _ragged(lists: Ragged, count: int, vocab_size: int) -> None:
     _one_each(count + 1, [lists.starts])
     within("a list's start", lists.starts, 0, len(lists.ids))
-    within("a list's length", np.diff(lists.starts), 0, vocab_size)
+    within("a list's length", lists.starts[1:] - lists.starts[:-1], 0, vocab_size)
     within("an edited id", lists.ids, 0, vocab_size - 1)
 
 

@@ -18,7 +18,7 @@ from t5_export.runtime.backends.cuda.gpu import Gpu
 from t5_export.runtime.backends.cuda.network import CudaTransformer
 from t5_export.runtime.backends.cuda.state import Memories
 from t5_export.runtime.backends.seam import Ragged
-from t5_export.runtime.description.architecture import Architecture, Role, bias_of
+from t5_export.runtime.description.architecture import Architecture, Role
 from tests.runtime.backends.devices import StandIn
 
 SHARED_MEMORY = 99 * 1024  # The least that a program may have, from sm_80 on.
@@ -83,9 +83,7 @@ def run(architecture, dtype):
     roles, loaded = architecture.fused_roles(), {}
     products = [name for name, role in roles.items() if Role(role) in (Role.MATRIX, Role.TOKEN_TABLE)]
     for name, shape in weights.shapes_of(architecture).items():
-        loaded[name] = torch.zeros(
-            shape, dtype=dtype if name in [*products, *map(bias_of, products)] else None
-        )
+        loaded[name] = torch.zeros(shape, dtype=dtype if name in products else None)
     loaded[weights.factors_of("embedding")] = torch.ones(1)
     network = CudaTransformer(architecture, loaded, Weightless(), dtype, pages=2)
     ids, lengths, words = np.zeros(1, np.int32), np.ones(1, np.int32), torch.zeros(64, dtype=torch.int32)

@@ -1,9 +1,12 @@
 """What only the cuda back end has. torch is imported late, since a run on another back end needs none."""
 
+import contextlib
 import dataclasses
+import importlib.metadata
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -105,15 +108,19 @@ def test_beams_share_their_pasts_whole_pages(open_own):
     assert len({(*ids, *np.round(scores, 4)) for ids, scores in caller.advance(beams)}) == 1
 
 
+def with_many_masks(row, vocab_size):
+    rows = rows_of([row], vocab_size=vocab_size)
+    masks = np.concatenate([np.zeros((200_000, rows.edits.masks.shape[1]), np.uint32), rows.edits.masks])
+    edits = dataclasses.replace(rows.edits, masks=masks, mask_of=rows.edits.mask_of + 200_000)
+    return dataclasses.replace(rows, edits=edits)
+
+
 @on_cuda
 def test_a_call_may_be_larger_than_any_before(open_own):
     caller = open_own(NAME)
     row = Row(*caller.encode([5]), allowed=(9,))
     caller.advance([row])
-    rows = rows_of([row], vocab_size=caller.vocab_size)
-    masks = np.concatenate([np.zeros((200_000, rows.edits.masks.shape[1]), np.uint32), rows.edits.masks])
-    edits = dataclasses.replace(rows.edits, masks=masks, mask_of=rows.edits.mask_of + 200_000)
-    assert caller.backend.advance(dataclasses.replace(rows, edits=edits), 1).ids.tolist() == [[9]]
+    assert caller.backend.advance(with_many_masks(row, caller.vocab_size), 1).ids.tolist() == [[9]]
 
 
 def test_a_captured_step_is_compared_with_the_plain_one_at_load(open_on):
@@ -127,10 +134,48 @@ def test_a_captured_step_is_compared_with_the_plain_one_at_load(open_on):
 
         return replay
 
-    open_on(step_sizes=(1, 2, 4))
+    open_on(step_sizes=(1, 2), capture=lambda self, work: lambda: work(), cache_tokens=2 * PAGE)
     for capture in (replaying_other_products, lambda self, work: lambda: None):
         with pytest.raises(BackendError, match="captured step of 2 rows"):
             open_on(step_sizes=(2,), capture=capture)
+
+
+def test_a_step_that_is_captured_later_is_checked_too_and_harms_no_past(open_on):
+    captures = []
+
+    def capture(self, work):
+        captures.append(work)
+        return (lambda: None) if len(captures) == 2 else lambda: work()
+
+    source = models.checkpoint(NAME)
+    caller = Caller(open_on(capture=capture), source.architecture, is_slow=True)
+    row = Row(*caller.encode(source.inputs[0]))
+    ((ids, _),) = caller.advance([row])
+    larger = with_many_masks(row.after(ids).but(allowed=tuple(range(caller.vocab_size))), caller.vocab_size)
+    with pytest.raises(BackendError, match="captured step of 1 rows"):
+        caller.backend.advance(larger, 1)
+    score = caller.backend.advance(larger, 1).scores[0, 0]
+    assert score == pytest.approx(source.answers.log_probs[0][1].max(), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", [NAME, "marian-float32"])
+def test_no_product_is_asked_for_in_bfloat16(open_on, name):
+    """cuBLAS could then add its partial sums in bfloat16."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    found = set()
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), settings=None):
+            result = function(*arguments, **settings or {})
+            if "mm" in function.__name__:
+                found.add(str(result.dtype))
+            return result
+
+    caller = Caller(open_on("bfloat16", name), models.checkpoint(name).architecture, is_slow=True)
+    with Watching():
+        caller.advance([Row(*caller.encode([5]))])
+    assert found == {"torch.float32"}
 
 
 def test_a_steps_attention_may_be_split_among_programs_as_on_a_gpu(open_on):
@@ -188,6 +233,20 @@ def test_sizes_that_the_weights_do_not_have_never_reach_a_kernel(open_own):
     architecture = dataclasses.replace(description.architecture, position_max_distance=999)
     with pytest.raises(DamagedWeights, match="position_bias has the shape"):
         open_own(dataclasses.replace(description, architecture=architecture))
+
+
+@pytest.mark.parametrize(
+    ("release", "is_refused"), [("3.6.0", False), ("3.7.1", True), ("3.10.0+git1", True)]
+)
+def test_a_triton_that_would_crash_after_tensorflow_is_not_imported(monkeypatch, release, is_refused):
+    from t5_export.runtime.backends import cuda
+
+    monkeypatch.setitem(sys.modules, "tensorflow.python.pywrap_dlopen_global_flags", mock.Mock())
+    monkeypatch.setattr(importlib.metadata, "version", {"triton": release}.get)
+    importlib.reload(cuda)  # It is safe where Triton came first.
+    monkeypatch.delitem(sys.modules, "triton")
+    with pytest.raises(BackendError, match="tensorflow>=2.22") if is_refused else contextlib.nullcontext():
+        importlib.reload(cuda)
 
 
 def test_without_a_gpu_or_the_extra_the_error_says_which(monkeypatch):

@@ -21,10 +21,6 @@ from .steps import Steps
 _SHARE_OF_FREE_MEMORY = 1 / 2
 _TOKENS_FOR_A_ROW, _LONGEST_INPUTS = 128, 4
 _MOST_STEPS = 64  # Of one call, whose pages are set aside before it starts.
-_CAPTURE_TOLERANCES = {
-    torch.float32: 1e-3,
-    torch.bfloat16: 0.1,
-}  # cuBLAS may choose other kernels in a graph.
 
 
 class CudaBackend(Backend):
@@ -83,10 +79,10 @@ class CudaBackend(Backend):
         self._pages.check(rows.handles)
         if not len(rows.handles):
             return Choices(np.zeros((0, 1), np.int32), np.zeros((0, 1), np.float32), np.zeros(0, np.int32))
-        plan = self._pages.plan(rows, 1 if rows.candidates.any() else min(steps, _MOST_STEPS))
+        plan = self._pages.plan(rows, 1 if np.count_nonzero(rows.candidates) else min(steps, _MOST_STEPS))
         state = self._state(rows, plan, self._steps.size_for(len(rows.handles)))
         with self._running():
-            self._steps.prepare(state)
+            self._steps.prepare(state.size, len(state.words))
             lines = self._pages.commit(rows, plan)
             found = self._steps.run(state, interrupt)
         self._pages.cut(lines, rows.lengths + np.where(rows.candidates, 1, found.counts))
@@ -141,23 +137,13 @@ class CudaBackend(Backend):
         return int(min(affordable, max(batch, _LONGEST_INPUTS * description.policy.max_input_length)))
 
     def _capture_steps(self) -> None:
-        """And checks them, and has Triton compile now the kernels that a first request would wait for."""
+        """And has Triton compile now the kernels that a first request would wait for."""
         ids, lengths = np.arange(3, dtype=np.int32), np.array([3], np.int32)
         handle = self.encode(ids, lengths)
         self.force(handle, 0, ids, lengths)
-        # After the first check both rows go on from one past, so that a page is read and copied.
-        pair = np.arange(2, dtype=np.int32)
-        for number, size in enumerate(sorted(self._gpu.step_sizes, reverse=True)):  # Small ones reuse memory.
-            slots = pair[:size]
-            zeros = np.zeros_like(slots)
-            rows = Rows(
-                zeros + handle, slots, zeros, zeros + min(number, 1), slots + 1, zeros, zeros + 1, zeros[:0]
-            )
-            plan = self._pages.plan(rows, 1)
-            lines = self._pages.commit(rows, plan)
-            self._steps.check(self._state(rows, plan, size), _CAPTURE_TOLERANCES[self._dtype])
-            self._pages.cut(lines, rows.lengths + 1)
         self.release(handle)
+        for size in sorted(self._gpu.step_sizes, reverse=True):  # Small ones reuse memory.
+            self._steps.prepare(size)
 
     def _state(self, rows: Rows, plan: PagePlan, size: int) -> StepState:
         most_steps = np.full(len(rows.lengths), plan.steps)

@@ -1,7 +1,9 @@
 """All that only a GPU can run: its stream, transfers, free memory and captured graphs."""
 
 import contextlib
+import re
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -11,12 +13,17 @@ from ..seam import BackendError
 
 # A process captures one graph at a time, and emptying PyTorch's cache would spoil a capture.
 _capturing = threading.Lock()
+_LEAST_DRIVERS = {"12": 525, "13": 580}  # By CUDA's major version.
+_LEAST_CARD = (7, 0)  # For Triton.
+_FOR_OLDER = "torch 2.10 from PyPI runs from driver 525 and compute capability 7.0 (V100) on."
+_STREAMS = 32  # PyTorch hands out that many in turn.
+_open: "weakref.WeakSet[Gpu]" = weakref.WeakSet()
 
 
 class Gpu:
     """Work is queued in order on one stream. Only the result of a `download` waits for it."""
 
-    # A call's rows are padded to one of these. Each is captured and checked at load.
+    # A call's rows are padded to one of these. Each is captured at load.
     step_sizes: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
     attention_tile = 64  # How many of a step's query channels one program of its attention takes.
     tokens_at_once, logits_at_once = 8192, 2**25  # These bound the memory of a pass over whole sequences.
@@ -29,15 +36,32 @@ class Gpu:
             )
         index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
         if index >= count or not torch.cuda.is_available():
+            driver = _LEAST_DRIVERS.get(torch.version.cuda.partition(".")[0], 580)
             raise BackendError(
-                f"there is no usable GPU {name}: PyTorch for CUDA {torch.version.cuda} counts {count}.\n"
-                "Check nvidia-smi, the driver's version, CUDA_VISIBLE_DEVICES and Docker's --gpus."
+                f"there is no usable GPU {name}: PyTorch for CUDA {torch.version.cuda} counts {count}, and "
+                f"needs driver {driver} or later.\n"
+                f"Check nvidia-smi, CUDA_VISIBLE_DEVICES and Docker's --gpus. {_FOR_OLDER}"
             )
         self.device = torch.device("cuda", index)
-        self.has_bfloat16 = torch.cuda.get_device_capability(self.device) >= (8, 0)
-        self._stream = torch.cuda.Stream(self.device)
-        # All graphs share this one's memory, which PyTorch will not lend again once its last user has gone.
-        self._first_graph: torch.cuda.CUDAGraph | None = None
+        card = torch.cuda.get_device_capability(self.device)
+        built = (divmod(int(re.sub(r"\D", "", arch)), 10) for arch in torch.cuda.get_arch_list())
+        if card < (least := max(min(built, default=_LEAST_CARD), _LEAST_CARD)):
+            raise BackendError(
+                f"{torch.cuda.get_device_name(self.device)} has compute capability {card[0]}.{card[1]}, and "
+                f"with torch {torch.__version__} the least is {least[0]}.{least[1]}.\n{_FOR_OLDER}"
+            )
+        self.has_bfloat16 = card >= (8, 0)
+        # A graph that is destroyed frees the cuBLAS workspace of its stream, whose address every other graph
+        # of that stream holds. So none goes before `close`, even if it failed, and no stream is shared.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._pool = torch.cuda.graph_pool_handle()
+        with _capturing:
+            taken = [gpu._stream for gpu in _open]
+            streams = (torch.cuda.Stream(self.device) for _ in range(_STREAMS))
+            if (stream := next((x for x in streams if x not in taken), None)) is None:
+                raise BackendError(f"{name} has {_STREAMS} models of this process already.\nClose one.")
+            self._stream: torch.cuda.Stream = stream
+            _open.add(self)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -72,11 +96,10 @@ class Gpu:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Returns what queues the same kernels, on the same addresses, in one launch."""
         work()  # Triton compiles and cuBLAS allocates at a first call, which a capture does not allow.
-        graph, pool = torch.cuda.CUDAGraph(), self._first_graph.pool() if self._first_graph else None
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         # "thread_local" lets another model's thread go on using CUDA meanwhile.
-        with _capturing, torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+        with _capturing, torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             work()
-        self._first_graph = self._first_graph or graph
         return graph.replay
 
     def free_bytes(self) -> int:
@@ -88,5 +111,6 @@ class Gpu:
         """Gives back to the driver whatever nothing refers to any longer."""
         self._stream.synchronize()
         with _capturing:
-            self._first_graph = None
+            self._graphs.clear()
+            _open.discard(self)
             torch.cuda.empty_cache()

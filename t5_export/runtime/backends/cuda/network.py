@@ -32,11 +32,14 @@ class CudaTransformer:
     def __init__(
         self, architecture: Architecture, weights: Weights, gpu: Gpu, dtype: torch.dtype, pages: int
     ) -> None:
-        self._architecture, self._weights, self._gpu, self._dtype = architecture, weights, gpu, dtype
+        self._architecture, self._weights, self._gpu, self.dtype = architecture, weights, gpu, dtype
         self._heads, self._inner = architecture.num_heads, architecture.num_heads * architecture.head_size
         self._tile_size = sequence_attention.tile_size(architecture.head_size, dtype)
-        shape = (architecture.decoder_layers, pages * PAGE, 2 * self._inner)
+        self.spare_pages = range(pages, pages + 3)  # For trying out a step. They hold made-up numbers.
+        shape = (architecture.decoder_layers, self.spare_pages.stop * PAGE, 2 * self._inner)
         self._caches = torch.empty(shape, dtype=dtype, device=gpu.device)
+        spare = self._caches[:, pages * PAGE :]
+        spare[:] = torch.arange(spare.shape[1:].numel(), device=gpu.device).sin().view(spare.shape[1:])
 
     def states(self, ids: np.ndarray, lengths: np.ndarray) -> Tensor:
         return self._encode(ids, lengths)[0] * self._weights[factors_of("encoder.final_norm")]
@@ -65,9 +68,9 @@ class CudaTransformer:
 
     def logits(self, states: Tensor) -> Tensor:
         """In float32, with some columns to spare."""
-        table = self._weights[self._architecture.head_name].T
-        logits = states @ table if self._dtype == torch.float32 else self._gpu.wide_product(states, table)
-        return logits.add_(self._weights[LOGIT_BIAS]) if self._architecture.biases else logits
+        return self._product(
+            states, self._weights[self._architecture.head_name], self._weights.get(LOGIT_BIAS)
+        )
 
     def step(self, words: Tensor, size: int) -> None:
         """One token for each of the state's rows that is still going."""
@@ -118,7 +121,7 @@ class CudaTransformer:
         if architecture.embedding_norm:
             normed = self._norm(x, None, f"{stack}.embedding_norm", keeps_norm=True)
         elif not architecture.norm_first:
-            normed = x.to(self._dtype)
+            normed = x.to(self.dtype)
         for layer in range(architecture.depth(stack)):
             for block in architecture.blocks(stack):
                 name = f"{stack}.{layer}.{block}"
@@ -127,9 +130,9 @@ class CudaTransformer:
                 if block == "feed_forward":
                     change = self._feed_forward(normed, name)
                 elif block == "self_attention":
-                    change = self._project(to_self(layer, self._project(normed, f"{name}.qkv")), f"{name}.o")
+                    change = self._wide(to_self(layer, self._project(normed, f"{name}.qkv")), f"{name}.o")
                 else:
-                    change = self._project(to_memory(layer, self._project(normed, f"{name}.q")), f"{name}.o")
+                    change = self._wide(to_memory(layer, self._project(normed, f"{name}.q")), f"{name}.o")
                 if not architecture.norm_first:
                     normed = self._norm(x, change, f"{name}.norm", keeps_norm=True)
         if architecture.norm_first:
@@ -148,18 +151,28 @@ class CudaTransformer:
     def _norm(self, x: Tensor, change: Tensor | None, name: str, keeps_norm: bool) -> Tensor:
         weight, bias = self._weights[name], self._weights.get(bias_of(name))
         return norms.add_and_norm(
-            x, change, weight, bias, self._architecture.norm_epsilon, self._dtype, keeps_norm
+            x, change, weight, bias, self._architecture.norm_epsilon, self.dtype, keeps_norm
         )
 
     def _feed_forward(self, x: Tensor, name: str) -> Tensor:
         hidden, width = self._project(x, f"{name}.wi"), self._architecture.d_ff
         activated = _ACTIVATIONS[self._architecture.activation](hidden[:, :width])
-        return self._project(
+        return self._wide(
             activated.mul_(hidden[:, width:]) if self._architecture.gated else activated, f"{name}.wo"
         )
 
     def _project(self, x: Tensor, name: str) -> Tensor:
-        return F.linear(x, self._weights[name], self._weights.get(bias_of(name)))
+        return self._wide(x, name).to(self.dtype)
+
+    def _wide(self, x: Tensor, name: str) -> Tensor:
+        return self._product(x, self._weights[name], self._weights.get(bias_of(name)))
+
+    def _product(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        """In float32. Asked for bfloat16, PyTorch by default lets cuBLAS add its partial sums in that too."""
+        if self.dtype == torch.float32:
+            return F.linear(x, matrix, bias)
+        product = self._gpu.wide_product(x, matrix.T)
+        return product if bias is None else product.add_(bias)
 
     def _position_bias(self, stack: Stack, layer: int) -> Tensor | None:
         return self._weights.get(self._architecture.position_bias_name(stack, layer))

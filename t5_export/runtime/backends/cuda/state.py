@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ...api.options import CUTS
 from ..seam import NO_MASK, Choices, Edits, Ragged, Rows, Sampling
-from .pages import PagePlan
+from .pages import PagePlan, largest
 
 # Kernels can read only globals that are `constexpr`.
 HEADER, RECORD = tl.constexpr(8), tl.constexpr(24)
@@ -49,10 +49,11 @@ class StepState:
         vocab_size: int,
     ) -> None:
         self.rows, self.size, self.copies = len(rows.handles), size, len(plan.copies)
-        self.steps = int(most_steps.max())
+        self.steps = largest(most_steps)
         candidates = np.minimum(rows.candidates, vocab_size)
-        self._width = max(self.steps, int(candidates.max()))
+        self._width = max(self.steps, largest(candidates))
         self._front = np.zeros(HEADER.value + size * RECORD.value, np.int32)
+        self._fields = self._front[HEADER.value :].reshape(size, RECORD.value)[: self.rows].T
         self._parts, self._length = [self._front], len(self._front)
         self._set(RESULTS_AT, self._add_lines(np.zeros((self.rows, 2 * self._width), np.int32)))
         self.results_end = self._length
@@ -64,14 +65,14 @@ class StepState:
         self._set(LENGTH, rows.lengths)
         self._set(MOST_STEPS, most_steps)
         self._set(CANDIDATES, candidates)
-        self._set(PAST_AT, self._add_lists(plan.pasts)[:-1])
+        self._set(PAST_AT, self._add_lines(plan.pasts))
         self._set(MEMORY_AT, self._add_lists(memories.pages)[:-1])
         self._set(MEMORY_LENGTH, memories.lengths)
         if rows.edits is not None:
             self._add_edits(rows.edits)
         if rows.sampling is not None:
             self._add_sampling(rows.sampling)
-        self.words = np.concatenate(self._parts)
+        self.words = np.concatenate(self._parts, dtype=np.int32)
 
     def choices(self, words: np.ndarray) -> Choices:
         """From the state's start, up to `results_end`, once the steps have run."""
@@ -101,15 +102,15 @@ class StepState:
         self._set(UNIFORMS_AT, self._add_lines(_bits(sampling.uniforms[:, : self.steps])))
 
     def _set(self, field: tl.constexpr, values: np.ndarray | int) -> None:
-        column(self._front, field, self.rows)[:] = values
+        self._fields[field.value] = values
 
     def _add(self, words: np.ndarray) -> int:
-        self._parts.append(words.astype(np.int32, copy=False).ravel())
+        self._parts.append(words.ravel())
         self._length += words.size
         return self._length - words.size
 
     def _add_lines(self, words: np.ndarray) -> np.ndarray:
-        return self._add(words) + np.arange(len(words)) * words.shape[1]
+        return np.arange(self._add(words), self._length, words.shape[1])
 
     def _add_lists(self, lists: Ragged) -> np.ndarray:
         return self._add(lists.ids) + lists.starts

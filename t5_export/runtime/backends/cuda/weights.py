@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ...description import Description
-from ...description.architecture import LOGIT_BIAS, Architecture, Role, Shape, bias_of
+from ...description.architecture import LOGIT_BIAS, Architecture, Role, Shape
 from ...description.weights import INT4_BLOCK, DamagedWeights
 
 _TOKEN_MULTIPLE = 64  # cuBLAS is several times slower on a table whose size is odd, as BART's is.
@@ -39,8 +39,6 @@ def load(description: Description, device: torch.device, dtype: torch.dtype) -> 
             weights[name] = F.pad(weights[name], (0, -shape[0] % _TOKEN_MULTIPLE))
         elif roles[name] == Role.POSITION_TABLE.value:  # A last row of zeros, for a token with no position.
             weights[name] = F.pad(weights[name], (0, 0, 0, 1))
-        elif roles[name] == Role.MATRIX.value and bias_of(name) in weights:
-            weights[bias_of(name)] = weights[bias_of(name)].to(dtype)
     return weights
 
 
