@@ -9,6 +9,7 @@ import dataclasses
 import sys
 import time
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -49,10 +50,10 @@ def _milliseconds(backend: Backend, count: int, beams: int, penalized: tuple[int
 
 
 def main(export: str) -> None:
-    nothing = dict.fromkeys(("step", "remember", "copy_pages"), lambda *_: None)
+    nothing: dict[str, Any] = dict.fromkeys(("step", "remember", "copy_pages"), lambda *_: None)
     with devices.standing_in(), mock.patch.multiple(CudaTransformer, **nothing):
         backend = open_backend(Description.load(export), Placement(device="cuda", cache_tokens=2**16))
-        for label, *case in (
+        for label, count, beams, penalized in (
             ("1 row", 1, 1, ()),
             ("1 row, with a penalty", 1, 1, (3, 4)),
             ("4 beams", 4, 4, ()),
@@ -60,7 +61,7 @@ def main(export: str) -> None:
             ("256 rows, with a penalty", 256, 1, (3, 4)),
             ("64 x 4 beams", 256, 4, ()),
         ):
-            times = [_milliseconds(backend, *case) for _ in range(_ROUNDS)]
+            times = [_milliseconds(backend, count, beams, penalized) for _ in range(_ROUNDS)]
             print(f"{label}: median {np.median(times):.3f} ms, best {min(times):.3f}")
 
 

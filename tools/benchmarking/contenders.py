@@ -28,7 +28,7 @@ class Contender:
     # The module and the flags that a user would convert a {model} into a {directory} with.
     command: tuple[str, ...] = ()
     folder: str = ""  # Of its files, if they are another contender's.
-    placement: tuple[tuple[str, str], ...] = ()  # Of one of ours: `load`'s device and dtype.
+    placement: tuple[tuple[str, Any], ...] = ()  # Of one of ours: `load`'s device and dtype.
 
 
 def _export(model: str, directory: str, **options: Any) -> None:
@@ -36,7 +36,8 @@ def _export(model: str, directory: str, **options: Any) -> None:
 
     import t5_export
 
-    if transformers.GenerationConfig.from_pretrained(model).num_beams == 1:  # Or it has settings of its own.
+    # With beams it has settings of its own. transformers 5 leaves an unset number as None.
+    if transformers.GenerationConfig.from_pretrained(model).num_beams in (1, None):
         options |= {"max_input_length": MAX_INPUT_LENGTH, "max_decode_length": MAX_DECODE_LENGTH}
     t5_export.export(model, directory, **options)
 

@@ -35,11 +35,14 @@ def _random_model(directory: Path) -> str:
     pieces = sentencepiece_model_pb2.ModelProto.FromString(huggingface.sentencepiece_model())
     size, shape = (200, {"num_layers": 1}) if devices.IS_INTERPRETED else (32_000, _T5_SMALL)
     for number in range(size - len(pieces.pieces)):
-        pieces.pieces.add(piece=f"▁filler{number}", score=-30)
+        pieces.pieces.add(piece=f"▁filler{number}", score=-5)
     directory.mkdir()
     (directory / "spiece.model").write_bytes(pieces.SerializeToString())
     transformers.T5TokenizerFast.from_pretrained(directory).save_pretrained(directory)
-    huggingface.tiny_model(size + 128, **shape).save_pretrained(directory)
+    model = huggingface.tiny_model(size + 128, **shape)
+    # It writes no padding, end or sentinel. So every contender's outputs are as long, and all text.
+    model.shared.weight.data[[0, 1, *range(size, size + 128)]] *= 0.01
+    model.save_pretrained(directory)
     return str(directory)
 
 

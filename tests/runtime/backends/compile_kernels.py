@@ -21,7 +21,7 @@ from t5_export.runtime.backends.seam import Ragged
 from t5_export.runtime.description.architecture import Architecture, Role
 from tests.runtime.backends.devices import StandIn
 
-SHARED_MEMORY = 99 * 1024  # The least that a program may have, from sm_80 on.
+SHARED_KIB = {70: 96, 75: 64, 80: 99, 90: 99}  # For a program. From sm_80 on, the least of any card.
 T5 = Architecture(32128, 512, 64, 8, 2048, 1, 1, "relu", gated=False, tied=True, logit_scale=1.0)
 BART = dataclasses.replace(
     T5,
@@ -46,7 +46,7 @@ class Driver:
     def __init__(self, capability):
         self._capability = capability
         self.utils = SimpleNamespace(
-            get_device_properties=lambda device: {"max_shared_mem": SHARED_MEMORY},
+            get_device_properties=lambda device: {"max_shared_mem": 1024 * SHARED_KIB[capability]},
             load_binary=lambda *_: (object(), None, 0, 0, 1024),
             unload_module=lambda module: None,
         )
