@@ -3,13 +3,24 @@
 import collections
 import contextlib
 import dataclasses
+import io
 import os
+import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from t5_export.artifacts import loading
-from t5_export.bulk import answering, compression, input_file, journal, output_file, predict, tables
+from t5_export.bulk import (
+    answering,
+    compression,
+    hand_work,
+    input_file,
+    journal,
+    output_file,
+    predict,
+    tables,
+)
 from t5_export.bulk.operations import Translated, TranslationSettings
 from t5_export.bulk.review import Review
 from t5_export.bulk.tables import base
@@ -21,6 +32,10 @@ from t5_export.system import files, streams
 from t5_export.system.tally import Tally, warn
 
 _BATCH_CHARACTERS = 2**16  # About 600 sentences. A few batches run at once, and no more are in memory.
+# They lie among a site's pages, have a document's suffix, and would break in translation.
+_OF_TOOLS = re.compile(
+    r"node_modules|(package(-lock)?|composer|[jt]sconfig.*|_category_)\.json|(requirements.*|robots|CMakeLists)\.txt"
+)
 
 
 class _File(NamedTuple):
@@ -65,7 +80,7 @@ def translate(path: str, settings: predict.PredictSettings, format: str | None, 
             f"{folder.failures:,} of the files could not be translated, and {folder.written:,} were.\n"
             "Each is named above."
         )
-    if not folder.written:
+    if not (folder.written or folder.kept):
         raise InputError(f"{settings.input.file} has no file to translate.\nSay what they are with --format.")
 
 
@@ -87,14 +102,16 @@ class _Folder:
         self._others = [os.path.realpath(path) for path in (glossary, review) if path]
         if review and self._is_input(os.path.realpath(review)) and self._format_of(review):
             raise InputError(f"{review} would be one of the inputs.\nChoose another --review_file.")
-        self.written = self.failures = 0
+        self._own_outputs = hand_work.OwnOutputs(self.output)
+        self.written = self.kept = self.failures = 0
 
     def batches(self, most_files: int) -> Iterator[list[_File]]:
         """Each has one format."""
         waiting: dict[str, list[_File]] = collections.defaultdict(list)
         for name, format in self._names():
             with self._costing_only(name):
-                waiting[format].append(_File(name, format, self._read(name, format)))
+                if not self._keeps(name):
+                    waiting[format].append(_File(name, format, self._read(name, format)))
             size = sum(len(file.document.content) for file in waiting[format])
             if size >= _BATCH_CHARACTERS or len(waiting[format]) >= most_files:
                 yield waiting.pop(format)
@@ -104,17 +121,30 @@ class _Folder:
         with self._costing_only(file.name):
             if result.error:
                 raise InputError(f"{result.error}.")
-            path, tally = self._destination(file.name), Tally()
+            if self._keeps(file.name):  # It may have been edited meanwhile.
+                return False
+            path, tally, content = self._destination(file.name), Tally(), io.BytesIO()
             os.makedirs(os.path.dirname(path), exist_ok=True)
             output_file.check(path, None, None, self._version)
-            with output_file.open_whole(path) as stream, compression.packing(stream, file.name) as packed:
+            with compression.packing(content, file.name) as packed:
                 output = base.Output(packed, Document.kind, ["output"], tally, self._settings.output.encoding)
                 writer = file.document.writer(output)
                 writer.write(list(file.document.records(tally)), [[result.text]])
                 writer.close()
+            self._own_outputs.add(content.getvalue())  # First, so that a kill leaves no output unknown.
+            with output_file.open_whole(path) as stream:
+                stream.write(content.getvalue())
             self.written += 1
             return True
         return False
+
+    def _keeps(self, name: str) -> bool:
+        if self._own_outputs.may_replace(self._destination(name), os.path.join(self.input, name)):
+            return False
+        self.kept += 1
+        path = os.path.join(self._settings.output.file or "", name)
+        warn(f"kept {path}: someone else wrote or changed it. Delete it to have it translated again.")
+        return True
 
     def _names(self) -> Iterator[tuple[str, str]]:
         def unlisted(error: OSError) -> None:
@@ -134,6 +164,8 @@ class _Folder:
             return False
         reasons: Sequence[tuple[bool, str]] = (
             (os.path.basename(path).startswith("."), "it is hidden"),
+            (bool(_OF_TOOLS.fullmatch(os.path.basename(path))), "it belongs to a tool"),
+            (os.path.exists(os.path.join(path, hand_work.RECORD)), "it is a translation itself"),
             (not self._is_input(real), "it is a link that leads out of the input"),
             (is_folder and real != path, "it is a link to a folder"),
             (not is_folder and not os.path.isfile(path), "it is not a regular file"),
@@ -151,7 +183,6 @@ class _Folder:
         return _is_in(real, self.input) and not is_output
 
     def _read(self, name: str, format: str) -> Document:
-        self._destination(name)
         with input_file.open_input(os.path.join(self.input, name), self._settings.input.encoding) as file:
             if tables.binary_kind(file):
                 raise InputError("it is not text.")

@@ -28,7 +28,7 @@ _NOT_FOR_A_WHOLE_PAGE = ("output_encoding", "column", "template", "lines")
 
 
 def run(path: str, options: Mapping[str, Any]) -> int:
-    from t5_export.bulk import folders, predict, review
+    from t5_export.bulk import folders, hand_work, predict, review
 
     is_folder = os.path.isdir(bulk_flags.path_of(options["input_file"]) or "")
     is_whole = not (is_folder or any(options[name] for name in ("column", "template", "lines")))
@@ -43,6 +43,8 @@ def run(path: str, options: Mapping[str, Any]) -> int:
     if is_folder:
         folders.translate(path, settings, format, glossary)
     else:
+        if format == "po" and is_whole:
+            hand_work.check_catalog(settings.output.file, settings.input.file, settings.input.encoding)
         predict.predict(path, settings)
     return 0
 

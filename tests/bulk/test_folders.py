@@ -46,7 +46,7 @@ def make(files):
 
 
 def found(folder):
-    paths = (path for path in Path(folder).rglob("*") if path.is_file())
+    paths = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".translated")
     return {str(path.relative_to(folder)): path.read_bytes().decode(errors="replace") for path in paths}
 
 
@@ -69,18 +69,58 @@ def test_each_file_is_read_as_its_suffix_says_and_the_rest_are_named(translate, 
 
 def test_a_bad_file_costs_only_itself(translate):
     make({"in/a.json": "{", "in/b.json": '{"a": "b"}', "in/c.txt": b"caf\xe9", "in/d/e.txt": "e"})
-    make({"in/f.txt.gz": gzip.compress(b"f"), "out/a.json": "earlier", "out/d": "a file"})
+    make({"in/f.txt.gz": gzip.compress(b"f"), "out/a.json": "{", "out/d": "a file"})
     done = translate("in", "out")
     assert done.status == 1 and all(f"{x} was not" in done.err for x in ("a.json", "c.txt", "d/e.txt"))
     assert gzip.decompress(Path("out/f.txt.gz").read_bytes()) == b"F"
     os.remove("out/f.txt.gz")
-    assert found("out") == {"a.json": "earlier", "b.json": '{"a": "B"}', "d": "a file"}
+    assert found("out") == {"a.json": "{", "b.json": '{"a": "B"}', "d": "a file"}
 
 
 def test_an_output_inside_the_input_is_not_read_again(translate):
     make({"in/a.txt": "a"})
     assert [translate("in", "in/de").status for _ in range(2)] == [0, 0]
     assert found("in") == {"a.txt": "a", "de/a.txt": "A"}
+    assert "left out de" in translate("in", "in/fr").err and found("in/fr") == {"a.txt": "A"}
+
+
+@pytest.mark.parametrize("output", ["out", "in/de"])
+def test_a_persons_translation_is_kept_and_an_earlier_output_is_renewed(translate, output):
+    make({f"in/{name}.txt": "old" for name in ("own", "copied", "corrected", "untouched")})
+    make({f"{output}/own.txt": "mine", f"{output}/copied.txt": "old"})
+    assert translate("in", output).status == 0
+    make({f"in/{name}": "new" for name in found(output)} | {f"{output}/corrected.txt": "better"})
+    done = translate("in", output)
+    expected = {"own.txt": "mine", "copied.txt": "NEW", "corrected.txt": "better", "untouched.txt": "NEW"}
+    assert done.status == 0 and found(output) == expected
+    assert all(f"kept {output}/{name}.txt" in done.err for name in ("own", "corrected"))
+
+
+def test_a_file_that_is_saved_during_the_run_is_kept(translate, model):
+    make({"in/a.txt": "later"})
+    model._write = lambda text: (text == "later" and make({"out/a.txt": "mine"})) or text.upper()
+    assert translate("in", "out").status == 0 and found("out") == {"a.txt": "mine"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+def test_a_catalogs_finished_translations_are_not_replaced(translate, encoding):
+    template = 'msgid "a"\nmsgstr "{}"\n\nmsgid "b"\nmsgstr ""\n'
+    make({"a.pot": template.format(""), "merged.po": template.format("ä")})
+    assert [translate("a.pot", "de.po").status for _ in range(2)] == [0, 0]
+    make({"de.po": (own := template.format("ä").encode(encoding))})
+    done = translate("a.pot", "de.po")
+    assert done.status == 2 and "msgmerge" in done.err and Path("de.po").read_bytes() == own
+    assert translate("merged.po", "de.po").status == 0
+
+
+def test_tools_files_are_left_out_and_a_page_keeps_its_encoding(translate):
+    page = '<meta charset="latin1"><p>a</p><pre>é</pre>'
+    make({"in/package.json": '{"type": "module"}', "in/node_modules/a/b.md": "b"})
+    make({"in/a.html": page.encode("latin-1")})
+    assert "left out package.json" in translate("in", "out", "--encoding=latin-1").err
+    assert list(found("out")) == ["a.html"] and Path("out/a.html").read_text("latin-1") == page.replace(
+        ">a", ">A"
+    )
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ from .passage import CLOSE, MARKS, OPEN, SIGN, SPACES, UNSPACED, WORD
 _NOT_FOR_THE_SPLITTER = re.compile(rf"""["“”„«»{OPEN}{CLOSE}{SIGN}]|[^\S ]|(?<!\w)['‘]|['’](?!\w)""")
 # Before a full stop, a span is shown as a number: the library takes a single letter there for an initial.
 _BEFORE_A_FULL_STOP = re.compile(rf"{WORD}(?= *\. )")
+# It takes each "No." for "number", and a model then drops one of the two sentences.
+_THE_WORD_NO = re.compile(r"\b[Nn]o(?=\. +[A-Z](?![0-9]))")
 # Its time grows as the square of a text, so it gets a window at a time. Near the end of one it is unsure.
 _WINDOW, _UNSURE = 2000, 200
 _NO_END = re.compile(r"\b(?:Ms|Mx)\. *$")
@@ -29,7 +31,7 @@ _CUTS = (
 def ranges(text: str, language: str) -> list[tuple[int, int]]:
     """They cover the text. White space and closing tags stay with the sentence before."""
     plain = _BEFORE_A_FULL_STOP.sub("1", _NOT_FOR_THE_SPLITTER.sub(" ", text)).replace(WORD, "X")
-    cuts = [0]
+    plain, cuts = _THE_WORD_NO.sub("go", plain), [0]
     for last in _starts(plain, language):
         first = last
         while first > cuts[-1] and plain[first - 1].isspace():

@@ -25,6 +25,10 @@ def backwards(text):
             'Dr. Lee is in. "Why? Tell me!" Ms. Roe said so.',
             ["Dr. Lee is in.", '"Why?', 'Tell me!"', "Ms. Roe said so."],
         ),
+        ("text", "No. I said no. Okay, it is No. 5.", ["No.", "I said no.", "Okay, it is No. 5."]),
+        ("text", "See SUMMARY.md or a_b.tar.gz, e.g. now.", ["See X1 or X2, e.g. now."]),
+        ("markdown", r"So \\( a dx = b \\) holds." "\n\n" r"\\[ \mu = x \\]", ["So X1 holds."]),
+        ("srt", "0:01 --> 0:02\n♪ Sing along ♪\n\n0:02 --> 0:03\nand go", ["Sing along", "and go"]),
         ("text", '"Why?" she asked. Yes. Yes. Yes.', ['"Why?" she asked.', "Yes."]),
         (
             "text",

@@ -3,6 +3,7 @@
 Only empty translations and the header change: Babel's own writer wraps every entry anew, and adds flags.
 """
 
+import contextlib
 import gettext
 import re
 from collections.abc import Iterator, Sequence
@@ -57,6 +58,21 @@ def open_catalog(source: str, languages: tuple[str, str]) -> DocumentTexts:
     return DocumentTexts(
         [(text, _syntax(x)) for x, forms in due.items() for own, text in forms if not own], write
     )
+
+
+def finished(source: str) -> set[tuple[str, ...]]:
+    """Each translation that is not fuzzy, after its context and its source. A broken entry is passed over."""
+    entries = (x for part in re.split(r"\n\s*\n", source) for x in _leading_entries(part))
+    return {
+        (_text(x["context"] or ""), _text(x["singular"]), *_translations(x))
+        for x in entries
+        if _text(x["singular"]) and any(_translations(x)) and "fuzzy" not in _flags(x)
+    }
+
+
+def _leading_entries(source: str) -> Iterator[Entry]:
+    with contextlib.suppress(OptionError):
+        yield from _entries(source)
 
 
 def _entries(source: str) -> Iterator[Entry]:

@@ -139,6 +139,8 @@ def _runs(lines: Sequence[_Line]) -> Iterator[list[_Line]]:
 def _goes_on(line: _Line, following: _Line) -> bool:
     if _STARTS_A_TURN.match(following.whole[1]) or line.text.endswith(("]", ")")):
         return False
+    if re.search("[♪♫]", line.whole.string[line.start : line.whole.end()]):  # The song ends here.
+        return False
     if line.cue is following.cue:
         return True
     is_ended = bool(_LAST_WORD.search(line.text[-40:])) and following.text[0].isupper()
