@@ -281,3 +281,12 @@ def test_doubts_are_reported(format, text):
 def test_a_broken_file_is_refused(format, text, message):
     with pytest.raises(OptionError, match=message):
         Scripted()(text, format)
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [("srt", "0:01 --> 0:02\n{}"), ("vtt", "WEBVTT\n\n0:01 --> 0:02\n{}"), ("json", '{{"a": "{}"}}')],
+)
+def test_a_lone_less_than_sign_opens_no_tag_with_the_models_words(format, text):
+    model = Scripted(lambda _: "img src=x onerror=alert(1)>")
+    assert not re.search("<[a-z]", model(text.format("<1 day is enough."), format))

@@ -26,8 +26,8 @@ SYNTAXES = {
     "text": Format(plain.read, lambda source: ()),
     "markdown": Format(markdown.read, markdown.markup, markdown.finish),
     "html": Format(html.read, html.markup, html.finish),
-    "srt": Format(subtitles.read_srt, lambda source: ()),
-    "vtt": Format(subtitles.read_vtt, lambda source: ()),
+    "srt": Format(subtitles.read_srt, subtitles.markup),
+    "vtt": Format(subtitles.read_vtt, subtitles.markup),
     "message": Format(messages.PLAIN.read, messages.PLAIN.markup),
     "printf": Format(messages.PRINTF.read, messages.PRINTF.markup),
 }

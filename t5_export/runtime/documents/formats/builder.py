@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import enum
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from ...api.cancellation import checkpoint
 from ..passage import ANY_MARK, CLOSE, OPEN, SIGN, WORD, Document, Escape, Mark, Passage
@@ -207,3 +207,11 @@ class Builder:
             self._unpaired[name].pop()
             if name[0].isalnum() and name not in elements.INLINE and name not in (self._ended or ()):
                 self._characters[position], self._marks[position] = WORD, Mark(WORD)
+
+
+def with_bytes(matches: Iterable[re.Match[str]]) -> Iterator[tuple[int, re.Match[str]]]:
+    """Each with the byte at which it starts. They are in order."""
+    byte = done = 0
+    for found in matches:
+        byte, done = byte + len(found.string[done : found.start()].encode()), found.start()
+        yield byte, found

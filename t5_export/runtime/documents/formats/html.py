@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from ...api.cancellation import cancellable, checkpoint
 from ..passage import SIGN, Attribute, Document, Escape, Mark, Passage
 from . import attributes
-from .builder import Builder
+from .builder import Builder, with_bytes
 
 _ENTITY = re.compile(r"(&(?:#[0-9]{1,10}|#[xX][0-9a-fA-F]{1,8}|[a-zA-Z][a-zA-Z0-9]{1,31});?)")
 
@@ -71,16 +71,8 @@ def markup(source: str) -> Iterator[tuple[int, str]]:
         if (part := source[start:end]) and kind != "text":
             yield byte, part
         else:
-            yield from ((byte + at, found) for at, found in _templates(part))
+            yield from ((byte + at, found[0]) for at, found in with_bytes(_TEMPLATE.finditer(part)))
         byte += len(part.encode())
-
-
-def _templates(text: str) -> Iterator[tuple[int, str]]:
-    """The byte at which each tag of a template opens."""
-    byte = done = 0
-    for found in _TEMPLATE.finditer(text):
-        byte, done = byte + len(text[done : found.start()].encode()), found.start()
-        yield byte, found[0]
 
 
 def add(builder: Builder, source: str, text: str, labelled: str) -> None:

@@ -10,6 +10,7 @@ from ...api.cancellation import cancellable
 from ...api.errors import OptionError
 from ..passage import WORD, Document, Mark, Passage
 from . import plain
+from .builder import with_bytes
 
 
 class DocumentTexts(NamedTuple):
@@ -19,6 +20,7 @@ class DocumentTexts(NamedTuple):
     write: Callable[[Sequence[str]], str]  # The file, given their translations.
 
 
+TAG_OPENING = r"<(?:/?[a-zA-Z]++|[!?/])"
 _NUMBER = r"(?:[0-9]{1,4}|\*(?:[0-9]{1,3}\$)?)"
 _CONVERSION = rf"{_NUMBER}?(?:\.{_NUMBER}?)?(?:(?:hh|ll|[hlLqjzt])?[a-zA-Z@]|<PRI\w{{1,20}}>)"
 _NAME = r"(?:[0-9]{1,3}\$|\([^()\n]{0,80}\)|<(?!PRI)\w{1,80}>)"
@@ -90,10 +92,9 @@ class Syntax:
 
     def markup(self, source: str) -> Iterator[tuple[int, Hashable]]:
         """Nothing escapes these for every library, so a translation that adds one is not written."""
-        byte = done = turn = 0
-        for found in self.placeholders(source, "[{}<|]"):
-            byte += len(source[done : found.start()].encode())
-            done, is_positional = found.start(), bool(found["positional"])
+        turn = 0
+        for byte, found in with_bytes(self.placeholders(source, f"{TAG_OPENING} | [{{}}<|]")):
+            is_positional = bool(found["positional"])
             turn += is_positional
             if found[0] != "%%":
                 yield byte, (found[0], turn * is_positional)

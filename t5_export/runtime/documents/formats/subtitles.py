@@ -16,8 +16,8 @@ from ...api.cancellation import cancellable
 from ...api.errors import OptionError
 from .. import sentences
 from ..passage import SIGN, Document, Escape, Mark
-from .builder import Builder
-from .messages import DocumentTexts, spliced
+from .builder import Builder, with_bytes
+from .messages import TAG_OPENING, DocumentTexts, spliced
 
 _LINE = re.compile(r"([^\r\n]*+)(?:\r\n|\r|\n|\Z)")
 _TIME = r"-?((?:[0-9]{1,4}:){1,3}[0-9]{1,3}(?:[.,][0-9]{1,9})?)"
@@ -210,6 +210,11 @@ def _read(escape: Escape, source: str) -> Document:
         else:
             builder.mark(Mark(SIGN, is_positional=True), part)
     return builder.finish()
+
+
+def markup(source: str) -> Iterator[tuple[int, str]]:
+    """After a lone <, the model's words could open a tag."""
+    return ((byte, found[0]) for byte, found in with_bytes(cancellable(re.finditer(TAG_OPENING, source))))
 
 
 def _escape_vtt(text: str, before: str, after: str, is_strict: bool) -> str:
