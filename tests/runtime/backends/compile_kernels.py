@@ -88,7 +88,7 @@ def run(architecture, dtype):
     network = CudaTransformer(architecture, loaded, Weightless(), dtype, pages=2)
     ids, lengths, words = np.zeros(1, np.int32), np.ones(1, np.int32), torch.zeros(64, dtype=torch.int32)
     network.remember(ids, lengths, np.arange(1))
-    network.read(ids, lengths, Memories(Ragged(np.arange(2), ids), lengths))
+    network.read(ids, lengths, Memories(Ragged(np.arange(2), np.arange(1)), lengths))
     network.copy_pages(words, 1)
     network.step(words, 1)
 

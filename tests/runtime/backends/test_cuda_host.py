@@ -1,6 +1,7 @@
 """What the cuda back end does on the host: its record of pages, and its use of a made-up `torch.cuda`."""
 
 import contextlib
+import gc
 import itertools
 import weakref
 from unittest import mock
@@ -103,6 +104,19 @@ def test_no_graph_is_destroyed_before_the_model_closes_even_if_its_capture_faile
     assert len(alive) == 3
     gpu.close()
     assert not alive
+
+
+def test_no_garbage_is_collected_during_a_capture(cuda):
+    collects = []
+
+    def work():
+        collects.append(gc.isenabled())
+        if len(collects) == 2:
+            raise MemoryError
+
+    with pytest.raises(MemoryError):
+        cuda.open().capture(work)
+    assert collects == [True, False] and gc.isenabled()
 
 
 def test_a_model_that_is_reloaded_never_gets_another_ones_stream(cuda):

@@ -1,6 +1,7 @@
 """All that only a GPU can run: its stream, transfers, free memory and captured graphs."""
 
 import contextlib
+import gc
 import re
 import threading
 import weakref
@@ -98,7 +99,8 @@ class Gpu:
         work()  # Triton compiles and cuBLAS allocates at a first call, which a capture does not allow.
         self._graphs.append(graph := torch.cuda.CUDAGraph())
         # "thread_local" lets another model's thread go on using CUDA meanwhile.
-        with _capturing, torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        with _capturing, _collecting_no_garbage(), capturing:
             work()
         return graph.replay
 
@@ -114,3 +116,15 @@ class Gpu:
             self._graphs.clear()
             _open.discard(self)
             torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def _collecting_no_garbage() -> Iterator[None]:
+    """Garbage may hold a graph, and destroying one spoils the capture that its thread is in."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
