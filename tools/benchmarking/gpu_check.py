@@ -46,14 +46,15 @@ def _random_model(directory: Path) -> str:
     return str(directory)
 
 
-def _checks(export: str) -> dict[str, Callable[[], str]]:
+def _checks(export: str, models: contextlib.ExitStack) -> dict[str, Callable[[], str]]:
     """Against the export on the CPU, which was verified against transformers as it was made."""
     texts = workloads.build(None, None, _ROWS)["file"].requests[0]
     targets, cpu = [text[-2 * _TOKENS :] for text in texts], t5_export.load(export)
 
     def load(dtype: str, **placement: Any) -> Any:
         with devices.a_gpu():
-            return t5_export.load(export, device="cuda", dtype=dtype, **placement)
+            model = t5_export.load(export, device="cuda", dtype=dtype, **placement)
+        return models.enter_context(contextlib.closing(model))
 
     gpu = functools.cache(load)
 
@@ -79,8 +80,7 @@ def _checks(export: str) -> dict[str, Callable[[], str]]:
     def reloaded() -> str:
         old, new = load("float32"), load("float32", cache_tokens=1024)
         old.close()
-        with contextlib.closing(new):
-            return outputs(new)
+        return outputs(new)
 
     return {
         "scores in float32": lambda: scores("float32", 1e-4),
@@ -106,7 +106,8 @@ def main(model: str = "", *flags: str) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         model = model or _random_model(Path(scratch, "random-t5"))
         export = worker.prepared("cuda-float32", model, scratch)
-        passed = [_passes(*check) for check in _checks(export).items()]
+        with contextlib.ExitStack() as models:  # The benchmark needs their memory.
+            passed = [_passes(*check) for check in _checks(export, models).items()]
         usual = ["--device=cuda", "--rounds=2", "--file_rounds=1", "--workloads", "short", "beam", "file"]
         if devices.IS_INTERPRETED:
             usual = ["--rounds=1", "--workloads", "short", "--contenders", "onnx-float32", "transformers"]
