@@ -8,7 +8,7 @@ from t5_export.errors import InputError
 from t5_export.exporters.onnx import packaging
 from t5_export.runtime.api.limits import MAX_ROWS
 from t5_export.runtime.api.options import TABLE
-from t5_export.runtime.backends import DTYPES
+from t5_export.runtime.backends import CACHE_TOKENS, DTYPES
 
 
 class TensorConfig(NamedTuple):
@@ -33,6 +33,7 @@ _RANGES = {
     "max_batch_size": (1, MAX_ROWS),
     "max_queue_delay_microseconds": (0, 10**7),
     "max_streams": (1, 1024),
+    "cache_tokens": (CACHE_TOKENS[0], CACHE_TOKENS[-1]),
 }
 _OPTION_INPUTS = tuple(map(_option_input, TABLE))
 _SIGNATURE_INPUTS = (
@@ -91,6 +92,7 @@ class Serving:
     stream: bool = True  # Also write the streaming variant.
     max_streams: int = 16  # For each instance. Further streams wait.
     dtype: str = "auto"  # Of the arithmetic on a GPU.
+    cache_tokens: int | None = None  # For each instance. By default, what suits the back end.
 
     @property
     def stream_name(self) -> str:
@@ -118,6 +120,8 @@ class Serving:
             raise InputError(f"TritonExporter.stream must be True or False, not {self.stream!r}.")
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
+            if value is None and name == "cache_tokens":
+                continue
             if type(value) is not int or not low <= value <= high:
                 raise InputError(
                     f"TritonExporter.{name} must be a whole number from {low} to {high}, not {value!r}."
@@ -156,6 +160,8 @@ def requirements(serving: Serving) -> str:
 def _config(serving: Serving, name: str, max_batch_size: int, body: str, **settings: object) -> str:
     if serving.dtype != "auto":  # Versions from older releases share this config, and would refuse the word.
         settings = {"dtype": serving.dtype, **settings}
+    if serving.cache_tokens:
+        settings["cache_tokens"] = serving.cache_tokens
     parameters = "".join(
         f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}\n'
         for key, value in {"threads": serving.threads, **settings}.items()

@@ -11,7 +11,7 @@ from .seam import PAGE, Backend, BackendError
 
 BACKENDS = ("auto", "compiled", "cuda", "onnxruntime")
 DTYPES = ("auto", "float32", "bfloat16")
-_CACHE_TOKENS = range(2 * PAGE, 2**30 + 1)  # A row needs a page for its input, and one for its output.
+CACHE_TOKENS = range(2 * PAGE, 2**30 + 1)  # A row needs a page for its input, and one for its output.
 
 
 def open_backend(description: Description, placement: Placement) -> Backend:
@@ -55,10 +55,10 @@ def chosen(placement: Placement) -> str:
         why = ", in which Flan-T5 and mT5 overflow" if dtype == "float16" else ""
         raise BackendError(f"dtype cannot be {dtype!r}{why}: choose from {', '.join(DTYPES)}")
     if (tokens := placement.cache_tokens) is not None and not (
-        isinstance(tokens, Integral) and int(tokens) in _CACHE_TOKENS
+        isinstance(tokens, Integral) and int(tokens) in CACHE_TOKENS
     ):
         raise BackendError(
-            f"cache_tokens must be a whole number from {_CACHE_TOKENS[0]} to {_CACHE_TOKENS[-1]}, "
+            f"cache_tokens must be a whole number from {CACHE_TOKENS[0]} to {CACHE_TOKENS[-1]}, "
             f"not {tokens!r}"
         )
     if not isinstance(device, str) or not re.fullmatch(r"cpu|cuda(:[0-9]+)?", device):

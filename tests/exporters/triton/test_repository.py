@@ -156,7 +156,7 @@ def test_a_deleted_versions_twin_goes_too(copy, publish):
 
 
 def test_a_gpu_instance_asks_for_the_cuda_back_end_and_does_not_start_without_it(publish, tmp_path):
-    version = publish(tmp_path / "gpu", kind="KIND_GPU", dtype="bfloat16")
+    version = publish(tmp_path / "gpu", kind="KIND_GPU", dtype="bfloat16", cache_tokens=4096)
     config = (tmp_path / "gpu/t5/config.pbtxt").read_text()
     assert "KIND_GPU" in config and "--gpus all" in (tmp_path / "gpu/Dockerfile").read_text()
     assert "torch==2.10.*" in (tmp_path / "gpu/requirements.txt").read_text()
@@ -165,10 +165,10 @@ def test_a_gpu_instance_asks_for_the_cuda_back_end_and_does_not_start_without_it
     program = (
         "import sys; sys.modules['torch'] = None; from t5_triton.instance import Instance; "
         f"own = Instance.of('.', dict(instance_group=[], output=[]), {settings}, {args}); "
-        "print(own.placement.device, own.placement.dtype); own.load()"
+        "print(own.placement.device, own.placement.dtype, own.placement.cache_tokens); own.load()"
     )
     done = subprocess.run([sys.executable, "-Bc", program], cwd=version, capture_output=True, text=True)
-    assert done.stdout == "cuda:1 bfloat16\n"
+    assert done.stdout == "cuda:1 bfloat16 4096\n"
     assert done.returncode and "device=cuda needs the extra" in done.stderr
 
 

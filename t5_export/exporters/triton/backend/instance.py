@@ -28,7 +28,10 @@ class Instance:
             export,
             output_types={output["name"]: output["data_type"] for output in config["output"]},
             placement=Placement(
-                int(settings.get("threads", 0)) or share, device, settings.get("dtype", "auto")
+                int(settings.get("threads", 0)) or share,
+                device,
+                settings.get("dtype", "auto"),
+                cache_tokens=int(settings.get("cache_tokens", 0)) or None,
             ),
             max_streams=int(settings.get("max_streams", 1)),
         )
