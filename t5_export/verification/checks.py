@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from t5_export.models.text import Seq2SeqModel
-from t5_export.runtime.api.calls import Result
+from t5_export.runtime.api.calls import Output, Result
 from t5_export.runtime.api.options import CUTS, READING_OPTIONS, TABLE, Options, Policy
 from t5_export.runtime.description.architecture import Architecture
 from t5_export.runtime.text.tokenizer import Tokenizer, Vocabulary
@@ -95,7 +95,10 @@ class NativeChecks:
             detail = "is refused" if is_refused else "is answered"
             others.append(Check("an input that is too long", is_refused, detail))
         checks = self.of_backend(artifact, answers, with_defaults=True)
-        return checks + others + comparison.settings(answers().settings, self._policy.defaults)
+        # A temperature that the reader dropped leaves an export whose text is the oracle's greedy text.
+        if not self._is_comparable or answers().settings.get("temperature"):
+            others += comparison.settings(answers().settings, self._policy.defaults)
+        return checks + others
 
     def caveat(self, artifact: Artifact) -> tuple[str, bool]:
         """What was not checked, and whether that is less than being verified."""
@@ -148,12 +151,7 @@ class NativeChecks:
         if not artifact.gives_ids:
             return []
         replays = self._replayed(artifact, greedy, error)
-        faults = [  # The replay has only this package's detokenizer.
-            "the oracle has other text for its ids"
-            if list(output.ids) == row.greedy_ids and output.text != row.greedy_text
-            else found.fault
-            for row, output, found in zip(rows, outputs, replays, strict=True)
-        ]
+        faults = [_against_oracle(x, y) or z.fault for x, y, z in zip(rows, outputs, replays, strict=True)]
         return [_of_faults("greedy text", greedy, faults), self._of_gaps(name, greedy, replays, error, gaps)]
 
     def _of_defaults(
@@ -241,6 +239,13 @@ class NativeChecks:
         # A control may choose unlikely tokens throughout, and the gate's figure is for ordinary text.
         ceiling = min(error / 2, gate.max_divergence) if traces[0].options.is_plain_greedy else error / 2
         return comparison.mean_at_most(name, [*gaps, *more], ceiling, "mean gap")
+
+
+def _against_oracle(row: Answer, output: Output) -> str:
+    """What a replay cannot see, since it has only this package's detokenizer and forced tokens."""
+    if list(output.ids) == row.greedy_ids and output.text != row.greedy_text:
+        return "the oracle has other text for its ids"
+    return "it lacks a token that the oracle forces" * comparison.misses_a_forced_token(row, output)
 
 
 def _of_faults(

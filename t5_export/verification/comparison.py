@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -184,14 +185,18 @@ def _is_json(text: str) -> bool:
 
 
 def settings(expected: Mapping[str, float], defaults: Options) -> list[Check]:
-    """Samples cannot be compared, so what shapes them is. Two greedy decoders have nothing to show."""
+    """Where texts cannot be compared, what shapes them is. Two plain greedy decoders have nothing to show."""
     found = {name: getattr(defaults, name) for name in expected}
-    if not expected or not (found["temperature"] or expected["temperature"]):
-        return []
-    detail = ", ".join(f"{name} is {found[name]:g}" for name in found)
-    if wrong := [f"{name} is {found[name]:g}, not {x:g}" for name, x in expected.items() if x != found[name]]:
-        detail = "; ".join(wrong)
-    return [Check("sampling", not wrong, detail)]
+    wrong = [f"{name} is {found[name]:g}, not {x:g}" for name, x in expected.items() if x != found[name]]
+    shown = [f"{name} is {x:g}" for name, x in found.items() if x != getattr(Options, name)]
+    detail = "; ".join(wrong) or ", ".join(shown)
+    return [Check("the checkpoint's settings", not wrong, detail)] if detail else []
+
+
+def misses_a_forced_token(answer: Answer, output: Output) -> bool:
+    """Rounding cannot excuse another token where the oracle had no choice, as with a language's."""
+    step = _shared_steps(answer, output)
+    return step < min(len(output.ids), len(answer.greedy_ids)) and math.isinf(answer.greedy_margins[step])
 
 
 def _visible(text: str) -> str:

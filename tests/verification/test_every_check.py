@@ -294,7 +294,7 @@ def test_a_fault_that_is_not_of_rounding_is_not_blamed_on_the_gate(checkpoint, t
 
 def test_a_dropped_sampling_setting_fails():
     (check,) = comparison.settings({"temperature": 0.7, "top_k": 50}, Options(temperature=0.7))
-    assert str(check) == "FAIL  sampling: top_k is 0, not 50"
+    assert str(check) == "FAIL  the checkpoint's settings: top_k is 0, not 50"
 
 
 def test_a_manifest_that_lists_no_files_fails(exported, tmp_path):

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 
+from t5_export.models import decoding
 from t5_export.models.text import Seq2SeqModel
 from t5_export.reference.transformer import NumpyTransformer
 from t5_export.runtime.api.languages import UNTAGGED
@@ -33,6 +34,7 @@ _PLAIN = {
     "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0,
 }
+_PENALTIES = ("repetition_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size")
 _SAMPLING = {"temperature": 1} | {name: TABLE[name].default for name in CUTS} | {"top_k": 50}
 
 Fields = dict[str, Any]
@@ -124,7 +126,8 @@ class TransformersAsker:
                 rows[place] = dataclasses.replace(rows[place], searched_text=text)
         texts = [text for prompt in question.prompts for text in (prompt.prefixed, prompt.target)]
         caveat, quotation = transformers_text.disagreement(self._tokenizer, self._other_tokenizer, texts)
-        return Answers(f"transformers {transformers.__version__}", rows, caveat, self._sampling(), quotation)
+        settings = self._sampling() | self._search_settings()
+        return Answers(f"transformers {transformers.__version__}", rows, caveat, settings, quotation)
 
     def _sampling(self) -> dict[str, float]:
         """The checkpoint's own, unless the user chose how to decode."""
@@ -136,6 +139,25 @@ class TransformersAsker:
         if not self._own("do_sample"):
             return {"temperature": 0}
         return {name: self._own(name, default) for name, default in _SAMPLING.items()}
+
+    def _search_settings(self) -> dict[str, float]:
+        """The checkpoint's own, less those that the user chose or may have overruled by another choice."""
+        if not self._generates or self._policy.choices:
+            return {}
+        chosen, defaults, own = decoding.given(self._model.chosen).keys(), self._policy.defaults, self._own
+        settings = {name: own(name, _PLAIN[name]) for name in _PENALTIES}
+        if not chosen & {*_SAMPLING, "beam_size"}:
+            settings["beam_size"] = own("num_beams", 1)
+        if defaults.beam_size > 1 and "beam_scoring" not in chosen:
+            stops = own("early_stopping", False)
+            settings["length_penalty"] = own("length_penalty", 1)
+            settings["early_stopping"] = 2 if stops == "never" else int(stops)
+        if not chosen & {"max_decode_length", "decode_length_limit"}:
+            shortest = own("min_new_tokens", max(own("min_length", 0) - 1, 0))
+            settings["min_decode_length"] = min(shortest, defaults.max_decode_length)
+            if longest := self._saved_length():
+                settings["max_decode_length"] = min(longest, self._policy.decode_length_limit)
+        return {name: value for name, value in settings.items() if name not in chosen}
 
     def _other_tokenizer(self) -> Any:
         return transformers_tokenizer.as_saved(self._model.source, is_slow=self._tokenizer.is_fast)
@@ -267,9 +289,12 @@ class TransformersAsker:
         is_greedy = self._policy.defaults.is_plain_greedy and not self._policy.choices
         return bool(question.options) or (is_greedy and not is_plain)
 
-    def _own_length(self) -> int:
+    def _saved_length(self) -> int:
         total = self._own("max_length", _DEFAULT_MAX_LENGTH)
-        length = self._own("max_new_tokens", 0 if total == _DEFAULT_MAX_LENGTH else total - 1)
+        return self._own("max_new_tokens", 0 if total == _DEFAULT_MAX_LENGTH else total - 1)
+
+    def _own_length(self) -> int:
+        length = self._saved_length()
         return min(length, getattr(self.network.config, "max_position_embeddings", length))
 
     def _search(self, prompts: Sequence[OraclePrompt]) -> list[str]:

@@ -115,7 +115,7 @@ def test_a_setting_that_the_reader_drops_fails_verification(directory, setting, 
     stale = generation.GenerationConfig(model.decoding, model.vocabulary.special)
     monkeypatch.setattr(generation, "read", lambda *arguments: stale)
     edit_json(directory / "generation_config.json", **setting)
-    with pytest.raises(CheckFailed, match="FAIL  (.* text|sampling)"):
+    with pytest.raises(CheckFailed, match="FAIL  (.* text|.* settings)"):
         export(directory)
 
 
