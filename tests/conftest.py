@@ -9,6 +9,8 @@ from t5_export.system import isolation
 from tests.fixtures import sharing
 
 os.environ.update(isolation.QUIET_ENVIRONMENT, NO_GCE_CHECK="true", TOKENIZERS_PARALLELISM="false")
+# gRPC, which the bucket tests leave loaded, would start its threads anew in every forked child.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 # Tests run side by side, and OpenMP's threads spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Triton reads this when it is first imported, which torch may do. With 0, the cuda back end needs a real GPU.

@@ -78,6 +78,8 @@ def _replay(given: SearchInput, trace: Trace, steps: Iterable[np.ndarray], size:
         told = output.log_probs[step] if output.log_probs else min(expected[-1] + error, 0)
         if options.is_plain_greedy and abs(top.get(token, told) - told) > rounding:
             return Replay(f"token {step + 1} has a log-probability that is not the one it was chosen by")
+        if token == 0 and not rules and np.isneginf(given.processed(np.zeros(size), ids[:step])).all():
+            continue  # Where bans leave no token, transformers writes the first.
         estimates = _estimates(log_probs - error, {token: told}, top)
         for offset in _offsets(given, float(logits[token]) - expected[-1], error):
             scores = given.processed(estimates + offset, ids[:step], rules)

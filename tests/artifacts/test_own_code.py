@@ -15,7 +15,7 @@ from t5_export.runtime.server.settings import Settings
 
 assert t5_export.load(".", threads=1).predict(["a"], regex="yes") == ["yes"]
 assert main.main(["verify", "."]) == 0
-AnyExportLoader().load(".", Settings(threads=1)).service.close()
+AnyExportLoader().load(".", Settings(threads=1)).model.close()
 assert not importlib.util.find_spec("t5_runtime"), "the export is on the path"
 libraries = [line for line in open("/proc/self/maps") if "library-" in line]
 assert libraries and not any("t5_runtime" in line for line in libraries)

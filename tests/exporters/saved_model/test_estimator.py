@@ -109,7 +109,7 @@ def test_an_input_is_cut_only_if_somebody_asked(tmp_path):
 
 def test_unequal_columns_are_refused(loaded):
     with pytest.raises(ValueError, match="same number of rows"):
-        loaded.run("score", {"inputs": ["a", "b"], "targets": ["a"], "key": ["1", "2"]})
+        loaded.session.run("score", {"inputs": ["a", "b"], "targets": ["a"], "key": ["1", "2"]})
 
 
 def test_it_loads_in_tensorflow_2_too(full, loaded):

@@ -191,7 +191,7 @@ def test_a_nan_is_never_an_answer(checkpoint, exports, server):
         return lambda: variable.load(values, session)
 
     strict = t5_export.load(exports["saved_model"].path, threads=1)
-    damage(strict._session)
+    damage(strict.session._session)
     for ask in (
         lambda: strict.predict(PROMPTS),
         lambda: strict.predict(PROMPTS[:1]),

@@ -42,6 +42,11 @@ class Result(NamedTuple):
     ids: Any
     most_cached: Any
 
+    def widened(self, more):
+        import tensorflow as tf
+
+        return self._replace(ids=tf.pad(self.ids, [[0, 0], [0, 0], [0, more]]))
+
 
 class State(NamedTuple):
     result: Result

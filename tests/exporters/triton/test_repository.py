@@ -74,7 +74,9 @@ def test_the_server_needs_only_what_the_requirements_list(triton_repository, pub
     )
     assert on_gpu - on_cpu == {"torch", "triton"}
     given = {"t5_runtime", "t5_triton", "triton_python_backend_utils", "google"}  # protobuf, by onnxruntime.
-    assert imported - sys.stdlib_module_names == on_gpu | given
+    assert {
+        name.replace("_cffi_backend", "cffi") for name in imported
+    } - sys.stdlib_module_names == on_gpu | given
 
 
 def test_predict_inspect_and_verify_take_the_repository(

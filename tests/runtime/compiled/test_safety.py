@@ -91,8 +91,9 @@ def test_a_forked_child_has_threads_of_its_own(wide_exports):
     expected = backend.advance(rows_of(handles), 30).ids
 
     def in_child():
+        others = psutil.Process().num_threads() - 1
         is_same = (backend.advance(rows_of(handles), 30).ids == expected).all()
-        threads = psutil.Process().num_threads()
+        threads = psutil.Process().num_threads() - others
         backend.close()
         os._exit(0 if is_same and threads == 3 else 1)
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import string
 import threading
 import urllib.error
 
@@ -175,8 +176,8 @@ def test_a_long_passage_is_searched_in_windows_that_lose_no_placeholder(start, m
     monkeypatch.setattr(protection, "_WINDOW", 16)
     server, kept = start(Interpreter().served()), ["{name}", "https://example.org/" + "a" * 40, "%(count)d"]
     for gap in range(1, 40):
-        text = "".join(f"{'a' * gap} {span} " for span in kept)
-        expected = "".join(f"{'A' * gap} {span} " for span in kept)
+        word = (string.ascii_lowercase + string.ascii_lowercase[::-1])[:gap]
+        text, expected = ("".join(f"{own} {span} " for span in kept) for own in (word, word.upper()))
         assert server.call("/translate", {"q": text, "target": "de"})[1]["translatedText"] == expected
 
 

@@ -143,7 +143,9 @@ def test_plain_codes_work_and_a_missing_or_unknown_language_is_refused(case):
     assert export.predict(TEXTS[:1], source_language="EN", target_language="German") == [right]
     with pytest.raises(ValueError, match="target_language is missing"):
         export.predict(TEXTS, source_language="en")
-    with pytest.raises(ValueError, match=r"unknown target_language 'germn': the nearest are .*\(German\)"):
+    with pytest.raises(
+        ValueError, match=r"unknown target_language \\?'germn\\?': the nearest are .*\(German\)"
+    ):
         run(export, "generate", {"inputs": ["a"], "options": ["source_language=en,target_language=germn"]})
 
 
