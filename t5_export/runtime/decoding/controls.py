@@ -163,7 +163,7 @@ def sampling(slots: Slots, steps: int) -> Sampling:
     places = slots.length[:, None] + np.arange(steps, dtype=np.int64)
     return Sampling(
         slots.temperature.astype(np.float32),
-        {name: column.astype(np.float32) for name, column in zip(CUTS, slots.cuts, strict=True)},
+        dict(zip(CUTS, slots.cuts.astype(np.float32), strict=True)),
         randomness.draw(slots.key.astype(np.int64)[:, None], places) / randomness.DRAW_RANGE,
     )
 

@@ -67,8 +67,8 @@ class Slots:
             self.penalty,
             self.length_penalty,
             self.early_stopping,
-            *self.cuts,
-        ) = real
+        ) = real[: -len(CUTS)]
+        self.cuts = real[-len(CUTS) :]
         self.needs = int(np.bitwise_or.reduce(self.wants))
 
     def add(self, tasks: list[Search], handles: dict[Search, int]) -> None:
