@@ -59,7 +59,7 @@ def cases() -> Iterator[Case]:
 
     yield Case("8 documents of 1 MB", "/translate", _document(_repeated(_SENTENCE, 10**6)), 8)
     yield Case("64 documents of 1 MB", "/translate", _document(_repeated(_SENTENCE, 10**6)), 64)
-    yield Case("200 documents of 10 kB", "/translate", _document(_repeated(_SENTENCE, 10**4)), 200)
+    yield Case("250 documents of 10 kB", "/translate", _document(_repeated(_SENTENCE, 10**4)), 250, 15)
     table = "|a" * 500 + "|\n" + "|-" * 500 + "|\n" + "|b\n" * 2700
     yield Case("a table of 500 ragged columns", "/translate", _document(table, format="markdown"))
     for name, pattern, format in (

@@ -25,6 +25,9 @@ _USUAL_THRESHOLDS = gc.get_threshold()
 _TURN_SECONDS = 0.005  # The interpreter's own switch interval.
 _TRIM_SECONDS = 0.5
 _M_ARENA_MAX = -8
+# A full queue has 512 threads, whose usual 8 MB would all count against a `ulimit` of 4 GB. The deepest
+# JSON that Python parses fits in 3 MB.
+_STACK_BYTES = 2**22
 
 
 class Queue:
@@ -126,8 +129,9 @@ class Workers:
             return self._turn
 
 
-def share_heap_among_threads() -> None:
+def keep_threads_small() -> None:
     """Under glibc, each thread that comes and goes would leave freed memory behind in a heap of its own."""
+    threading.stack_size(_STACK_BYTES)
     if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
         set_option(_M_ARENA_MAX, 1)
 

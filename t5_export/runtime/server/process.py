@@ -82,7 +82,7 @@ def _arithmetic(version: Version) -> str:
 
 def serve(path: str, settings: Settings, loader: Loader) -> None:
     """Prints the address and serves until SIGTERM or Ctrl-C. A second signal does not wait."""
-    concurrency.share_heap_among_threads()
+    concurrency.keep_threads_small()
     path = path.removeprefix("file://")
     version = loader.find(path if "://" in path else os.path.abspath(path))
     if settings.reload and versions.number_of(version) is None:
