@@ -120,7 +120,7 @@ XLSX = ["defusedxml>=0.7", "openpyxl>=3.1,<3.2"]
 
 SETTINGS = dict(  # noqa: C408
     name="t5-export",
-    version="0.3.0",
+    version="0.4.0",
     description="Turn a T5, BART, Pegasus, Marian or ELMo checkpoint into a verified, fast, text-in model.",
     license="Apache-2.0",
     python_requires=">=3.11",

@@ -241,7 +241,7 @@ def test_one_wrong_token_at_the_end_of_one_quantized_output_is_refused(report, e
 
 def test_a_quantized_export_without_ids_is_not_called_verified(exported, checkpoint, monkeypatch):
     path, open_export = exported("greedy", "int8").path, artifact._open
-    monkeypatch.setattr(artifact, "_open", lambda *arguments: ("tensorflow", not open_export(*arguments)))
+    monkeypatch.setattr(artifact, "_open", lambda *arguments: (*open_export(*arguments)[:2], False))
     model = sources.read(SourceRequest(str(checkpoint))).with_decoding(
         t5_export.Decoding(max_decode_length=12)
     )
