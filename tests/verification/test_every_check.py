@@ -241,7 +241,8 @@ def test_one_wrong_token_at_the_end_of_one_quantized_output_is_refused(report, e
 
 def test_a_quantized_export_without_ids_is_not_called_verified(exported, checkpoint, monkeypatch):
     path, open_export = exported("greedy", "int8").path, artifact._open
-    monkeypatch.setattr(artifact, "_open", lambda *arguments: (*open_export(*arguments)[:2], False))
+    # Only an old SavedModel lacks ids.
+    monkeypatch.setattr(artifact, "_open", lambda *given: ("tensorflow", open_export(*given)[1], False))
     model = sources.read(SourceRequest(str(checkpoint))).with_decoding(
         t5_export.Decoding(max_decode_length=12)
     )
