@@ -34,6 +34,10 @@ class Language:
     plain_codes: tuple[str, ...] = ()  # The usual one first. Other languages may have them too.
     token: int | None = None
 
+    @property
+    def usual_code(self) -> str:
+        return self.plain_codes[0] if self.plain_codes else self.code
+
     def __str__(self) -> str:
         return self.code if self.name == self.code else f"{self.code} ({self.name})"
 

@@ -136,7 +136,7 @@ def _language_and_options(
     policy.options(options)
     if languages and not languages.reads_any:
         read = [languages.find(source, "source")] if source else languages.of("source")
-        source = (*read[0].plain_codes, read[0].code)[0] if len(read) == 1 else ""
+        source = read[0].usual_code if len(read) == 1 else ""
     if len(languages.pairs) == 1 and not languages.pairs[0].prefix:  # They only label the model.
         options = {name: value for name, value in options.items() if name not in asking.LANGUAGES}
     return str(source or "en").replace("_", "-").lower().partition("-")[0], options
@@ -150,7 +150,7 @@ def _target_code(policy: Policy, prefix: str | None, options: Mapping[str, Any])
         (x.target for x in languages.pairs if x.prefix.strip() == (prefix or policy.prefix).strip()), ""
     )
     found = languages.find(told, "target") if told and languages else NO_TARGET
-    return "" if found is NO_TARGET else (*found.plain_codes, found.code)[0].replace("_", "-")
+    return "" if found is NO_TARGET else found.usual_code.replace("_", "-")
 
 
 def _open(text: str, format: str, languages: tuple[str, str]) -> tuple[str, DocumentTexts]:
