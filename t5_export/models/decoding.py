@@ -30,7 +30,12 @@ _POLICY_RANGES = {
 }
 
 
-_SETTINGS = (*TABLE, *(field.name for field in dataclasses.fields(Policy) if field.name != "defaults"))
+# No adapter is a default: a row that names none gets the base model.
+_SETTINGS = tuple(
+    name
+    for name in (*TABLE, *(field.name for field in dataclasses.fields(Policy)))
+    if name not in ("defaults", "adapter", "adapters")
+)
 
 if TYPE_CHECKING:
     Decoding: TypeAlias = Any
@@ -50,8 +55,7 @@ def of_policy(policy: Policy) -> Decoding:
     """The settings that give this policy again, whatever the checkpoint's own are."""
     fields = vars(policy) | vars(policy.defaults)
     fields["choices"] = policy.choices or None
-    del fields["defaults"]
-    return Decoding(**fields)
+    return Decoding(**{name: fields[name] for name in _SETTINGS})
 
 
 def as_meant(chosen: Decoding) -> Decoding:

@@ -62,7 +62,8 @@ class SavedModel(LoadedModel):
         }
         self.kinds = frozenset(self._kinds())
         self._has_generate = self._is_ours and "generate" in self.signatures
-        self._fed_options = READING_OPTIONS if self._is_ours and self.session.takes_feeds else ()
+        takes_feeds = self._is_ours and self.session.takes_feeds
+        self._fed_options = [name for name in READING_OPTIONS if takes_feeds and name not in ONNX_ONLY]
         self._batcher = Batcher(placement.batch_rows or _BATCH_ROWS)
 
     def options(self, chosen: Mapping[str, Any], kind: Kind = Kind.GENERATE) -> Options:

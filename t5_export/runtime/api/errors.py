@@ -13,6 +13,10 @@ class OptionError(ValueError):
     """A call that cannot be answered as it stands. The message names the option or the input."""
 
 
+class UnknownAdapter(OptionError):
+    """The message lists the export's adapters."""
+
+
 class RowError(OptionError):
     """One row of a call is at fault. The message says nothing of the others."""
 

@@ -3,7 +3,7 @@
 import abc
 import queue
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -32,6 +32,11 @@ class Model(abc.ABC):
     kinds: frozenset[Kind]  # The calls that it takes.
     gives_tokens: bool  # Whether a call's listener hears anything.
     dtype = "float32"  # Or bfloat16, on a GPU.
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The names that the option `adapter` takes."""
+        return tuple(defaults.adapter for defaults in self.policy.adapters)
 
     @abc.abstractmethod
     def submit(self, call: Call) -> Future[list[Result]]:
@@ -144,6 +149,16 @@ class Model(abc.ABC):
             return "this export does not generate text" + ": call embed()" * (Kind.EMBED in self.kinds)
         return f"this export has no signature {kind.value!r}, only {', '.join(self.signatures)}"
 
+    def _options_of_rows(self, count: int, chosen: Mapping[str, Any], kind: Kind) -> list[Options]:
+        """`adapter` may be a list, with a name or None for each row."""
+        names: Any = chosen.get("adapter")
+        if isinstance(names, str | bytes) or not isinstance(names, Collection):
+            return [self.options(chosen, kind)] * count
+        if len(names) != count or not all(isinstance(name, str | None) for name in names):
+            raise OptionError(f"adapter must be a name, or a list of one for each of the {count} texts")
+        known = {name: self.options({**chosen, "adapter": name}, kind) for name in dict.fromkeys(names)}
+        return [known[name] for name in names]
+
     def _results(
         self,
         kind: Kind,
@@ -152,11 +167,12 @@ class Model(abc.ABC):
         targets: Sequence[Sequence[Text]] | None = None,
         log_probs: bool = False,
     ) -> list[Result]:
-        texts, options = _checked(texts), self.options(chosen, kind)
+        texts = _checked(texts)
+        options = self._options_of_rows(len(texts), chosen, kind)
         if targets is not None and len(targets) != len(texts):
             noun = "targets" if kind is Kind.SCORE else "lists of choices"
             raise OptionError(f"there are {len(texts)} texts and {len(targets)} {noun}: pass one of each")
-        rows = [Row(text, options, targets[row] if targets else ()) for row, text in enumerate(texts)]
+        rows = [Row(text, options[row], targets[row] if targets else ()) for row, text in enumerate(texts)]
         results: list[Result] = []
         for start in range(0, len(rows), MAX_ROWS):
             try:

@@ -11,7 +11,7 @@ import unicodedata
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from .errors import OptionError
+from .errors import OptionError, UnknownAdapter
 from .languages import Languages
 from .limits import MAX_BANNED_WORDS, MAX_SEED
 from .option_strings import split_options
@@ -102,6 +102,8 @@ class Options:
         "", READING, 0, 64, "The input's language, such as en.", engines=_ALL)
     target_language: str = _option(
         "", READING, 0, 64, "The language to translate into, such as de.", engines=_ALL)
+    adapter: str = _option(
+        "", READING, 0, 64, "Which of the export's adapters answers, in place of its base.", engines=_ONNX)
     target_prefix: str = _option(
         "", EDIT, 0, 4096, "Text that the output starts with.")
     ban_unknown: bool = _option(
@@ -234,6 +236,7 @@ class Policy:
     # Each is added to the score of its last id, wherever an output ends in its other ids.
     sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()
     languages: Languages = Languages()
+    adapters: tuple[Options, ...] = ()  # The defaults of each, among which is its name.
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Policy":
@@ -241,22 +244,31 @@ class Policy:
         return from_json(cls, {**fields, "defaults": {"truncate": True, **fields["defaults"]}})
 
     def options(self, chosen: str | Mapping[str, Any] = "") -> Options:
-        """Lays one row's choices over the defaults, and checks the whole."""
+        """Lays one row's choices over its adapter's defaults, or the base's, and checks the whole."""
         if not chosen:
             return self.defaults
-        options = overlaid(
-            self.defaults, self._typed(split_options(chosen) if isinstance(chosen, str) else chosen)
-        )
+        typed = self._typed(split_options(chosen) if isinstance(chosen, str) else chosen)
+        defaults = self.defaults_of(typed.get("adapter", ""))
+        options = overlaid(defaults, typed)
         for message, conflicts in CONFLICTS:
             if conflicts(options):
                 raise OptionError(message)
         for name in NOT_WITH_CHOICES if self.choices else ():
-            if getattr(options, name) not in (getattr(self.defaults, name), TABLE[name].default):
+            if getattr(options, name) not in (getattr(defaults, name), TABLE[name].default):
                 raise OptionError(HAS_CHOICES.format(name=name))
         self.languages.check(options.source_language, options.target_language)
         if options.regex and options.json_schema:
             raise OptionError("regex and json_schema are two rules for one output: give only one of them")
         return options
+
+    def defaults_of(self, adapter: str) -> Options:
+        """The empty name is the base model's."""
+        for defaults in (self.defaults, *self.adapters):
+            if defaults.adapter == adapter:
+                return defaults
+        names = ", ".join(defaults.adapter for defaults in self.adapters)
+        known = f"the adapters are {names}" if names else "this export has none, so leave it out"
+        raise UnknownAdapter(f"unknown adapter {_excerpt(adapter)!r}: {known}")
 
     def translates(self, options: Options, prompt: bytes) -> bool:
         """Of a row, whose `prompt` is its text after the prefix. Every T5 names pairs, whatever its task."""
