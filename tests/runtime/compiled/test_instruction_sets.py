@@ -108,8 +108,7 @@ def test_tiles_change_no_answer_and_the_caller_gets_its_own_shapes_back(
         ("t5-int8", "", {"tile_refusal": errno.EINVAL}, 1, "Linux 5.16"),
         ("t5-int8", "", {"tiles_are_faulty": 1}, 1, "failed its check against plain C"),
         ("t5-int8", "avx512_vnni", {}, 0, "T5_EXPORT_ISA is avx512_vnni"),
-        ("t5-float32", "", {}, 0, "no int8 products"),
-        ("t5-int4", "", {}, 0, "no int8 products"),
+        ("t5-float32", "", {}, 0, "only float32 products"),
     ],
 )
 def test_tiles_are_asked_for_only_to_use_them_and_their_loss_is_explained(

@@ -35,7 +35,7 @@ OWN_FLAGS = {
     "avx2.c": _AVX2,
     "avx_vnni.c": (*_AVX2, "-mavxvnni"),
     "avx512_vnni.c": _AVX512,
-    "amx.c": (*_AVX512, "-mamx-tile", "-mamx-int8"),
+    "amx.c": (*_AVX512, "-mamx-tile", "-mamx-int8", "-mamx-bf16"),
     "neon_dot.c": ("-march=armv8.2-a+dotprod",),
     "estimates.c": ("-O3",),
     "head.c": ("-O3",),

@@ -41,7 +41,7 @@ static unsigned saved_registers(void) {
 }
 
 static bool cpu_has(InstructionSet set) {
-    enum { HAS_AVX_VNNI = 1 << 4, HAS_AVX512_VNNI = 1 << 11, HAS_AMX_INT8 = 3 << 24 };
+    enum { HAS_AVX_VNNI = 1 << 4, HAS_AVX512_VNNI = 1 << 11, HAS_AMX = 3 << 24 | 1 << 22 };
     Leaf extended = cpuid(7, 0);
     bool avx2 = has(cpuid(1, 0).c, bit_AVX | bit_FMA | bit_F16C) && has(extended.b, bit_AVX2);
     bool avx512 = avx2 && has(extended.c, HAS_AVX512_VNNI) &&
@@ -49,7 +49,7 @@ static bool cpu_has(InstructionSet set) {
     if (set == AVX2) return avx2;
     if (set == AVX_VNNI) return avx2 && extended.a >= 1 && has(cpuid(7, 1).a, HAS_AVX_VNNI);
     if (set == AVX512_VNNI) return avx512;
-    return set == AMX && avx512 && has(extended.d, HAS_AMX_INT8);
+    return set == AMX && avx512 && has(extended.d, HAS_AMX);
 }
 
 static const char *ask_for_tiles(void) {
@@ -121,6 +121,6 @@ const Kernels *choose_kernels(const char *cap, Note *note) {
 
 const Kernels *with_tiles(const Kernels *chosen, const char *cap, bool are_useful, Note *note) {
     if (highest_under(cap) < AMX || !cpu_has(AMX) || chosen != sets[AVX512_VNNI]) return chosen;
-    if (!are_useful) pass_over(AMX, "this model has no int8 products for its tiles", "", note);
+    if (!are_useful) pass_over(AMX, "this model has only float32 products, which its tiles cannot make", "", note);
     return are_useful && can_use(AMX, note) ? sets[AMX] : chosen;
 }

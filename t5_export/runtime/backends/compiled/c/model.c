@@ -55,8 +55,8 @@ Status t5_open(const Architecture *architecture, const Tensor *tensors, int32_t 
     model->architecture = *architecture, model->kernels = kernels, model->note = note;
     model->threads = min(threads, MOST_THREADS);
     Status status = load(model, tensors, tensor_count);
-    bool multiplies_bytes = model->weights.has_int8_matrix || model->weights.head.fine.matrix.panels;
-    if (status == T5_OK) model->kernels = with_tiles(kernels, cap, multiplies_bytes, &model->note);
+    bool wants_tiles = model->weights.suits_tiles || model->weights.head.fine.matrix.panels;
+    if (status == T5_OK) model->kernels = with_tiles(kernels, cap, wants_tiles, &model->note);
     if (status != T5_OK) t5_close(model);
     *opened = status == T5_OK ? model : NULL;
     return status;

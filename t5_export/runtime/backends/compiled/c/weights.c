@@ -112,7 +112,7 @@ static Matrix load_matrix(Loader *loader, Name name, int rows, int columns) {
         stored.scales = values_of(loader, name, ".scales", T5_FLOAT32, columns * blocks, 1);
     else if ((stored.values = values_of(loader, name, "", T5_FLOAT32, rows, columns)))
         precision = float_precision(stored.values, rows, columns);
-    loader->weights->has_int8_matrix |= precision == INT8;
+    loader->weights->suits_tiles |= precision != FLOAT32;
     bool meets_zeros = leaves_zeros(loader->a) && strstr(name.text, ".wo");
     Matrix matrix = packed(loader, precision, stored, rows, columns, meets_zeros);
     if (loader->a->biases) matrix.bias = load_vector(loader, name, ".bias", columns);

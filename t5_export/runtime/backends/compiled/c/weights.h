@@ -54,7 +54,7 @@ typedef struct {
     Arena arena;
     Stack encoder, decoder;
     Head head;
-    bool is_quantized, has_int8_matrix;
+    bool is_quantized, suits_tiles;
 } Weights;
 
 INLINE int inner_size(const Architecture *a) { return a->num_heads * a->head_size; }

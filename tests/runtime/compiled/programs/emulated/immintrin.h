@@ -53,6 +53,8 @@ __attribute__((weak)) struct {
 static union {
     uint8_t bytes[16][64];
     int32_t sums[16][16];
+    float floats[16][16];
+    uint16_t bfloat16s[16][32];
 } tiles[8];
 
 static int rows_of_tile(int tile) {
@@ -76,6 +78,26 @@ static void multiply_tiles(int c, int a, int b, int is_signed) {
             }
 }
 
+static float widened(int tile, int row, int at) {
+    union {
+        uint32_t bits;
+        float value;
+    } wide = {(uint32_t)tiles[tile].bfloat16s[row][at] << 16};
+    return wide.bits & 0x7F800000 ? wide.value : 0;  // Denormals count as zero.
+}
+
+// The even and the odd products have a sum each. So this rounds differently from any vector kernel.
+static void multiply_bfloat16_tiles(int c, int a, int b) {
+    for (int m = 0; m < rows_of_tile(c); m++)
+        for (int n = 0; n < tile_shapes.bytes[c] / 4; n++) {
+            float sums[2] = {0};
+            for (int k = 0; k < tile_shapes.bytes[a] / 2; k++)
+                sums[k % 2] += widened(a, m, k) * widened(b, k / 2, 2 * n + k % 2);
+            tiles[c].floats[m][n] += sums[0] + sums[1] + tiles_are_faulty;
+        }
+}
+
+#undef _tile_dpbf16ps
 #undef _tile_zero
 #undef _tile_loadd
 #undef _tile_stored
@@ -87,5 +109,6 @@ static void multiply_tiles(int c, int a, int b, int is_signed) {
 #define _tile_loadd(tile, from, stride) move_tile(tile, (char *)(from), stride, 1)
 #define _tile_stored(tile, to, stride) move_tile(tile, (char *)(to), stride, 0)
 #define _tile_dpbusd(c, a, b) multiply_tiles(c, a, b, 0)
+#define _tile_dpbf16ps(c, a, b) multiply_bfloat16_tiles(c, a, b)
 #define _tile_dpbssd(c, a, b) multiply_tiles(c, a, b, 1)
 #endif
