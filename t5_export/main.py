@@ -7,7 +7,18 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from t5_export.cli import evaluate, export, inspect, predict, repair, serve, translate, upload, verify
+from t5_export.cli import (
+    evaluate,
+    export,
+    inspect,
+    predict,
+    repair,
+    serve,
+    summarize,
+    translate,
+    upload,
+    verify,
+)
 from t5_export.cli.command import Command, Paths
 from t5_export.errors import ExportError, InputError
 from t5_export.system import packages, streams
@@ -25,6 +36,7 @@ COMMANDS = {
         _DEFAULT,
         Command("predict", predict, "run an export on lines of text or a table"),
         Command("translate", translate, "translate a document, or a table's column, and keep its form"),
+        Command("summarize", summarize, "summarize a document of any length, or a table's column"),
         Command("evaluate", evaluate, "score exports against references, and compare them", Paths.SEVERAL),
         Command("inspect", inspect, "describe a checkpoint or a SavedModel, and check it against a platform"),
         Command("repair", repair, "rewrite anyone's SavedModel so that servers accept it"),

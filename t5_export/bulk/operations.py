@@ -1,8 +1,8 @@
-"""What is done with each record: the checkpoint's own answer to it, or its translation."""
+"""What is done with each record: the checkpoint's own answer to it, its translation or its summary."""
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -169,7 +169,18 @@ class TranslationSettings:
         return _Translation(model, pace, self)
 
 
-OperationSettings = PredictionSettings | TranslationSettings
+@dataclasses.dataclass(frozen=True)
+class SummarySettings:
+    prefix: str | None = None
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    is_file: bool = False  # Then how its lines end is no part of the text.
+    ending: str = ""  # Of each summary.
+
+    def prepare(self, model: Model, pace: Pace) -> Operation:
+        return _Summary(model, pace, self)
+
+
+OperationSettings = PredictionSettings | TranslationSettings | SummarySettings
 
 
 @dataclasses.dataclass(slots=True)
@@ -203,20 +214,49 @@ class _Translation(Operation):
 
         def translate(some: list[str]) -> list[Any]:
             chosen = self._settings
-            try:
-                return Translator(model).translate(
-                    some, chosen.format, chosen.glossary, chosen.prefix, details=True, **chosen.options
-                )
-            except ImportError as error:
-                raise InputError(str(error)) from error
+            found = Translator(model).translate(
+                some, chosen.format, chosen.glossary, chosen.prefix, details=True, **chosen.options
+            )
+            return [Translated([Output(x["text"])], doubts=x["doubts"]) for x in found]
 
-        results = []
-        for _, found in by_halves(translate, texts, ValueError):
-            if isinstance(found, Exception):
-                results.append(Result(error=str(found)))
-            else:
-                results += [Translated([Output(x["text"])], doubts=x["doubts"]) for x in found]
-        return results
+        return _each_or_its_error(translate, texts)
+
+
+class _Summary(Operation):
+    def __init__(self, model: Model, pace: Pace, settings: SummarySettings) -> None:
+        _refuse_idle_options(settings.options, model.policy)
+        self._settings, self.pace, self.identity = settings, pace, dataclasses.asdict(settings)
+
+    def start(self, model: Model, texts: Texts) -> Future[list[Result]]:
+        from t5_export.runtime.documents import Summarizer
+
+        def summarize(some: list[str]) -> list[Result]:
+            return Summarizer(_InParts(model, self.pace), chosen.prefix, chosen.options).results(some)
+
+        chosen = self._settings
+        plain = [x.replace("\r\n", "\n").strip() if chosen.is_file else x for x, *_ in texts]
+        return in_background(lambda: _each_or_its_error(summarize, plain))
+
+    def checked(self, result: Result) -> Result:
+        return (
+            Result(error=SHORT_OF_RULE.format(length=result.output_tokens)) if result.breaks_rule else result
+        )
+
+    def fields(self, result: Result) -> dict[str, Any]:
+        return {"outputs": self.best(result)}
+
+    def best(self, result: Result) -> str:
+        return result.text + self._settings.ending
+
+
+def _each_or_its_error(work: Callable[[list[str]], list[Any]], documents: list[str]) -> list[Result]:
+    results = []
+    try:
+        for _, found in by_halves(work, documents, ValueError):
+            results += [Result(error=str(found))] if isinstance(found, Exception) else found
+    except ImportError as error:
+        raise InputError(str(error)) from error
+    return results
 
 
 class _InParts(Wrapper):

@@ -1,4 +1,4 @@
-"""Streams lines, a table or a document through an export: the work of `predict` and `translate`."""
+"""Streams lines, a table or a document through an export: for `predict`, `translate` and `summarize`."""
 
 import contextlib
 import dataclasses
@@ -29,9 +29,7 @@ class PredictSettings:
     def __post_init__(self) -> None:
         self.output.check_suffix(self.input)
         if self.input.document and self.output.writes_arrays:
-            raise InputError(
-                f"a translation is text, and {self.output.file} is for numbers.\nEnd it in .txt."
-            )
+            raise InputError(f"the answer is text, and {self.output.file} is for numbers.\nEnd it in .txt.")
 
 
 def predict(path: str, settings: PredictSettings) -> None:

@@ -60,9 +60,10 @@ def of_policy(policy: Policy) -> Decoding:
 
 def as_meant(chosen: Decoding) -> Decoding:
     """What a user typed, mended. A checkpoint's own prefix, or a stored one, is never changed."""
-    if not isinstance(chosen.prefix, str):
-        return chosen
-    return dataclasses.replace(chosen, prefix=spaced_prefix(chosen.prefix))
+    prefixes = {"prefix": chosen.prefix, "summary_prefix": chosen.summary_prefix}
+    return dataclasses.replace(
+        chosen, **{name: spaced_prefix(x) for name, x in prefixes.items() if isinstance(x, str)}
+    )
 
 
 def overlay(chosen: Decoding, fallback: Decoding) -> Decoding:
@@ -126,8 +127,9 @@ def resolve(decoding: Decoding, max_positions: int | None = None) -> Policy:
         raise InputError(
             "a model's languages come from its checkpoint.\nSet source_language and target_language."
         )
-    if not isinstance(policy.prefix, str):
-        raise InputError(f"prefix must be text, not {policy.prefix!r}.")
+    for name in ("prefix", "summary_prefix"):
+        if not isinstance(fixed.get(name, ""), str):
+            raise InputError(f"{name} must be text, not {fixed[name]!r}.")
     if not isinstance(policy.decode_length_multiplier, int | float) or policy.decode_length_multiplier < 0:
         raise InputError("decode_length_multiplier must be a number of at least 0.")
     length = per_row.get("max_decode_length")

@@ -12,9 +12,9 @@ from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
 from . import versions
-from .api.calls import Activity, Call, Kind, Placement, Result
+from .api.calls import Activity, Call, Kind, Placement, Result, Text, require_rules_kept
 from .api.errors import CLOSED, NotANumber, RowError
-from .api.model import Model
+from .api.model import Model, checked_texts, warned
 from .api.signatures import Signature, standard_signatures
 from .backends import open_backend
 from .backends.seam import Backend, BackendError
@@ -65,6 +65,14 @@ class LoadedModel(Model):
         from .documents import Translator
 
         return Translator(self).translate(texts, format, glossary, prefix, details, **options)
+
+    def summarize(self, texts: Sequence[Text], prefix: str | None = None, **options: Any) -> list[str]:
+        """A summary of each text, however long. `prefix` is by default the checkpoint's own for summaries."""
+        from .documents import Summarizer
+
+        results = Summarizer(self, prefix, options).results(checked_texts(texts))
+        require_rules_kept(results)
+        return [result.text for result in warned(results)]
 
 
 def open(version: str, placement: Placement) -> "OnnxT5":

@@ -55,9 +55,7 @@ class Processor:
         try:
             return self.tokenizer.encode_whole(text, limit, frame=direction.source), False
         except OptionError as error:
-            raise OptionError(
-                f"{error}{limits.USE_TRANSLATE * self.policy.translates(row.options, text)}"
-            ) from None
+            raise OptionError(f"{error}{self.policy.advice_on_length(row.options, text)}") from None
 
     def target_ids(self, text: Text, direction: Direction) -> list[int]:
         return self.tokenizer.encode_whole(text, self.policy.decode_length_limit, True, direction.target)

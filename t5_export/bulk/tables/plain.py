@@ -65,5 +65,5 @@ class _DocumentWriter(DelimitedWriter):
     def write(self, records: Sequence[Record], added: Sequence[Sequence[Any]]) -> None:
         for record, (text,) in zip(records, added, strict=True):
             if record.texts and not text:  # An earlier output is then kept.
-                raise InputError("the document could not be translated.\nThe cause is named above.")
+                raise InputError("the document got no answer.\nThe cause is named above.")
             self._put(text or record.cells[0], record.number)

@@ -30,6 +30,7 @@ INPUT_TOO_LARGE = (
 )
 # Only for a model that translates. Through `translate`, a summarizer would invent text for each sentence.
 USE_TRANSLATE = "; translate splits a document by itself"
+USE_SUMMARIZE = "; summarize reads a text of any length"
 _TARGET_REMEDIES = "shorten it, or export with a larger decode_length_limit if the model allows one"
 TARGET_TOO_LONG = (
     "the target has {length} tokens, and this export scores at most {limit}: " + _TARGET_REMEDIES

@@ -71,7 +71,7 @@ class Model(abc.ABC):
         """The best output for each text. `options` are decoding options, such as `beam_size=4`."""
         results = self._results(Kind.GENERATE, texts, options)
         require_rules_kept(results)
-        return [result.text for result in _warned(results)]
+        return [result.text for result in warned(results)]
 
     def generate(self, texts: Sequence[Text], **options: Any) -> list[dict[str, Any]]:
         """For each text: its outputs, best first, with their scores, ids and confidence, and its counts."""
@@ -87,7 +87,7 @@ class Model(abc.ABC):
 
         A beam search, an export with choices and a SavedModel yield once.
         """
-        row = Row(_checked([text])[0], self.options(options))
+        row = Row(checked_texts([text])[0], self.options(options))
         is_whole = self.policy.choices or row.options.beam_size > 1 or row.options.n_best > 1
         pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         listener = None if is_whole or not self.gives_tokens else lambda _, token: pieces.put(token.text)
@@ -96,7 +96,7 @@ class Model(abc.ABC):
         try:
             yield from filter(None, iter(pieces.get, None))
             require_rules_kept(future.result())
-            [result] = _warned(future.result())
+            [result] = warned(future.result())
             if not listener:
                 yield result.text
         finally:
@@ -104,8 +104,8 @@ class Model(abc.ABC):
 
     def score(self, texts: Sequence[Text], targets: Sequence[Text], **options: Any) -> list[float]:
         """The log-likelihood of each target, given its text."""
-        results = self._results(Kind.SCORE, texts, options, [(target,) for target in _checked(targets)])
-        return [result.outputs[0].score for result in _warned(results)]
+        results = self._results(Kind.SCORE, texts, options, [(target,) for target in checked_texts(targets)])
+        return [result.outputs[0].score for result in warned(results)]
 
     def rank(
         self, texts: Sequence[Text], choices: Sequence[str] | Sequence[Sequence[str]], **options: Any
@@ -115,11 +115,11 @@ class Model(abc.ABC):
             raise OptionError("pass a list of choices, not one string")
         is_shared = all(isinstance(choice, str) for choice in choices)
         lists = [_choices(choices)] * len(texts) if is_shared else list(map(_choices, choices))
-        return [result.ranking for result in _warned(self._results(Kind.RANK, texts, options, lists))]
+        return [result.ranking for result in warned(self._results(Kind.RANK, texts, options, lists))]
 
     def embed(self, texts: Sequence[Text], **options: Any) -> np.ndarray:
         """One vector for each text."""
-        results = _warned(self._results(Kind.EMBED, texts, options))
+        results = warned(self._results(Kind.EMBED, texts, options))
         spec = self.signatures["embed"].outputs["embeddings"]
         empty = np.zeros((0, (spec.shape or (0,))[-1] or 0), spec.dtype)
         return np.array([result.vector for result in results]) if results else empty
@@ -127,7 +127,7 @@ class Model(abc.ABC):
     def run(self, signature: str, inputs: Mapping[str, Any]) -> Arrays:
         """Calls one signature as a server would. Strings come back as object arrays of bytes."""
         results = self.answer(call_of(self, signature, inputs))
-        return columns_of(self, signature, inputs, results if signature == "generate" else _warned(results))
+        return columns_of(self, signature, inputs, results if signature == "generate" else warned(results))
 
     def warm_up(self) -> None:
         """Pays the first request's extra cost now."""
@@ -167,7 +167,7 @@ class Model(abc.ABC):
         targets: Sequence[Sequence[Text]] | None = None,
         log_probs: bool = False,
     ) -> list[Result]:
-        texts = _checked(texts)
+        texts = checked_texts(texts)
         options = self._options_of_rows(len(texts), chosen, kind)
         if targets is not None and len(targets) != len(texts):
             noun = "targets" if kind is Kind.SCORE else "lists of choices"
@@ -184,7 +184,7 @@ class Model(abc.ABC):
         return results
 
 
-def _checked(texts: Any) -> list[Text]:
+def checked_texts(texts: Any) -> list[Text]:
     if isinstance(texts, str | bytes):
         raise OptionError("pass a list of texts, not one string")
     texts = list(texts)
@@ -202,7 +202,7 @@ def _choices(choices: Any) -> tuple[str, ...]:
     return tuple(choices)
 
 
-def _warned(results: list[Result]) -> list[Result]:
+def warned(results: list[Result]) -> list[Result]:
     """For a method whose answer has no place for what was lost."""
     findings = [
         finding.format(count=len(rows), total=len(results), where=f"first at index {rows[0]}")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from .errors import OptionError, UnknownAdapter
 from .languages import Languages
-from .limits import MAX_BANNED_WORDS, MAX_SEED
+from .limits import MAX_BANNED_WORDS, MAX_SEED, USE_SUMMARIZE, USE_TRANSLATE
 from .option_strings import split_options
 from .typed_json import from_json
 
@@ -224,6 +224,9 @@ class Policy:
     defaults: Options = Options()
     max_input_length: int = 2048
     prefix: str = ""
+    summary_prefix: str | None = (
+        None  # What `summarize` puts first. None if the checkpoint names no such task.
+    )
     beam_scoring: str = "transformers"  # Or "mesh".
     # Mesh-TF ends a beam search at multiplier x the input's length + constant.
     decode_length_multiplier: float = 1.5
@@ -281,6 +284,13 @@ class Policy:
             )
         is_asked = any(prompt.startswith(pair.prefix.encode()) for pair in languages.pairs)
         return languages.is_tagged or bool(target) or is_asked
+
+    def advice_on_length(self, options: Options, prompt: bytes) -> str:
+        """What else could read a row that is too long. `prompt` is as for `translates`."""
+        if self.translates(options, prompt):
+            return USE_TRANSLATE
+        prefix = "summarize" if self.summary_prefix is None else self.summary_prefix
+        return USE_SUMMARIZE * (not self.choices and prompt.startswith(prefix.strip().encode()))
 
     def range_of(self, name: str) -> tuple[float, float]:
         """The lowest and highest value of a number, or length of a text."""

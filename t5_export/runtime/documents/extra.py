@@ -14,7 +14,8 @@ def require(package: str) -> Any:
         return importlib.import_module(package)
     except ModuleNotFoundError as error:
         raise ImportError(
-            "translating needs the `translate` extra: install it, or run `pip install pyromark sentencex`"
+            "cutting a text into sentences needs the `translate` extra: install it, "
+            "or run `pip install pyromark sentencex`"
         ) from error
 
 

@@ -64,6 +64,16 @@ class Config(JsonConfig):
         """Whether the encoder and the decoder must read one token table. Only Marian has a key for it."""
         return self.flag("share_encoder_decoder_embeddings", self.says_tied)
 
+    @property
+    def summary_prefix(self) -> str | None:
+        """What transformers' summarization pipeline puts before a text, if the checkpoint names that task."""
+        match self.values.get("task_specific_params"):
+            case {"summarization": {"prefix": str(prefix)}}:
+                return prefix
+            case {"summarization": _}:
+                return ""
+        return None
+
     def architecture(self, tensors: Tensors, notes: Notes) -> Architecture:
         found = self.family.architecture(self, tensors, notes)
         if max(found.encoder_layers, found.decoder_layers) > len(tensors):

@@ -80,7 +80,11 @@ def _read(
     settings = generation_file.in_force(base, overlay_folder, config, notes)
     inherited = generation.read(settings, config, architecture, vocabulary.special, notes)
     vocabulary = dataclasses.replace(vocabulary, special=inherited.special)
-    decoding = dataclasses.replace(inherited.decoding, clean_up_spaces=vocabulary.cleans_up_spaces or None)
+    decoding = dataclasses.replace(
+        inherited.decoding,
+        clean_up_spaces=vocabulary.cleans_up_spaces or None,
+        summary_prefix=config.summary_prefix,
+    )
     spoken, vocabulary = languages.read(folders[-1], config, vocabulary, notes)
     decoding = decoding_rules.overlay(spoken, decoding)
     # Training changes the Dense layers too, and saves them beside the adapter or the weights.

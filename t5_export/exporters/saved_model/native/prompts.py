@@ -60,7 +60,7 @@ class Prompts:
         self.rows = tf.size(directions.texts)
         self.ids, self.lengths, self.truncated = found.ids, found.lengths, found.too_long & truncate
         policy, limit = self.policy, self.policy.max_input_length
-        advice = limits.USE_TRANSLATE * policy.translates(policy.defaults, policy.prefix.encode())
+        advice = policy.advice_on_length(policy.defaults, policy.prefix.encode())
         messages = limits.INPUT_TOO_LONG + advice, limits.INPUT_TOO_LARGE + advice
         complaints = _of_length(found, directions.texts, limit, *messages)
         self.errors = faults.first_of(directions.errors, tf.where(truncate, "", complaints))
