@@ -75,6 +75,13 @@ FLAGS = (
         "How weights are stored. The default, none, is float32. int4 is for ONNX and Triton only.",
         ("none", "int8", "int4"),
     ),
+    Flag(
+        "draft",
+        str,
+        None,
+        "A smaller model of the same vocabulary, whose guesses speed up a lone caller and change no answer. "
+        "For ONNX and Triton.",
+    ),
     Flag("portable", bool, None, "Insist on ONNX graphs of standard ops, which rules out --quantize."),
     *(
         of_option(name, "A request may say otherwise.")

@@ -87,6 +87,8 @@ class Seq2SeqModel(TextModel):
     """Every graph and the NumPy pass can compute it. Its tensors are those of `architecture.tensors()`."""
 
     architecture: Architecture
+    # A smaller model that guesses this one's tokens. It changes the time, and never the answer.
+    draft: "Seq2SeqModel | None" = dataclasses.field(default=None, kw_only=True)
 
     @property
     def max_positions(self) -> int | None:
@@ -101,7 +103,8 @@ class Seq2SeqModel(TextModel):
         return model
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"architecture": dataclasses.asdict(self.architecture)}
+        draft = {"draft": self.draft.source.location} if self.draft else {}
+        return super().describe() | {"architecture": dataclasses.asdict(self.architecture)} | draft
 
 
 @dataclasses.dataclass(frozen=True)

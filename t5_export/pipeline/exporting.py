@@ -17,6 +17,7 @@ from t5_export.errors import CheckFailed, ExportError, InputError
 from t5_export.exporters.base import Exporter, Plan, Writer
 from t5_export.models.base import Source, SourceModel
 from t5_export.models.decoding import as_meant
+from t5_export.pipeline.draft import with_draft
 from t5_export.pipeline.export_dir import check_export_dir
 from t5_export.pipeline.result import ExportResult
 from t5_export.pipeline.settings import ExportJob, check_types
@@ -41,6 +42,8 @@ def run(job: ExportJob, live_model: Any = None) -> ExportResult:
             "Pass --model_dir and --export_dir, or --gin_file=export.gin for their defaults."
         )
     if exporters.target_of(settings.target, settings.exporter, job.configured_exporters) == "saved_model":
+        if settings.draft:
+            raise InputError("a SavedModel cannot have a draft.\nAdd --target=onnx, or leave --draft out.")
         packages.require_tensorflow()  # Now, and not after a download.
     with contextlib.closing(verification.start_ahead(job.source_request, settings.oracle)) as head_start:
         return _export(job, live_model, head_start)
@@ -52,6 +55,9 @@ def _export(job: ExportJob, live_model: Any, head_start: isolation.Worker) -> Ex
     with progress.stage(f"Reading {settings.model_dir or 'the live model'}"):
         model = sources.read(job.source_request, live_model).with_decoding(as_meant(settings.decoding))
         progress.say(f"  chose {_checkpoint_of(model.source)}")
+    if settings.draft:
+        with progress.stage(f"Reading the draft {settings.draft}"):
+            model = with_draft(model, settings.draft)
     job.refuse_idle_settings(model)
     check_export_dir(settings.export_dir, model.source)
     exporter, plan = _plan(job, model)

@@ -24,7 +24,7 @@ _FOR_WRITING = {
     *("decode_length_multiplier", "decode_length_constant"),
 }
 _PLAIN_KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
-_PATH_NAMES = ("model_dir", "export_dir", "vocabulary", "weights")
+_PATH_NAMES = ("model_dir", "export_dir", "vocabulary", "weights", "draft")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,6 +42,7 @@ class ExportSettings:
     checkpoint_step: int = -1
     vocabulary: str | None = None
     weights: str | None = None
+    draft: str | None = None
     module_import: Sequence[str] = ()
     ignore_setting: Sequence[str] = ()
     oracle: str = "auto"

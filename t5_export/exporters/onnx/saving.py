@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from typing import IO
 
 from t5_export.artifacts import manifest
 from t5_export.exporters.onnx import packaging, weights
@@ -10,28 +11,43 @@ from t5_export.exporters.onnx.encoder import Encoder
 from t5_export.exporters.onnx.graph import Graph, WeightFile
 from t5_export.models.text import Seq2SeqModel
 from t5_export.quantization import balancing
-from t5_export.runtime.description import Description
+from t5_export.runtime.description import Description, Draft
 from t5_export.runtime.description.weights import Entry, Weights, role_of
 from t5_export.runtime.versions import DECODER_FILE, ENCODER_FILE, WEIGHTS_FILE
 
+DRAFT_BITS = 8
+
 
 def save(model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: Collection[str]) -> None:
-    architecture = model.architecture
     with open(os.path.join(directory, WEIGHTS_FILE), "wb") as stream:
-        file = WeightFile(stream)
-        stored, typical_inputs = balancing.balance(model) if bits else (model, {})
-        weights.write(stored, file, bits, kept_in_float, typical_inputs)
+        file = _write_weights(model, stream, bits, kept_in_float)
+        draft = model.draft and Draft(
+            model.draft.architecture, _index(model.draft, _write_weights(model.draft, stream, DRAFT_BITS, ()))
+        )
     _save_graphs(model, file, directory)
-    roles = architecture.fused_roles()
-    index = {
+    index = Weights(directory, _index(model, file))
+    Description(directory, model.architecture, model.policy, index, is_portable=not bits, draft=draft).save()
+    model.vocabulary.save(directory)
+    packaging.add_runtime(directory)
+    manifest.write_draft(directory)
+
+
+def _write_weights(
+    model: Seq2SeqModel, stream: IO[bytes], bits: int | None, kept_in_float: Collection[str]
+) -> WeightFile:
+    file = WeightFile(stream)
+    stored, typical_inputs = balancing.balance(model) if bits else (model, {})
+    weights.write(stored, file, bits, kept_in_float, typical_inputs)
+    return file
+
+
+def _index(model: Seq2SeqModel, file: WeightFile) -> dict[str, Entry]:
+    roles = model.architecture.fused_roles()
+    return {
         name: Entry(role, dtype, shape, offset)
         for name, (offset, dtype, shape) in file.places.items()
         if (role := role_of(name, roles))
     }
-    Description(directory, architecture, model.policy, Weights(directory, index), is_portable=not bits).save()
-    model.vocabulary.save(directory)
-    packaging.add_runtime(directory)
-    manifest.write_draft(directory)
 
 
 def _save_graphs(model: Seq2SeqModel, file: WeightFile, directory: str) -> None:

@@ -14,6 +14,14 @@ from .weights import Entry, Weights
 
 
 @dataclasses.dataclass(frozen=True)
+class Draft:
+    """A small model that guesses tokens for the compiled back end. Its tensors lie in the same file."""
+
+    architecture: Architecture
+    index: dict[str, Entry]
+
+
+@dataclasses.dataclass(frozen=True)
 class Description:
     directory: str
     architecture: Architecture
@@ -23,6 +31,7 @@ class Description:
     # Whether two neighbouring int8 products can overflow 16 bits, in which x86 without VNNI adds them.
     may_saturate: bool = False
     attends_at_once: bool = False  # encoder.onnx holds even a long input's whole attention.
+    draft: Draft | None = None
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> "Description":
@@ -44,6 +53,7 @@ class Description:
             fields["is_portable"],
             fields["may_saturate"],
             fields.get("attends_at_once", fields["is_portable"]),
+            draft=from_json(Draft, fields["draft"]) if fields.get("draft") else None,
         )
 
     def save(self) -> None:
@@ -55,6 +65,7 @@ class Description:
             "attends_at_once": self.attends_at_once,
             "may_saturate": self.may_saturate,
             "weights": {name: dataclasses.asdict(entry) for name, entry in self.weights.index.items()},
+            "draft": self.draft and dataclasses.asdict(self.draft),
         }
         with open(os.path.join(self.directory, DESCRIPTION_FILE), "w", encoding="utf-8") as text:
             json.dump(fields, text, indent=1)

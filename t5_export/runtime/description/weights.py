@@ -63,7 +63,10 @@ class Weights:
     def opened(self) -> Iterator[Opened]:
         with versions.Contents(self.directory, self.hashes).checking_weights():
             content = self._mapped()
-            yield Opened(content, {name: self._view(content, name) for name in self.index})
+            yield Opened(content, self.views(content))
+
+    def views(self, content: mmap.mmap) -> dict[str, np.ndarray]:
+        return {name: self._view(content, name) for name in self.index}
 
     def read(self, name: str) -> np.ndarray:
         """A copy of one tensor. Only `opened` checks the file."""
