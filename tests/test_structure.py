@@ -101,7 +101,7 @@ def test_the_runtime_needs_only_what_its_requirements_name():
 
 def test_the_numpy_pass_shares_no_code_with_the_graphs():
     ours = {name for name in imports_of(PACKAGE / "reference" / "transformer.py") if "t5_export" in name}
-    assert {name.rpartition(".")[2] for name in ours} == {"Architecture", "Stack"}
+    assert {name.rpartition(".")[2] for name in ours} == {"Architecture", "AttentionSpec", "Buckets", "Stack"}
 
 
 def test_every_public_name_exists_and_is_documented():

@@ -10,6 +10,9 @@ from t5_export.artifacts import manifest, publishing
 from t5_export.errors import InputError
 from t5_export.runtime import versions
 from t5_export.runtime.api.options import Policy
+from t5_export.runtime.api.typed_json import from_json
+from t5_export.runtime.description import migration
+from t5_export.runtime.description.architecture import Architecture
 
 _LONGEST_SHOWN = 60
 
@@ -77,10 +80,26 @@ def _settings(record: Mapping[str, Any]) -> dict[str, Any]:
         "target": record["target"],
         "engine": record["engine"],
         **{name: value for name, value in record["exporter"].items() if name not in ("name", "engine")},
-        **(record.get("architecture") or {}),
+        **_architecture(record),
         "vocabulary": (record.get("vocabulary") or {}).get("sha256"),
         **decoding,
     }
+
+
+def _architecture(record: Mapping[str, Any]) -> dict[str, Any]:
+    fields = record.get("architecture") or {}
+    if "vocab_size" not in fields:  # ELMo's, or none.
+        return fields
+    fields = dataclasses.asdict(from_json(Architecture, migration.architecture_of(fields)))
+    for stack in ("encoder", "decoder"):
+        own = fields.pop(stack)
+        layers = own.pop("layers")
+        own["layers"] = len(layers)
+        for name in layers[0] if layers else ():
+            values = [layer[name] for layer in layers]
+            own[name] = values[0] if values == values[:1] * len(values) else values
+        fields |= {f"{stack}.{name}": value for name, value in own.items()}
+    return fields
 
 
 def _listed(names: set[str]) -> str:

@@ -89,7 +89,10 @@ def test_python_is_held_to_the_same(checkpoint, tmp_path, in_process):
 def test_an_encoder_takes_no_beams(checkpoint):
     model = sources.read(SourceRequest(str(checkpoint)))
     encoder = dataclasses.replace(
-        model, architecture=dataclasses.replace(model.architecture, decoder_layers=0)
+        model,
+        architecture=dataclasses.replace(
+            model.architecture, decoder=dataclasses.replace(model.architecture.decoder, layers=())
+        ),
     )
     job = gin_job.build({flag.name: flag.default for flag in export.FLAGS} | {"beam_size": 4})
     job.refuse_idle_settings(model)

@@ -175,7 +175,7 @@ def test_a_checkpoint_is_described_and_is_no_saved_model(command, tiny_checkpoin
     facts = json.loads(output)
     config = json.loads((tiny_checkpoint / "config.json").read_text())
     assert (status, facts["kind"]) == (0, "huggingface checkpoint")
-    assert facts["architecture"]["d_ff"] == config["d_ff"]
+    assert facts["architecture"]["encoder"]["d_ff"] == config["d_ff"]
     assert facts["size_bytes"] > 4 * facts["parameters"] > 0
     status, table = command("inspect", tiny_checkpoint, platform="vertex")
     assert (status, "--target=saved_model" in table) == (1, True)

@@ -59,7 +59,10 @@ def test_a_wrong_type_is_not_taken_for_something_else(export, options):
 
 def test_an_encoder_takes_no_choices(model):
     encoder = dataclasses.replace(
-        model, architecture=dataclasses.replace(model.architecture, decoder_layers=0)
+        model,
+        architecture=dataclasses.replace(
+            model.architecture, decoder=dataclasses.replace(model.architecture.decoder, layers=())
+        ),
     )
     with pytest.raises(t5_export.InputError, match="no decoder to rank with"):
         encoder.with_decoding(t5_export.Decoding(choices=["yes", "no"]))

@@ -45,7 +45,7 @@ class Toy(Backend):
         return np.array(handles, np.int32)
 
     def states(self, ids, lengths):
-        return np.sin(ids[:, None] * np.arange(self.architecture.d_model), dtype=np.float32)
+        return np.sin(ids[:, None] * np.arange(self.architecture.encoder.d_model), dtype=np.float32)
 
     def advance(self, rows, steps, interrupt=None):
         checks.step(self.architecture, rows, steps)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from t5_export.exporters import wiring
 from t5_export.exporters.onnx.graph import Graph
 from t5_export.exporters.onnx.layers import Layers
 from t5_export.exporters.onnx.products import ScaledRows
 from t5_export.models.fusion import MASKED
+from t5_export.runtime.description import wiring
 from t5_export.runtime.description.architecture import LOGIT_BIAS, Architecture
 
 _TOKEN_AXIS = 2
@@ -16,7 +16,7 @@ _THE_END = np.iinfo(np.int64).max
 
 class Decoder(Layers):
     def __init__(self, architecture: Architecture, graph: Graph) -> None:
-        super().__init__(architecture, graph)
+        super().__init__(architecture, graph, "decoder")
         op = self.op
         self._ids = graph.input("ids", np.int64, ["rows", "new"])
         past = graph.input("past_length", np.int64, [])
@@ -34,7 +34,7 @@ class Decoder(Layers):
 
     def build(self) -> None:
         architecture, op = self.architecture, self.op
-        states = wiring.run_stack(self, architecture, "decoder")
+        _, states = wiring.run_stack(self, architecture, "decoder")
         logits = self.products.project(ScaledRows(states), architecture.head_name, LOGIT_BIAS)
         ones = op("Expand", 1.0, op("Concat", op("Shape", logits.values, end=1), [1], axis=0))
         self.graph.output("unscaled_logits", logits.values, np.float32, [_TOKENS, architecture.vocab_size])

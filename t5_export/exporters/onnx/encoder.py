@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from t5_export.exporters import wiring
 from t5_export.exporters.onnx.graph import Graph
 from t5_export.exporters.onnx.layers import Layers
+from t5_export.runtime.description import wiring
 from t5_export.runtime.description.architecture import Architecture
 
 _LONGEST_AT_ONCE = 2048
@@ -13,7 +13,7 @@ _SCORES_AT_ONCE = 2**23
 
 class Encoder(Layers):
     def __init__(self, architecture: Architecture, graph: Graph, max_input_length: int) -> None:
-        super().__init__(architecture, graph)
+        super().__init__(architecture, graph, "encoder")
         self._attends_in_blocks = max_input_length > _LONGEST_AT_ONCE
         op = self.op
         self._ids = graph.input("input_ids", np.int64, ["batch", "length"])
@@ -26,9 +26,9 @@ class Encoder(Layers):
         self._biases = self._biases_of(op("Range", 0, self._length, 1))
 
     def build(self) -> None:
-        states = wiring.run_stack(self, self.architecture, "encoder")
+        states, _ = wiring.run_stack(self, self.architecture, "encoder")
         unbalanced = self.unbalanced(states, "encoder.final_norm")
-        self.graph.output("states", unbalanced, np.float32, ["tokens", self.architecture.d_model])
+        self.graph.output("states", unbalanced, np.float32, ["tokens", self.architecture.encoder.d_model])
         for layer, kv in enumerate(wiring.project_memory(self.project, self.architecture, states)):
             pair = [self.by_head(half) for half in self.split(self.op("Gather", kv, self._tokens), 2)]
             self.cache_outputs(f"memory.{layer}", pair, "batch", "length")

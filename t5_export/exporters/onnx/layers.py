@@ -1,4 +1,4 @@
-"""The operations of `exporters.wiring` that the encoder and the decoder share, in standard ops.
+"""The operations of `wiring` that the encoder and the decoder share, in standard ops.
 
 ONNX Runtime's own fused attention and norms made T5-Small at most 1.16 times as fast, on one thread.
 """
@@ -19,22 +19,29 @@ _DIPS = {"gelu": 0.17, "gelu_tanh": 0.171, "silu": 0.279}  # How far below zero 
 
 
 class Layers:
-    def __init__(self, architecture: Architecture, graph: Graph) -> None:
+    def __init__(self, architecture: Architecture, graph: Graph, stack: Stack) -> None:
         self.architecture = architecture
         self.graph = graph
         self.op = graph.op
-        self.heads, self.head_size = architecture.num_heads, architecture.head_size
+        self.heads, self.head_size = (
+            architecture.attention(stack).num_heads,
+            architecture.attention(stack).head_size,
+        )
         self.inner_size = self.heads * self.head_size
         self.products = Products(graph)
 
-    def add_and_norm(self, x: str, change: str | None, name: str) -> tuple[str, str]:
-        op, epsilon = self.op, self.architecture.norm_epsilon
-        total, weight = op("Add", x, change) if change else x, self.graph.weight(name)
+    def add_and_norm(self, x: str, change: str | None, name: str, replaces: bool) -> tuple[str, str]:
+        total = self.op("Add", x, change) if change else x
+        normed = self._norm(total, name)
+        return normed if replaces else total, normed
+
+    def _norm(self, total: str, name: str) -> str:
+        op, epsilon, weight = self.op, self.architecture.norm_epsilon, self.graph.weight(name)
         if self.architecture.norm == "layer":
             bias = self.graph.weight(bias_of(name))
-            return total, op("LayerNormalization", total, weight, bias, epsilon=epsilon)
+            return op("LayerNormalization", total, weight, bias, epsilon=epsilon)
         mean_square = op("ReduceMean", op("Pow", total, 2.0), [-1])
-        return total, op("Mul", op("Div", total, op("Sqrt", op("Add", mean_square, epsilon))), weight)
+        return op("Mul", op("Div", total, op("Sqrt", op("Add", mean_square, epsilon))), weight)
 
     def project(self, x: str, name: str) -> str:
         return self.products.scaled(self.products.project(ScaledRows(x), name))
@@ -82,9 +89,9 @@ class Layers:
         """The vectors of [tokens] ids at those positions."""
         table = self.architecture.table_name(stack)
         x = self.unbalanced(self.products.look_up(ids, table), table)
-        if self.architecture.embedding_scale != 1:
-            x = self.op("Mul", x, self.architecture.embedding_scale)
-        if not self.architecture.max_positions:
+        if self.architecture.stack(stack).embedding_scale != 1:
+            x = self.op("Mul", x, self.architecture.stack(stack).embedding_scale)
+        if not self.architecture.stack(stack).position_table:
             return x
         vectors = self.op("Gather", self.graph.weight(f"{stack}.positions"), positions)
         if (positionless := self.architecture.positionless_id) is not None:
@@ -104,11 +111,13 @@ class Layers:
 
     def position_biases(self, stack: Stack, offsets: str) -> dict[str, str]:
         """Each table's [1, heads, queries, keys] bias."""
-        reach = self.architecture.position_reach
+        if not (buckets := self.architecture.attention(stack).buckets):
+            return {}
+        reach, layers = buckets.reach, range(len(self.architecture.stack(stack).layers))
         entries = self.op("Clip", self.op("Add", offsets, reach), 0, 2 * reach)
         return {
             name: self.op("Transpose", self.op("Gather", self.graph.weight(name), entries), perm=[0, 3, 1, 2])
-            for name in self.architecture.position_bias_names(stack)
+            for name in dict.fromkeys(self.architecture.position_bias_name(stack, layer) for layer in layers)
         }
 
     def cache_inputs(self, name: str, rows: str, length: str) -> list[str]:

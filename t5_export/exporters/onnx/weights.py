@@ -42,10 +42,10 @@ def write(
                 # Four bits would cost too much here: every error in this table lands straight on a logit.
                 _add_matrix(file, name, values.T, its_bits and 8)
             case Role.POSITION_BIAS:
-                file.add(name, fusion.bias_by_offset(architecture, values, spec.stack).T)
+                file.add(name, fusion.bias_by_offset(architecture, values, spec).T)
             case Role.NORM | Role.BIAS if (spec.stack, spec.part) == ("decoder", "final_norm"):
                 file.add(name, values * np.float32(architecture.logit_scale))
-            case Role.NORM | Role.BIAS | Role.POSITION_TABLE | Role.POOLING:
+            case Role.NORM | Role.BIAS | Role.TOKEN_VECTOR | Role.POSITION_TABLE | Role.POOLING:
                 file.add(name, values + drifts.get(name, 0))
             case _:
                 assert_never(spec.role)
@@ -54,10 +54,12 @@ def write(
 
 
 def _with_padded_heads(architecture: Architecture, spec: WeightSpec, values: np.ndarray) -> np.ndarray:
-    missing = architecture.head_size - architecture.d_kv
-    if not missing or spec.heads_axis is None:
+    if spec.heads_axis is None:
         return values
-    head_ends = np.arange(1, architecture.num_heads + 1) * architecture.d_kv
+    attention = architecture.attention_of(spec)
+    if not (missing := attention.head_size - attention.d_kv):
+        return values
+    head_ends = np.arange(0, values.shape[spec.heads_axis], attention.d_kv) + attention.d_kv
     return np.insert(values, np.repeat(head_ends, missing), 0, axis=spec.heads_axis)
 
 

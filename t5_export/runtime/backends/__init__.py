@@ -19,14 +19,25 @@ def open_backend(description: Description, placement: Placement) -> Backend:
     if name == "cuda":
         from .cuda import CudaBackend
 
+        _require_features(CudaBackend, description)
         return CudaBackend(description, placement)
     if name == "compiled" or (name == "auto" and _has_library()):
         from .compiled import CompiledBackend
 
-        return CompiledBackend(description, placement.threads, capacity)
+        if name == "compiled" or description.architecture.features() <= CompiledBackend.features:
+            _require_features(CompiledBackend, description)
+            return CompiledBackend(description, placement.threads, capacity)
     from .onnxruntime import OnnxRuntimeBackend
 
     return OnnxRuntimeBackend(description, placement.threads, placement.providers, capacity)
+
+
+def _require_features(backend: type[Backend], description: Description) -> None:
+    if lacking := description.architecture.features() - backend.features:
+        names = ", ".join(sorted(feature.value for feature in lacking))
+        raise BackendError(
+            f"the {backend.name} back end lacks what this model has ({names}): leave out backend and device"
+        )
 
 
 @functools.cache

@@ -11,6 +11,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from ..description.architecture import Feature
+
 PAGE = 16  # Caches grow by this many tokens at a time.
 MAX_SLOTS = 1024
 NO_MASK = -1
@@ -102,6 +104,7 @@ class Backend(abc.ABC):
     """
 
     name: ClassVar[str]
+    features: ClassVar[frozenset[Feature]] = frozenset()  # What it computes beyond T5 and BART.
     batch_rows: int  # How many rows should share a step, unless the user says otherwise.
     capacity: int  # The most tokens to cache at once: inputs and pasts together, in whole pages.
     dtype = "float32"  # Of what goes into its floating-point products.

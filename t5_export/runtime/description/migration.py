@@ -25,10 +25,10 @@ def current(directory: str, fields: dict[str, Any]) -> dict[str, Any]:
     if "format_version" in fields:
         if fields["format_version"] > versions.FORMAT_VERSION:
             raise OSError(f"{DESCRIPTION_FILE} {versions.manifest_fault(fields)}")
-        return fields
+        return fields | {"architecture": architecture_of(fields["architecture"])}
     manifest = read_json(os.path.join(directory, versions.MANIFEST))
     is_first = manifest["format_version"] == 1
-    architecture = from_json(Architecture, manifest["architecture"])
+    architecture = from_json(Architecture, architecture_of(manifest["architecture"]))
     index = _index(directory, architecture, fields.get("arrays", {}))
     for name, entry in index.items() if is_first else ():
         # It stored an untied output projection as [width, token], and at first every token table.
@@ -36,13 +36,34 @@ def current(directory: str, fields: dict[str, Any]) -> dict[str, Any]:
         if is_table and (name.startswith("lm_head") or entry["shape"][0] != architecture.vocab_size):
             entry |= {"shape": entry["shape"][::-1], "order": "F"}
     return {
-        "architecture": manifest["architecture"],
+        "architecture": architecture_of(manifest["architecture"]),
         "policy": fields["policy"],
         "weights": index,
         "is_portable": fields.get("is_portable", False),
         "attends_at_once": is_first or fields.get("is_portable", False),
         "may_saturate": fields.get("may_saturate", True) and any(name.endswith(".int8") for name in index),
     }
+
+
+def architecture_of(fields: dict[str, Any]) -> dict[str, Any]:
+    """Gives each stack and layer its spec, where the fields have one set of sizes for the whole model."""
+    if "encoder_layers" not in fields:
+        return fields
+    rest, has_table = dict(fields), bool(fields.get("max_positions"))
+    buckets = {
+        "count": rest.pop("position_buckets", 32),
+        "max_distance": rest.pop("position_max_distance", 128),
+        "per_layer": rest.pop("position_bias_per_layer", False),
+    }
+    heads = rest.pop("num_heads")
+    layer = {"num_heads": heads, "kv_heads": heads, "d_kv": rest.pop("d_kv")}
+    layer["buckets"] = None if has_table else buckets
+    sizes = {"d_model": rest.pop("d_model"), "d_ff": rest.pop("d_ff"), "position_table": has_table}
+    sizes["embedding_scale"] = rest.pop("embedding_scale", 1.0)
+    stacks = {
+        name: sizes | {"layers": [layer] * rest.pop(f"{name}_layers")} for name in ("encoder", "decoder")
+    }
+    return rest | stacks
 
 
 def _index(directory: str, architecture: Architecture, held: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from t5_export.errors import InputError
-from t5_export.runtime.description.architecture import Architecture
+from t5_export.runtime.description.architecture import Architecture, InvalidSpec
 from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.huggingface import families
 from t5_export.sources.huggingface.families.family import Tensors
@@ -25,7 +25,8 @@ _HARMLESS = {
     "the tokenizer's reader takes it": r"tokenizer_class",
 }
 # The parts of an `Architecture` that no shape shows.
-_UNSEEN = ("activation", "norm_epsilon", "num_heads", "position_max_distance", "embedding_scale")
+_UNSEEN = ("activation", "norm_epsilon", "logit_cap")
+_UNSEEN_IN_A_LAYER = ("num_heads", "buckets", "rotary", "window", "cap", "global_block")
 _REFUSED = {
     "pruned_heads": "some of its heads are pruned",
     "tie_encoder_decoder": "its decoder shares the encoder's weights",
@@ -75,17 +76,15 @@ class Config(JsonConfig):
         return None
 
     def architecture(self, tensors: Tensors, notes: Notes) -> Architecture:
-        found = self.family.architecture(self, tensors, notes)
-        if max(found.encoder_layers, found.decoder_layers) > len(tensors):
-            raise InputError(
-                f"{self.path} has more layers than there are tensors.\nIs it this model's config?"
-            )
-        return found
+        try:
+            return self.family.architecture(self, tensors, notes)
+        except InvalidSpec as error:
+            raise InputError(f"{self.path}: {error}.\nIs it this model's config?") from error
 
     def require_same_model(self, other: "Config", tensors: Tensors) -> None:
         """`other` was saved with the weights that are to run under this config."""
-        ours, theirs = (vars(config.architecture(tensors, Notes())) for config in (self, other))
-        differing = [key for key in _UNSEEN if ours[key] != theirs[key]]
+        ours, theirs = (_unseen(config.architecture(tensors, Notes())) for config in (self, other))
+        differing = [key for key in ours if ours[key] != theirs[key]]
         if self.says_tied and not other.says_tied:
             differing.append("tie_word_embeddings")
         if differing:
@@ -116,3 +115,13 @@ def report_unread(settings: JsonConfig, harmless: Sequence[str], notes: Notes) -
         settings.stop_at_unknown(harmless, notes)
     elif unknown := settings.unknown_keys(harmless):
         notes.append(f"{settings.path} sets {', '.join(unknown)}, which transformers does not read either.")
+
+
+def _unseen(architecture: Architecture) -> dict[str, object]:
+    stacks = architecture.encoder, architecture.decoder
+    layers = [layer for stack in stacks for layer in stack.layers]
+    return {
+        **{key: getattr(architecture, key) for key in _UNSEEN},
+        **{key: {getattr(layer, key) for layer in layers} for key in _UNSEEN_IN_A_LAYER},
+        "embedding_scale": [stack.embedding_scale for stack in stacks],
+    }

@@ -66,9 +66,9 @@ def read(folder: Folder, architecture: Architecture, notes: Notes) -> SentenceMo
     pooling.stop_at_unknown(["(word_)?embedding_dimension"], notes)
     tensors: Tensors = {}
     for path in (path for kind, path in modules if kind == "Dense"):
-        layer, matrix, bias = _dense(folder, path, found.sizes(architecture.d_model)[-1], notes)
+        layer, matrix, bias = _dense(folder, path, found.sizes(architecture.encoder.d_model)[-1], notes)
         found = dataclasses.replace(found, dense=(*found.dense, layer))
-        *_, name = found.matrix_shapes(architecture.d_model)
+        *_, name = found.matrix_shapes(architecture.encoder.d_model)
         tensors |= {name: matrix, bias_of(name): bias}
     return SentenceModules(found, tensors, Decoding(max_input_length=_length(folder, notes), prefix=prompt))
 

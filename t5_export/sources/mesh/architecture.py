@@ -7,7 +7,13 @@ from typing import Any
 from t5_export.errors import InputError
 from t5_export.mesh_tf import catalog
 from t5_export.models.base import Shape
-from t5_export.runtime.description.architecture import Architecture, WeightSpec
+from t5_export.runtime.description.architecture import (
+    Architecture,
+    AttentionSpec,
+    Buckets,
+    StackSpec,
+    WeightSpec,
+)
 from t5_export.sources.formats.gin_syntax import GinReference
 from t5_export.sources.mesh.operative_config import STACKS, ModelConfig, part_name
 from t5_export.sources.notes import Notes
@@ -239,20 +245,29 @@ def architecture(config: ModelConfig, vocab_size: int) -> Architecture:
     assert activation
     d_model = number("decoder", "Unitransformer", "d_model")
     tied = bool(config.get("decoder", "Unitransformer", "shared_embedding_and_softmax_weights"))
+    buckets = Buckets(
+        number("decoder", "SelfAttention", "relative_attention_num_buckets"),
+        per_layer=config.get("decoder", "SelfAttention", "relative_attention_type") == "bias",
+    )
+    heads, d_ff = (
+        number("decoder", "SelfAttention", "num_heads"),
+        number("decoder", "DenseReluDense", "hidden_size"),
+    )
+    layer = AttentionSpec(heads, heads, number("decoder", "SelfAttention", "key_value_size"), buckets)
+    encoder, decoder = (
+        StackSpec(
+            d_model, d_ff, (layer,) * number(stack, "make_layer_stack", "num_layers", most=_MOST_LAYERS)
+        )
+        for stack in ("encoder", "decoder")
+    )
     return Architecture(
         vocab_size=vocab_size,
-        d_model=d_model,
-        d_kv=number("decoder", "SelfAttention", "key_value_size"),
-        num_heads=number("decoder", "SelfAttention", "num_heads"),
-        d_ff=number("decoder", "DenseReluDense", "hidden_size"),
-        encoder_layers=number("encoder", "make_layer_stack", "num_layers", most=_MOST_LAYERS),
-        decoder_layers=number("decoder", "make_layer_stack", "num_layers", most=_MOST_LAYERS),
+        encoder=encoder,
+        decoder=decoder,
         activation=activation[0],
         gated=activation[1],
         tied=tied,
         logit_scale=d_model**-0.5 if tied else 1.0,
-        position_bias_per_layer=config.get("decoder", "SelfAttention", "relative_attention_type") == "bias",
-        position_buckets=number("decoder", "SelfAttention", "relative_attention_num_buckets"),
         # Norms are built after the stacks' scopes have closed, so only an unscoped binding reaches them.
         norm_epsilon=float(number("", "sublayer_rms_norm", "epsilon", int | float)),
     )
@@ -269,13 +284,13 @@ def variable_of(spec: WeightSpec, plain: Architecture, config: ModelConfig) -> t
     if part == "final_norm":
         return f"{stack}/{'final_layer_norm' if _is_legacy(config) else norm}/scale", shape, False
     assert stack and block
-    layer = f"{stack}/block_{spec.layer:03d}/layer_{plain.blocks(stack).index(block):03d}"
+    layer = f"{stack}/block_{spec.layer:03d}/layer_{plain.blocks(stack, 0).index(block):03d}"
     if part == "norm":
         return f"{layer}/{'layer_norm' if _is_legacy(config) else norm}/scale", shape, False
     scope = f"{layer}/{_LAYERS[stack][block]}"
     if part == "position_bias":
         # With one head, Mesh-TF leaves the dimension out.
-        return f"{scope}/relative_attention_bias", shape[::-1] if plain.num_heads > 1 else shape[:1], True
+        return f"{scope}/relative_attention_bias", shape[::-1] if shape[1] > 1 else shape[:1], True
     if block == "feed_forward":
         part = {"wi": "wi_0", "wi_linear": "wi_1"}.get(part, part) if plain.gated else part
         return f"{scope}/{part}/kernel", shape, False

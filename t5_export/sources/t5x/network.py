@@ -9,7 +9,14 @@ import numpy as np
 from t5_export.errors import InputError
 from t5_export.models import tensor_checks
 from t5_export.models.base import LazyTensor, Shape
-from t5_export.runtime.description.architecture import Architecture, Role, WeightSpec
+from t5_export.runtime.description.architecture import (
+    Architecture,
+    AttentionSpec,
+    Buckets,
+    Role,
+    StackSpec,
+    WeightSpec,
+)
 from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.formats.tensorstore_files import ZarrArray
 from t5_export.sources.notes import Notes
@@ -142,20 +149,21 @@ def _architecture(
         # Each array is a directory of its own, which a copy may have lost.
         what = f"whether the embedding stands in for the absent {_HEAD}"
         tied = notes.ask(what, "T5Config.logits_via_embedding", not gated)
+    d_kv, heads = settings.whole("head_dim", inner_size // heads), settings.whole("num_heads", heads)
+    layer = AttentionSpec(heads, heads, d_kv, Buckets(buckets, per_layer=f"encoder/{_BIAS}" not in shapes))
+    d_ff = settings.whole("mlp_dim", shown("encoder/layers_0/mlp/wo/kernel")[0])
+    encoder, decoder = (
+        StackSpec(settings.whole("emb_dim", width), d_ff, (layer,) * depth(stack))
+        for stack in ("encoder", "decoder")
+    )
     return Architecture(
         vocab_size=settings.whole("vocab_size", rows),
-        d_model=settings.whole("emb_dim", width),
-        d_kv=settings.whole("head_dim", inner_size // heads),
-        num_heads=settings.whole("num_heads", heads),
-        d_ff=settings.whole("mlp_dim", shown("encoder/layers_0/mlp/wo/kernel")[0]),
-        encoder_layers=depth("encoder"),
-        decoder_layers=depth("decoder"),
+        encoder=encoder,
+        decoder=decoder,
         activation=activation,
         gated=gated,
         tied=bool(tied),
         logit_scale=width**-0.5 if tied else 1.0,
-        position_bias_per_layer=f"encoder/{_BIAS}" not in shapes,
-        position_buckets=buckets,
     )
 
 
@@ -172,14 +180,15 @@ def _place(
     layer, (module, norm) = f"{spec.stack}/layers_{spec.layer}", _BLOCKS[spec.stack, spec.block]
     if spec.role is Role.NORM:
         return f"{layer}/{norm}/scale", spec.shape, False
+    attention = architecture.attention_of(spec)
     if spec.role is Role.POSITION_BIAS:
         return (
-            f"{layer if architecture.position_bias_per_layer else spec.stack}/{_BIAS}",
+            f"{layer if attention.buckets and attention.buckets.per_layer else spec.stack}/{_BIAS}",
             spec.shape[::-1],
             True,
         )
     shape = spec.shape
     if has_split_heads and (axis := spec.heads_axis) is not None:
-        shape = (*shape[:axis], architecture.num_heads, architecture.d_kv, *shape[axis + 1 :])
+        shape = (*shape[:axis], attention.num_heads, attention.d_kv, *shape[axis + 1 :])
     names = _PROJECTIONS | dict(zip(("wi", "wi_linear"), gate_order, strict=False))
     return f"{layer}/{module}/{names.get(spec.part, spec.part)}/kernel", shape, False

@@ -16,7 +16,11 @@ def test_each_mode_pools_a_rows_own_states_and_not_its_padding(checkpoint, refer
 
     pooling = Pooling(("first", "max", "mean", "mean_sqrt_length", "weighted_mean", "last"), normalizes=True)
     model = sources.read(SourceRequest(str(checkpoint)))
-    architecture = dataclasses.replace(model.architecture, decoder_layers=0, pooling=pooling)
+    architecture = dataclasses.replace(
+        model.architecture,
+        decoder=dataclasses.replace(model.architecture.decoder, layers=()),
+        pooling=pooling,
+    )
     saving.save(dataclasses.replace(model, architecture=architecture), str(tmp_path), None, (), False, False)
     states = [reference.model.encoder(**reference.encode([text]))[0][0].detach().numpy() for text in PROMPTS]
     expected = [pooling.apply(own, {}) for own in states]

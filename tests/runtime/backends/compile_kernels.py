@@ -4,7 +4,6 @@ The real network queues its work, on released models' shapes, to a driver that l
 kernel is compiled with the very arguments that it would get. Prints a line for each.
 """
 
-import dataclasses
 import sys
 from types import SimpleNamespace
 
@@ -18,27 +17,27 @@ from t5_export.runtime.backends.cuda.gpu import Gpu
 from t5_export.runtime.backends.cuda.network import CudaTransformer
 from t5_export.runtime.backends.cuda.state import Memories
 from t5_export.runtime.backends.seam import Ragged
-from t5_export.runtime.description.architecture import Architecture, Role
+from t5_export.runtime.description.architecture import Architecture, AttentionSpec, Buckets, Role, StackSpec
 from tests.runtime.backends.devices import StandIn
 
 SHARED_KIB = {70: 96, 75: 64, 80: 99, 90: 99}  # For a program. From sm_80 on, the least of any card.
-T5 = Architecture(32128, 512, 64, 8, 2048, 1, 1, "relu", gated=False, tied=True, logit_scale=1.0)
-BART = dataclasses.replace(
-    T5,
-    vocab_size=50265,
-    d_model=768,
-    num_heads=12,
-    norm="layer",
-    norm_first=False,
-    max_positions=1024,
-    biases=True,
-)
+
+
+def shaped(vocab_size, d_model, d_kv, heads, d_ff, is_bart=False):
+    layer = AttentionSpec(heads, heads, d_kv, None if is_bart else Buckets())
+    stack = StackSpec(d_model, d_ff, (layer,), position_table=is_bart)
+    switches = (
+        {"norm": "layer", "norm_first": False, "max_positions": 1024, "biases": True} if is_bart else {}
+    )
+    return Architecture(vocab_size, stack, stack, "relu", gated=False, tied=True, logit_scale=1.0, **switches)
+
+
 SHAPES = {
-    "t5": T5,
-    "bart": BART,
-    "t5-3b": dataclasses.replace(T5, d_model=1024, d_kv=128, num_heads=32),
-    "byt5": dataclasses.replace(T5, vocab_size=384, d_model=1472, num_heads=6),
-    "tiny": dataclasses.replace(T5, vocab_size=275, d_model=37, d_kv=3, num_heads=4, d_ff=51),
+    "t5": shaped(32128, 512, 64, 8, 2048),
+    "bart": shaped(50265, 768, 64, 12, 2048, is_bart=True),
+    "t5-3b": shaped(32128, 1024, 128, 32, 2048),
+    "byt5": shaped(384, 1472, 64, 6, 2048),
+    "tiny": shaped(275, 37, 3, 4, 51),
 }
 
 

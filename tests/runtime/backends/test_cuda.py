@@ -15,6 +15,7 @@ from t5_export.runtime import OnnxT5
 from t5_export.runtime.api.calls import Placement
 from t5_export.runtime.backends import open_backend
 from t5_export.runtime.backends.seam import PAGE, BackendError
+from t5_export.runtime.description.architecture import Buckets
 from t5_export.runtime.description.weights import DamagedWeights
 from tests.builders.huggingface import PROMPTS
 from tests.conftest import ROOT
@@ -230,7 +231,11 @@ def test_float32_is_refused_where_pytorch_would_round_it(open_on):
 @on_cuda
 def test_sizes_that_the_weights_do_not_have_never_reach_a_kernel(open_own):
     description = models.export(NAME)
-    architecture = dataclasses.replace(description.architecture, position_max_distance=999)
+    encoder = description.architecture.encoder
+    layers = tuple(dataclasses.replace(layer, buckets=Buckets(max_distance=999)) for layer in encoder.layers)
+    architecture = dataclasses.replace(
+        description.architecture, encoder=dataclasses.replace(encoder, layers=layers)
+    )
     with pytest.raises(DamagedWeights, match="position_bias has the shape"):
         open_own(dataclasses.replace(description, architecture=architecture))
 

@@ -112,7 +112,7 @@ def test_a_row_writes_up_to_the_last_position(open_own):
     description, last = models.export("bart-float32"), 3
     index = dict(description.weights.index)
     for name in ("encoder.positions", "decoder.positions"):
-        index[name] = dataclasses.replace(index[name], shape=(last, description.architecture.d_model))
+        index[name] = dataclasses.replace(index[name], shape=(last, description.architecture.encoder.d_model))
     architecture = dataclasses.replace(description.architecture, max_positions=last)
     weights = dataclasses.replace(description.weights, index=index)
     caller = open_own(dataclasses.replace(description, architecture=architecture, weights=weights))

@@ -126,9 +126,9 @@ def test_a_struct_takes_exactly_the_fields_and_types_of_the_header():
 def test_the_caches_fit_beside_the_weights_and_the_workspaces(kind, monkeypatch):
     description, threads = models.export("wide-float32"), 2
     a, weights = description.architecture, os.path.getsize(description.weights.path)
-    token = 2 * a.decoder_layers * a.num_heads * a.head_size * 4
+    token = a.cached_floats * 4
     # At the least, a thread that runs a full pass holds its states, queries, keys and values.
-    workspaces = threads * 576 * 4 * a.d_model * 4 if kind == "compiled" else 0
+    workspaces = threads * 576 * 4 * a.encoder.d_model * 4 if kind == "compiled" else 0
     limit = 1.08 * (weights + workspaces)
     monkeypatch.setattr(machine, "usable_memory", lambda *_: limit)
     assert (

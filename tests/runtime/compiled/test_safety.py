@@ -20,6 +20,7 @@ from t5_export.runtime.backends.compiled import building
 from tests.builders.huggingface import PROMPTS
 from tests.runtime.compiled.conftest import ints, opened, rows_of
 
+LAYER = {"num_heads": 4, "kv_heads": 4, "d_kv": 8, "buckets": {}}
 QKV = "encoder.1.self_attention.qkv"
 
 
@@ -40,11 +41,11 @@ def run_python(code, cwd, **variables):
 @pytest.mark.parametrize(
     ("part", "change", "cause"),
     [
-        ("architecture", {"d_model": 4096}, "does not fit the architecture"),
+        ("stacks", {"d_model": 4096}, "does not fit the architecture"),
         ("architecture", {"vocab_size": 2**31 - 1}, "vocab_size must be"),
-        ("architecture", {"num_heads": -4}, "num_heads"),
-        ("architecture", {"decoder_layers": 3}, "decoder.2.self_attention.norm is missing"),
-        ("architecture", {"position_max_distance": 4000}, "position_bias"),
+        ("layers", {"num_heads": -4}, "num_heads"),
+        ("decoder", {"layers": [LAYER] * 3}, "decoder.2.self_attention.norm is missing"),
+        ("layers", {"buckets": {"max_distance": 4000}}, "position_bias"),
         ("architecture", {"tied": "maybe"}, r"Architecture: Expected `bool`.* at `\$.tied`"),
         ("architecture", {"pooling": {"dense": [{"size": 4, "skips": True}]}}, "unexpected .* 'skips'"),
         ("policy", {"suffix": "a"}, "Policy: .* unexpected .* 'suffix'"),
@@ -57,7 +58,10 @@ def run_python(code, cwd, **variables):
 )
 def test_no_size_in_a_file_is_trusted(copy, part, change, cause):
     fields = json.loads((copy / "runtime.json").read_text())
-    (fields.get(part) or fields["weights"][part]).update(change)
+    stacks = [fields["architecture"][stack] for stack in ("encoder", "decoder")]
+    groups = {"stacks": stacks, "decoder": stacks[1:], "layers": stacks[0]["layers"] + stacks[1]["layers"]}
+    for own in groups.get(part) or [fields.get(part) or fields["weights"][part]]:
+        own.update(change)
     (copy / "runtime.json").write_text(json.dumps(fields))
     manifest.write(str(copy), {})  # Whoever changes a file can change its hash too.
     with pytest.raises(t5_export.InputError, match=cause):

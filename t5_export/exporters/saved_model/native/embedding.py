@@ -11,7 +11,10 @@ from t5_export.runtime.description.architecture import bias_of
 
 def embed(prompts: Prompts, weights: GraphWeights, wanted: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
     """The output of `embed`, and each row's error."""
-    d_model, pooling = prompts.transformer.architecture.d_model, prompts.transformer.architecture.pooling
+    d_model, pooling = (
+        prompts.transformer.architecture.encoder.d_model,
+        prompts.transformer.architecture.pooling,
+    )
     sizes = pooling.sizes(d_model)
 
     def answer(rows: tf.Tensor) -> tf.Tensor:

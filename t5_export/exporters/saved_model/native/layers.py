@@ -1,4 +1,4 @@
-"""TensorFlow's back end of `exporters.wiring`. Attention sees [batch, heads, length, d_kv]."""
+"""TensorFlow's back end of `wiring`. Attention sees [batch, heads, length, d_kv]."""
 
 from typing import NamedTuple
 
@@ -40,15 +40,22 @@ class Layers:
     def __init__(self, architecture: Architecture, weights: GraphWeights) -> None:
         self._architecture = architecture
         self._weights = weights
-        self._head_shape = [architecture.num_heads, architecture.d_kv]
+        self._head_shape = [
+            architecture.attention("encoder").num_heads,
+            architecture.attention("encoder").d_kv,
+        ]
+        self._inner_size = self._head_shape[0] * self._head_shape[1]
 
-    def add_and_norm(self, x: tf.Tensor, change: tf.Tensor | None, name: str) -> tuple[tf.Tensor, tf.Tensor]:
+    def add_and_norm(
+        self, x: tf.Tensor, change: tf.Tensor | None, name: str, replaces: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         total = centred = x if change is None else x + change
         if self._architecture.norm == "layer":
             centred = total - tf.reduce_mean(total, axis=1, keepdims=True)
         mean_square = tf.reduce_mean(tf.square(centred), axis=1, keepdims=True)
         normed = centred * tf.math.rsqrt(mean_square + self._architecture.norm_epsilon) * self._weights[name]
-        return total, self._with_bias(normed, bias_of(name))
+        normed = self._with_bias(normed, bias_of(name))
+        return normed if replaces else total, normed
 
     def project(self, x: tf.Tensor, name: str) -> tf.Tensor:
         return self._with_bias(self._weights.matrix(name).multiply(x), bias_of(name))
@@ -78,9 +85,9 @@ class Layers:
 
     def _embed(self, stack: Stack, ids: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
         x = self._weights.matrix(self._architecture.table_name(stack)).columns(ids)
-        if self._architecture.embedding_scale != 1:
-            x *= self._architecture.embedding_scale
-        if not self._architecture.max_positions:
+        if self._architecture.stack(stack).embedding_scale != 1:
+            x *= self._architecture.stack(stack).embedding_scale
+        if not self._architecture.stack(stack).position_table:
             return x
         added = tf.gather(self._weights[f"{stack}.positions"], positions)
         if self._architecture.positionless_id is None:
@@ -92,11 +99,11 @@ class Layers:
         # oneDNN takes over Softmax and BatchMatMulV2 and compiles a kernel for every shape, which here
         # is new at each step. It leaves these ops alone, and they are five times as fast for it.
         context = tf.raw_ops.BatchMatMulV3(x=tf.exp(tf.nn.log_softmax(scores)), y=v, Tout=tf.float32)
-        return tf.reshape(tf.transpose(context, [0, 2, 1, 3]), [-1, self._architecture.inner_size])
+        return tf.reshape(tf.transpose(context, [0, 2, 1, 3]), [-1, self._inner_size])
 
     def _position_bias(self, name: str, offsets: tf.Tensor) -> tf.Tensor:
         """[heads, queries, keys], for key position less query position."""
-        reach = self._architecture.position_reach
+        reach = self._weights[name].shape[1] // 2
         return tf.gather(self._weights[name], tf.clip_by_value(offsets, -reach, reach) + reach, axis=1)
 
 
@@ -132,7 +139,7 @@ class Encoder(Layers):
         return self._attend(q, k, v, self._biases[name])
 
     def _bias(self, name: str, queries: tf.Tensor) -> tf.Tensor:
-        if self._architecture.max_positions:
+        if name not in self._weights:
             return self._padding_bias
         return self._position_bias(name, tf.range(self._length) - queries[:, None]) + self._padding_bias
 
@@ -141,8 +148,8 @@ class LongEncoder(Encoder):
     """Attends a block of queries at a time, so that memory grows with the length and not with its square."""
 
     def _attend_all(self, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, layer: int) -> tf.Tensor:
-        name, width = self._architecture.position_bias_name("encoder", layer), self._architecture.inner_size
-        block = tf.maximum(ATTENTION_FLOATS // self._architecture.num_heads // self._length, 1)
+        name, width = self._architecture.position_bias_name("encoder", layer), self._inner_size
+        block = tf.maximum(ATTENTION_FLOATS // self._head_shape[0] // self._length, 1)
 
         def next_block(context: tf.Tensor) -> tf.Tensor:
             start = tf.shape(context)[1]
@@ -171,8 +178,10 @@ class Decoder(Layers):
         past = tf.shape(cache[0][0])[2]
         self._positions = tf.range(past, past + self._new)
         offsets = tf.range(past + self._new) - self._positions[:, None]
-        names = architecture.position_bias_names("decoder")
-        self._biases = {name: self._position_bias(name, offsets) for name in names}
+        names = dict.fromkeys(
+            architecture.position_bias_name("decoder", layer) for layer in range(len(cache))
+        )
+        self._biases = {name: self._position_bias(name, offsets) for name in names if name in weights}
         self._future_bias = tf.where(offsets > 0, MASKED, 0.0)  # A table of position biases holds it already.
         self._cross_shape = tf.stack([tf.shape(memory.padding_bias)[0], -1, *self._head_shape])
 

@@ -95,7 +95,9 @@ class Prompts:
         """Roughly the memory that each row takes: attention scores, activations and both caches."""
         architecture = self.transformer.architecture
         length = tf.cast(self.lengths, tf.float32)
-        activations = 3 * length * (architecture.num_heads * length + architecture.d_ff)
+        activations = (
+            3 * length * (architecture.attention("encoder").num_heads * length + architecture.encoder.d_ff)
+        )
         return 4 * activations + self.cache_bytes(self.lengths + decoded_tokens)
 
     def cache_bytes(self, tokens: tf.Tensor) -> tf.Tensor:

@@ -21,7 +21,7 @@ def teacher_forced(prompts: Prompts, memory: Memory, targets: Targets) -> tuple[
     wanted = targets.ids[:, :length]
     fed = tf.concat([targets.starts[:, None], wanted[:, :-1]], axis=1)
     keys = length + tf.shape(memory.padding_bias)[-1]
-    token_floats = 2 * architecture.vocab_size + 4 * architecture.num_heads * keys
+    token_floats = 2 * architecture.vocab_size + 4 * architecture.attention("decoder").num_heads * keys
     block = tf.maximum(_BLOCK_FLOATS // token_floats // rows, 1)
 
     def next_block(state: loops.Nest) -> loops.Nest:

@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from t5_export.exporters import wiring
 from t5_export.exporters.saved_model.native import layers, loops
 from t5_export.exporters.saved_model.native.layers import Encoded, KeysAndValues, Memory
 from t5_export.exporters.saved_model.native.weights import GraphWeights
+from t5_export.runtime.description import wiring
 from t5_export.runtime.description.architecture import Architecture
 
 # Attention in blocks slows short rows too, so an export of the usual length goes without it.
@@ -20,7 +20,7 @@ class Transformer:
         self.architecture = architecture
         self._open_weights = weights.bundled()
         self._encoder = layers.LongEncoder if max_input_length > _LONGEST_AT_ONCE else layers.Encoder
-        self.token_bytes = 8 * architecture.decoder_layers * architecture.inner_size  # In the caches.
+        self.token_bytes = 4 * architecture.cached_floats  # In the caches.
         self.cache_tokens = loops.CHUNK_BYTES // max(self.token_bytes, 1)  # For the outputs of one chunk.
         ids, lengths = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.int32)
         self.encode = _built_once(self._encode, ids, lengths)
@@ -32,7 +32,14 @@ class Transformer:
             self.decode = _built_once(self._decode, ids, cache, Memory(cache, by_head))
 
     def empty_cache(self, rows: tf.Tensor) -> KeysAndValues:
-        empty = tf.zeros([rows, self.architecture.num_heads, 0, self.architecture.d_kv])
+        empty = tf.zeros(
+            [
+                rows,
+                self.architecture.attention("decoder").kv_heads,
+                0,
+                self.architecture.attention("decoder").d_kv,
+            ]
+        )
         return ((empty, empty),) * self.architecture.decoder_layers
 
     def shortened(self, cache: KeysAndValues, length: tf.Tensor) -> KeysAndValues:
@@ -41,7 +48,7 @@ class Transformer:
 
     def _encode(self, ids: tf.Tensor, lengths: tf.Tensor) -> Encoded:
         encoder = self._encoder(self.architecture, self._open_weights(), ids, lengths)
-        states = wiring.run_stack(encoder, self.architecture, "encoder")
+        states, _ = wiring.run_stack(encoder, self.architecture, "encoder")
         return Encoded(states, encoder.slots, encoder.is_real)
 
     def _project_memory(self, encoded: Encoded) -> Memory:
@@ -57,7 +64,7 @@ class Transformer:
     ) -> tuple[tf.Tensor, KeysAndValues]:
         """Feeds [rows, new] ids. Returns [rows x new, vocabulary] logits, and the longer cache."""
         decoder = layers.Decoder(self.architecture, self._open_weights(), ids, cache, memory)
-        return decoder.logits(wiring.run_stack(decoder, self.architecture, "decoder")), tuple(
+        return decoder.logits(wiring.run_stack(decoder, self.architecture, "decoder")[1]), tuple(
             decoder.grown_cache
         )
 

@@ -141,9 +141,9 @@ def _arranged(model: Seq2SeqModel, parts: dict[str, WeightSpec]) -> tuple[Shape,
         case Role.TOKEN_TABLE:
             return spec.shape[::-1], lambda: read().T
         case Role.POSITION_BIAS:
-            shape = (architecture.num_heads, 2 * architecture.position_reach + 1)
-            return shape, lambda: fusion.bias_by_offset(architecture, read(), spec.stack)
-        case Role.MATRIX | Role.BIAS | Role.NORM | Role.POSITION_TABLE | Role.POOLING:
+            shape = architecture.stored_shape(spec)[::-1]
+            return shape, lambda: fusion.bias_by_offset(architecture, read(), spec)
+        case Role.MATRIX | Role.BIAS | Role.NORM | Role.TOKEN_VECTOR | Role.POSITION_TABLE | Role.POOLING:
             return (*spec.shape[:-1], sum(part.shape[-1] for part in parts.values())), read
     assert_never(spec.role)
 

@@ -12,7 +12,7 @@ import numpy as np
 from ... import machine
 from ...api.options import CUTS
 from ...description import Description
-from ...description.architecture import Architecture
+from ...description.architecture import Architecture, Buckets
 from .. import checks
 from ..seam import PAGE, Backend, BackendError, CacheFull, Choices, Edits, Forced, Ragged, Rows, Sampling
 from . import library
@@ -67,7 +67,7 @@ class CompiledBackend(Backend):
             raise
 
     def states(self, ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        held, states = _Held(), np.empty((len(ids), self._architecture.d_model), np.float32)
+        held, states = _Held(), np.empty((len(ids), self._architecture.encoder.d_model), np.float32)
         self._call("t5_states", held.sequences(ids, lengths), _pointer(states))
         return states
 
@@ -154,7 +154,16 @@ class _Held(list[Any]):
         return made
 
     def architecture(self, architecture: Architecture) -> Any:
+        stack, layer = architecture.encoder, architecture.attention("encoder")
         special = {
+            "d_model": stack.d_model,
+            "d_ff": stack.d_ff,
+            "embedding_scale": stack.embedding_scale,
+            "encoder_layers": len(stack.layers),
+            "num_heads": layer.num_heads,
+            "head_size": layer.head_size,
+            "position_bias_per_layer": bool(layer.buckets and layer.buckets.per_layer),
+            "position_reach": (layer.buckets or Buckets()).reach,
             "activation": _constant(architecture.activation),
             "subtracts_mean": architecture.norm == "layer",
             "positionless_id": -1 if architecture.positionless_id is None else architecture.positionless_id,

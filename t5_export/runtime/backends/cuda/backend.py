@@ -71,7 +71,7 @@ class CudaBackend(Backend):
                 for own, at in _groups(lengths, self._gpu.tokens_at_once)
             ]
         return np.concatenate(
-            [np.empty((0, self._architecture.d_model), np.float32), *(part() for part in parts)]
+            [np.empty((0, self._architecture.encoder.d_model), np.float32), *(part() for part in parts)]
         )
 
     def advance(self, rows: Rows, steps: int, interrupt: np.ndarray | None = None) -> Choices:
@@ -130,8 +130,7 @@ class CudaBackend(Backend):
 
     def _usual_tokens(self, description: Description, placement: Placement) -> int:
         """For a full batch of sentences, or a few of the longest inputs, if the memory allows."""
-        architecture = self._architecture
-        numbers = 2 * max(architecture.decoder_layers, 1) * architecture.num_heads * architecture.head_size
+        numbers = max(self._architecture.cached_floats, 1)
         affordable = self._gpu.free_bytes() * _SHARE_OF_FREE_MEMORY / (numbers * self._dtype.itemsize)
         batch = max(self.batch_rows, placement.batch_rows or 0) * _TOKENS_FOR_A_ROW
         return int(min(affordable, max(batch, _LONGEST_INPUTS * description.policy.max_input_length)))

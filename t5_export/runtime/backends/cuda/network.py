@@ -1,5 +1,6 @@
 """The transformer on the device. Its methods only queue work: none waits, or looks at a tensor's values."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...description import wiring
 from ...description.architecture import LOGIT_BIAS, Architecture, Stack, bias_of
 from ..seam import PAGE
 from . import state
@@ -32,9 +34,10 @@ class CudaTransformer:
     def __init__(
         self, architecture: Architecture, weights: Weights, gpu: Gpu, dtype: torch.dtype, pages: int
     ) -> None:
-        self._architecture, self._weights, self._gpu, self.dtype = architecture, weights, gpu, dtype
-        self._heads, self._inner = architecture.num_heads, architecture.num_heads * architecture.head_size
-        self._tile_size = sequence_attention.tile_size(architecture.head_size, dtype)
+        self.architecture, self.weights, self._gpu, self.dtype = architecture, weights, gpu, dtype
+        attention = architecture.attention("encoder")
+        self._heads, self._inner = attention.num_heads, attention.num_heads * attention.head_size
+        self._tile_size = sequence_attention.tile_size(attention.head_size, dtype)
         self.spare_pages = range(pages, pages + 3)  # For trying out a step. They hold made-up numbers.
         shape = (architecture.decoder_layers, self.spare_pages.stop * PAGE, 2 * self._inner)
         self._caches = torch.empty(shape, dtype=dtype, device=gpu.device)
@@ -42,13 +45,15 @@ class CudaTransformer:
         spare[:] = torch.arange(spare.shape[1:].numel(), device=gpu.device).sin().view(spare.shape[1:])
 
     def states(self, ids: np.ndarray, lengths: np.ndarray) -> Tensor:
-        return self._encode(ids, lengths)[0] * self._weights[factors_of("encoder.final_norm")]
+        return self._encode(ids, lengths)[0] * self.weights[factors_of("encoder.final_norm")]
 
     def remember(self, ids: np.ndarray, lengths: np.ndarray, places: np.ndarray) -> None:
         """Puts each token's keys and values for cross-attention at its place in the caches."""
         (_, states), at = self._encode(ids, lengths), self._gpu.upload(places)
         for layer, cache in enumerate(self._caches):
-            cache.index_copy_(0, at, self._project(states, f"decoder.{layer}.cross_attention.kv"))
+            cache.index_copy_(
+                0, at, self.project(states, f"decoder.{layer}.cross_attention.kv").to(self.dtype)
+            )
 
     def read(self, fed: np.ndarray, lengths: np.ndarray, memories: Memories) -> Tensor:
         """The decoder's final states after each token of whole sequences."""
@@ -68,9 +73,7 @@ class CudaTransformer:
 
     def logits(self, states: Tensor) -> Tensor:
         """In float32, with some columns to spare."""
-        return self._product(
-            states, self._weights[self._architecture.head_name], self._weights.get(LOGIT_BIAS)
-        )
+        return self._product(states, self.weights[self.architecture.head_name], self.weights.get(LOGIT_BIAS))
 
     def step(self, words: Tensor, size: int) -> None:
         """One token for each of the state's rows that is still going."""
@@ -85,13 +88,13 @@ class CudaTransformer:
 
         ids, positions = state.column(words, state.TOKEN, size), state.column(words, state.LENGTH, size)
         _, states = self._run("decoder", ids, positions, to_past, attend)
-        choice.choose(words, self.logits(states), self._architecture.vocab_size)
+        choice.choose(words, self.logits(states), self.architecture.vocab_size)
 
     def copy_pages(self, words: Tensor, count: int) -> None:
         step_attention.copy_pages(words, self._caches, count)
 
     def _encode(self, ids: np.ndarray, lengths: np.ndarray) -> tuple[Tensor, Tensor]:
-        counted = starts_of(ids != self._architecture.positionless_id)
+        counted = starts_of(ids != self.architecture.positionless_id)
         positions = counted[:-1] - np.repeat(counted[starts_of(lengths)[:-1]], lengths)
         attend = self._among_themselves("encoder", lengths)
         return self._run("encoder", self._gpu.upload(ids), self._gpu.upload(positions), attend, attend)
@@ -117,55 +120,11 @@ class CudaTransformer:
         self, stack: Stack, ids: Tensor, positions: Tensor, to_self: Attention, to_memory: Attention
     ) -> tuple[Tensor, Tensor]:
         """The stack's final states in float32, and in the products' type."""
-        architecture, x, change = self._architecture, self._embed(stack, ids, positions), None
-        if architecture.embedding_norm:
-            normed = self._norm(x, None, f"{stack}.embedding_norm", keeps_norm=True)
-        elif not architecture.norm_first:
-            normed = x.to(self.dtype)
-        for layer in range(architecture.depth(stack)):
-            for block in architecture.blocks(stack):
-                name = f"{stack}.{layer}.{block}"
-                if architecture.norm_first:
-                    normed = self._norm(x, change, f"{name}.norm", keeps_norm=False)
-                if block == "feed_forward":
-                    change = self._feed_forward(normed, name)
-                elif block == "self_attention":
-                    change = self._wide(to_self(layer, self._project(normed, f"{name}.qkv")), f"{name}.o")
-                else:
-                    change = self._wide(to_memory(layer, self._project(normed, f"{name}.q")), f"{name}.o")
-                if not architecture.norm_first:
-                    normed = self._norm(x, change, f"{name}.norm", keeps_norm=True)
-        if architecture.norm_first:
-            normed = self._norm(x, change, f"{stack}.final_norm", keeps_norm=True)
-        return x, normed
+        operations = _Pass(self, stack, ids, positions, to_self, to_memory)
+        return wiring.run_stack(operations, self.architecture, stack)
 
-    def _embed(self, stack: Stack, ids: Tensor, positions: Tensor) -> Tensor:
-        architecture, table = self._architecture, self._architecture.table_name(stack)
-        x = self._weights[table].index_select(0, ids) * self._weights[factors_of(table)]
-        if not architecture.max_positions:
-            return x
-        if architecture.positionless_id is not None:
-            positions = positions.masked_fill(ids == architecture.positionless_id, architecture.max_positions)
-        return x.add_(self._weights[f"{stack}.positions"].index_select(0, positions))
-
-    def _norm(self, x: Tensor, change: Tensor | None, name: str, keeps_norm: bool) -> Tensor:
-        weight, bias = self._weights[name], self._weights.get(bias_of(name))
-        return norms.add_and_norm(
-            x, change, weight, bias, self._architecture.norm_epsilon, self.dtype, keeps_norm
-        )
-
-    def _feed_forward(self, x: Tensor, name: str) -> Tensor:
-        hidden, width = self._project(x, f"{name}.wi"), self._architecture.d_ff
-        activated = _ACTIVATIONS[self._architecture.activation](hidden[:, :width])
-        return self._wide(
-            activated.mul_(hidden[:, width:]) if self._architecture.gated else activated, f"{name}.wo"
-        )
-
-    def _project(self, x: Tensor, name: str) -> Tensor:
-        return self._wide(x, name).to(self.dtype)
-
-    def _wide(self, x: Tensor, name: str) -> Tensor:
-        return self._product(x, self._weights[name], self._weights.get(bias_of(name)))
+    def project(self, x: Tensor, name: str) -> Tensor:
+        return self._product(x.to(self.dtype), self.weights[name], self.weights.get(bias_of(name)))
 
     def _product(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         """In float32. Asked for bfloat16, PyTorch by default lets cuBLAS add its partial sums in that too."""
@@ -175,4 +134,57 @@ class CudaTransformer:
         return product if bias is None else product.add_(bias)
 
     def _position_bias(self, stack: Stack, layer: int) -> Tensor | None:
-        return self._weights.get(self._architecture.position_bias_name(stack, layer))
+        return self.weights.get(self.architecture.position_bias_name(stack, layer))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pass:
+    """The operations of `wiring`. The residual is float32, and is changed in place."""
+
+    network: CudaTransformer
+    stack: Stack
+    ids: Tensor
+    positions: Tensor
+    to_self: Attention
+    to_memory: Attention
+
+    def embed(self) -> Tensor:
+        architecture, weights, positions = self.network.architecture, self.network.weights, self.positions
+        table = architecture.table_name(self.stack)
+        x = weights[table].index_select(0, self.ids) * weights[factors_of(table)]
+        if not architecture.stack(self.stack).position_table:
+            return x
+        table_of_positions = weights[f"{self.stack}.positions"]
+        if architecture.positionless_id is not None:
+            positions = positions.masked_fill(
+                self.ids == architecture.positionless_id, len(table_of_positions) - 1
+            )
+        return x.add_(table_of_positions.index_select(0, positions))
+
+    def add_and_norm(
+        self, x: Tensor, change: Tensor | None, name: str, replaces: bool
+    ) -> tuple[Tensor, Tensor]:
+        network = self.network
+        weight, bias = network.weights[name], network.weights.get(bias_of(name))
+        epsilon = network.architecture.norm_epsilon
+        return x, norms.add_and_norm(x, change, weight, bias, epsilon, network.dtype, replaces)
+
+    def project(self, x: Tensor, name: str) -> Tensor:
+        return self.network.project(x, name)
+
+    def self_attend(self, qkv: Tensor, layer: int) -> Tensor:
+        return self.to_self(layer, qkv.to(self.network.dtype))
+
+    def cross_attend(self, q: Tensor, layer: int) -> Tensor:
+        return self.to_memory(layer, q.to(self.network.dtype))
+
+    def feed_forward(self, x: Tensor, block: str) -> Tensor:
+        architecture = self.network.architecture
+        hidden, width = (
+            self.project(x, f"{block}.wi").to(self.network.dtype),
+            architecture.stack(self.stack).d_ff,
+        )
+        activated = _ACTIVATIONS[architecture.activation](hidden[:, :width])
+        return self.project(
+            activated.mul_(hidden[:, width:]) if architecture.gated else activated, f"{block}.wo"
+        )

@@ -30,7 +30,7 @@ def load(description: Description, device: torch.device, dtype: torch.dtype) -> 
         for table in {architecture.table_name("encoder"), architecture.table_name("decoder")}:
             # A tied table has taken in its projection's factors, which a token's vector must lose again.
             factors = stored.factors(factors_of(table)) / stored.factors(f"{table}.balance")
-            weights[factors_of(table)] = factors * architecture.embedding_scale
+            weights[factors_of(table)] = factors * architecture.encoder.embedding_scale
         weights[factors_of("encoder.final_norm")] = stored.factors(factors_of("encoder.final_norm"))
     for name, shape in shapes.items():
         if roles[name] == Role.TOKEN_TABLE.value:
@@ -78,11 +78,8 @@ def shapes_of(architecture: Architecture) -> dict[str, Shape]:
     """Of each tensor that the network reads."""
     parts = collections.defaultdict(list)
     for name, spec in architecture.tensors().items():
-        shape = list(spec.shape)
-        if spec.heads_axis is not None:
-            shape[spec.heads_axis] = architecture.num_heads * architecture.head_size
-        if spec.role is Role.POSITION_BIAS:
-            shape = [architecture.num_heads, 2 * architecture.position_reach + 1]
+        shape = architecture.stored_shape(spec)
         if spec.role is not Role.POOLING:
-            parts[spec.fused_into or name].append(shape[::-1] if spec.role is Role.MATRIX else shape)
+            is_transposed = spec.role in (Role.MATRIX, Role.POSITION_BIAS)
+            parts[spec.fused_into or name].append(shape[::-1] if is_transposed else shape)
     return {name: (sum(shape[0] for shape in own), *own[0][1:]) for name, own in parts.items()}

@@ -48,9 +48,7 @@ class OnnxRuntimeBackend(Backend):
     ) -> None:
         self._architecture = architecture = description.architecture
         self._graphs = Graphs(description, threads or machine.usable_cores(), providers)
-        token_bytes = (
-            8 * max(architecture.decoder_layers, 1) * architecture.num_heads * architecture.head_size
-        )
+        token_bytes = 4 * max(architecture.cached_floats, 1)
         budget = machine.cache_budget(os.path.getsize(description.weights.path))
         affordable = min(budget * _SHARE_OF_BUDGET / token_bytes, 2**30)
         self.capacity = int(capacity or affordable) // PAGE * PAGE
@@ -74,7 +72,7 @@ class OnnxRuntimeBackend(Backend):
 
     def states(self, ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         checks.sequences(self._architecture, "encoder", ids, lengths)
-        nothing = np.empty((0, self._architecture.d_model), np.float32)
+        nothing = np.empty((0, self._architecture.encoder.d_model), np.float32)
         return np.concatenate([nothing, *map(self._graphs.states, _split(ids, lengths))])
 
     def advance(self, rows: Rows, steps: int, interrupt: np.ndarray | None = None) -> Choices:

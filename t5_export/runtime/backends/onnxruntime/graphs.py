@@ -51,7 +51,9 @@ class Graphs:
 
     def _encode(self, ids: np.ndarray, outputs: list[str]) -> list[np.ndarray]:
         """One input at a time, so that no neighbour's length can change its rounding."""
-        needed = _BYTES_FOR_A_SCORE * self._description.architecture.num_heads * len(ids) ** 2
+        needed = (
+            _BYTES_FOR_A_SCORE * self._description.architecture.attention("encoder").num_heads * len(ids) ** 2
+        )
         if (
             self._description.attends_at_once
             and len(ids) > _SURELY_FITS

@@ -5,7 +5,13 @@ import dataclasses
 import numpy as np
 
 from t5_export.errors import InputError
-from t5_export.runtime.description.architecture import Architecture, Role, WeightSpec
+from t5_export.runtime.description.architecture import (
+    Architecture,
+    AttentionSpec,
+    Role,
+    StackSpec,
+    WeightSpec,
+)
 from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.huggingface.families import family
 from t5_export.sources.huggingface.families.family import EMBEDDING, HEAD_BIAS, Family, Stored, Tensors
@@ -26,16 +32,19 @@ def architecture(config: JsonConfig, tensors: Tensors, notes: Notes) -> Architec
     if width % heads:
         raise InputError(f"{config.path}: {heads} heads do not divide {width}.\nIs it this model's config?")
     encoder_layers = config.whole("encoder_layers", family.layer_count(tensors, "encoder.layers."))
+    decoder_layers = config.whole(
+        "decoder_layers", family.layer_count(tensors, "decoder.layers.") or encoder_layers
+    )
+    layer, d_ff = AttentionSpec(heads, heads, width // heads), _of_both_stacks(config, "ffn_dim", shown_d_ff)
+    scale = width**0.5 if config.flag("scale_embedding", False) else 1.0
+    encoder, decoder = (
+        StackSpec(width, d_ff, (layer,) * family.depth(config, tensors, layers), True, scale)
+        for layers in (encoder_layers, decoder_layers)
+    )
     return Architecture(
         vocab_size=config.whole("vocab_size", family.matrix_shape(tensors, EMBEDDING, (50265, width))[0]),
-        d_model=width,
-        d_kv=width // heads,
-        num_heads=heads,
-        d_ff=_of_both_stacks(config, "ffn_dim", shown_d_ff),
-        encoder_layers=encoder_layers,
-        decoder_layers=config.whole(
-            "decoder_layers", family.layer_count(tensors, "decoder.layers.") or encoder_layers
-        ),
+        encoder=encoder,
+        decoder=decoder,
         activation=family.activation(config, config.text("activation_function", "gelu")),
         gated=False,
         tied=family.is_tied(config, tensors, notes),
@@ -46,7 +55,6 @@ def architecture(config: JsonConfig, tensors: Tensors, notes: Notes) -> Architec
         max_positions=config.whole("max_position_embeddings", 1024, least=4),
         biases=True,
         embedding_norm=True,
-        embedding_scale=width**0.5 if config.flag("scale_embedding", False) else 1.0,
         source_vocab_size=family.source_vocab_size(tensors),
     )
 
@@ -80,7 +88,7 @@ def stored(spec: WeightSpec, architecture: Architecture) -> Stored:
         f"{owner}.{_PROJECTIONS[spec.part]}.{kind}",
         spec.shape[::-1],
         transposed=True,
-        scale=architecture.d_kv**-0.5 if spec.part == "q" else 1.0,
+        scale=architecture.attention_of(spec).d_kv ** -0.5 if spec.part == "q" else 1.0,
     )
 
 

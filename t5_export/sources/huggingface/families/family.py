@@ -73,6 +73,13 @@ def token_table(spec: WeightSpec) -> Stored:
     return Stored(own if spec.part == "embedding" else HEAD, spec.shape)
 
 
+def depth(config: JsonConfig, tensors: Tensors, layers: int) -> int:
+    """Checks the config's number of layers, before a spec is made for each."""
+    if layers > len(tensors):
+        raise InputError(f"{config.path} has more layers than there are tensors.\nIs it this model's config?")
+    return layers
+
+
 def layer_count(tensors: Tensors, start: str) -> int:
     return len({name.removeprefix(start).partition(".")[0] for name in tensors if name.startswith(start)})
 

@@ -14,7 +14,7 @@ def _architecture(config: JsonConfig, tensors: Tensors, notes: Notes) -> Archite
     if config.flag("share_encoder_decoder_embeddings", True):
         return found
     # transformers gives the decoder vocab_size rows at first, and only some checkpoints were resized.
-    rows, _ = family.matrix_shape(tensors, EMBEDDING, (found.vocab_size, found.d_model))
+    rows, _ = family.matrix_shape(tensors, EMBEDDING, (found.vocab_size, found.decoder.d_model))
     return dataclasses.replace(found, vocab_size=rows)
 
 

@@ -2,7 +2,14 @@
 
 import dataclasses
 
-from t5_export.runtime.description.architecture import Architecture, Role, WeightSpec
+from t5_export.runtime.description.architecture import (
+    Architecture,
+    AttentionSpec,
+    Buckets,
+    Role,
+    StackSpec,
+    WeightSpec,
+)
 from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.huggingface.families import family
 from t5_export.sources.huggingface.families.family import EMBEDDING, Family, Stored, Tensors
@@ -11,7 +18,7 @@ from t5_export.sources.notes import Notes
 _FIRST_QUERY = "encoder.block.0.layer.0.SelfAttention.q.weight"
 
 
-def _t5(config: JsonConfig, tensors: Tensors, notes: Notes) -> Architecture:
+def _t5(config: JsonConfig, tensors: Tensors, notes: Notes, bias_per_layer: bool = False) -> Architecture:
     """What the config says. The shapes fill its gaps, and are checked against the rest afterwards."""
     sizes = {key: config.whole(key, shown) for key, shown in _shown_by(tensors).items()}
     has_decoder = any(name.startswith("decoder.") for name in tensors)
@@ -26,21 +33,23 @@ def _t5(config: JsonConfig, tensors: Tensors, notes: Notes) -> Architecture:
     gated, activation = _feed_forward(config, tensors, notes)
     if not 0 <= (epsilon := config.number("layer_norm_epsilon", 1e-6)) < 1:
         raise config.refuse("layer_norm_epsilon", "a small positive number")
-    buckets = sizes["relative_attention_num_buckets"]
+    count, heads = sizes["relative_attention_num_buckets"], sizes["num_heads"]
+    buckets = Buckets(
+        count, config.whole("relative_attention_max_distance", 128, count // 2 + 1), bias_per_layer
+    )
+    layer = AttentionSpec(heads, heads, sizes["d_kv"], buckets)
+    encoder, decoder = (
+        StackSpec(sizes["d_model"], sizes["d_ff"], (layer,) * family.depth(config, tensors, sizes[key]))
+        for key in ("num_layers", "num_decoder_layers")
+    )
     return Architecture(
         vocab_size=sizes["vocab_size"],
-        d_model=sizes["d_model"],
-        d_kv=sizes["d_kv"],
-        num_heads=sizes["num_heads"],
-        d_ff=sizes["d_ff"],
-        encoder_layers=sizes["num_layers"],
-        decoder_layers=sizes["num_decoder_layers"],
+        encoder=encoder,
+        decoder=decoder,
         activation=activation,
         gated=gated,
         tied=tied,
         logit_scale=sizes["d_model"] ** -0.5 if scaled else 1.0,
-        position_buckets=buckets,
-        position_max_distance=config.whole("relative_attention_max_distance", 128, buckets // 2 + 1),
         norm_epsilon=float(epsilon),
         source_vocab_size=family.source_vocab_size(tensors),
     )
@@ -54,7 +63,7 @@ def _mt5(config: JsonConfig, tensors: Tensors, notes: Notes) -> Architecture:
 
 
 def _umt5(config: JsonConfig, tensors: Tensors, notes: Notes) -> Architecture:
-    return dataclasses.replace(_t5(config, tensors, notes), position_bias_per_layer=True)
+    return _t5(config, tensors, notes, bias_per_layer=True)
 
 
 def _feed_forward(config: JsonConfig, tensors: Tensors, notes: Notes) -> tuple[bool, str]:
