@@ -55,6 +55,9 @@ class Source:
     notes: tuple[str, ...] = ()  # Whatever was assumed, substituted or overruled.
     vocabulary: str | None = None  # The Hugging Face tokenizer that the user named, as a local path.
     t5x: T5xRecipe | None = None
+    # The run's gin bindings and the user's, as written, for verification to read a second time.
+    saved_gin: tuple[Any, ...] = dataclasses.field(default=(), repr=False, compare=False)
+    given_gin: tuple[Any, ...] = dataclasses.field(default=(), repr=False, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)

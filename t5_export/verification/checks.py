@@ -40,6 +40,7 @@ class EstimatorChecks:
     """The graph is Mesh-TF's own arithmetic, so only its text is compared."""
 
     def __init__(self, policy: Policy, vocabulary: Vocabulary, settings: VerificationSettings) -> None:
+        self._policy, self._vocabulary = policy, vocabulary
         options, self._samples = policy.defaults, bool(policy.defaults.temperature)
         if self._samples:
             uncut = {name: TABLE[name].default for name in (*CUTS, "seed", "temperature", "n_best")}
@@ -49,9 +50,10 @@ class EstimatorChecks:
     def run(self, artifact: Artifact, answers: Await) -> list[Check]:
         texts = [result.text for result in artifact.serve(self.question.prompts)]
         expected = [answer.searched_text or "" for answer in (*answers().rows, answers().rows[0])]
+        settings = _of_settings(answers(), self._policy, self._vocabulary)
         if self._samples:
-            return [comparison.of_silence("replies", texts, expected)]
-        return [comparison.equal("text", texts, expected)]
+            return [comparison.of_silence("replies", texts, expected), *settings]
+        return [comparison.equal("text", texts, expected), *settings]
 
     def caveat(self, artifact: Artifact) -> tuple[str, bool]:
         """What was not checked, and whether that is less than being verified."""
@@ -95,10 +97,7 @@ class NativeChecks:
             detail = "is refused" if is_refused else "is answered"
             others.append(Check("an input that is too long", is_refused, detail))
         checks = self.of_backend(artifact, answers, with_defaults=True)
-        # A temperature that the reader dropped leaves an export whose text is the oracle's greedy text.
-        if not self._is_comparable or answers().settings.get("temperature"):
-            others += comparison.settings(answers().settings, self._policy.defaults)
-        return checks + others
+        return checks + others + _of_settings(answers(), self._policy, self._vocabulary)
 
     def caveat(self, artifact: Artifact) -> tuple[str, bool]:
         """What was not checked, and whether that is less than being verified."""
@@ -239,6 +238,10 @@ class NativeChecks:
         # A control may choose unlikely tokens throughout, and the gate's figure is for ordinary text.
         ceiling = min(error / 2, gate.max_divergence) if traces[0].options.is_plain_greedy else error / 2
         return comparison.mean_at_most(name, [*gaps, *more], ceiling, "mean gap")
+
+
+def _of_settings(answers: Answers, policy: Policy, vocabulary: Vocabulary) -> list[Check]:
+    return [comparison.settings(answers.settings, policy, vocabulary.special)] if answers.settings else []
 
 
 def _against_oracle(row: Answer, output: Output) -> str:

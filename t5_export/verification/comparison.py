@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from t5_export.runtime.api.calls import Output, Result
-from t5_export.runtime.api.options import Options
+from t5_export.runtime.api.options import Options, Policy
 from t5_export.runtime.text.tokenizer import Tokenizer
 from t5_export.runtime.text.vocabulary import SpecialTokens
 from t5_export.verification.oracles.question import Answer
@@ -184,13 +184,18 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def settings(expected: Mapping[str, float], defaults: Options) -> list[Check]:
-    """Where texts cannot be compared, what shapes them is. Two plain greedy decoders have nothing to show."""
-    found = {name: getattr(defaults, name) for name in expected}
-    wrong = [f"{name} is {found[name]:g}, not {x:g}" for name, x in expected.items() if x != found[name]]
-    shown = [f"{name} is {x:g}" for name, x in found.items() if x != getattr(Options, name)]
-    detail = "; ".join(wrong) or ", ".join(shown)
-    return [Check("the checkpoint's settings", not wrong, detail)] if detail else []
+def settings(expected: Mapping[str, Any], policy: Policy, special: SpecialTokens) -> Check:
+    """What shapes a text is compared, since a few texts cannot show all of it, and quantized ones little."""
+    own, wrong = vars(policy) | vars(policy.defaults) | vars(special), []
+    for name, value in expected.items():
+        if not isinstance(value, frozenset):
+            wrong += [f"{name} is {own[name]:g}, not {value:g}"] * (value != own[name])
+        elif lacking := value - {*own[name]}:
+            wrong.append(f"{name} lacks {min(lacking)}")
+        elif extra := {*own[name]} - value:
+            wrong.append(f"{name} should not have {min(extra)}")
+    detail = "; ".join(wrong) or f"{len(expected)} of {len(expected)} agree"
+    return Check("the checkpoint's settings", not wrong, detail)
 
 
 def misses_a_forced_token(answer: Answer, output: Output) -> bool:

@@ -7,7 +7,13 @@ from t5_export.errors import ExportError, InputError
 from t5_export.models.text import Seq2SeqModel, TextModel
 from t5_export.system import resources
 from t5_export.system.files import format_size
-from t5_export.verification.oracles import mesh_oracle, numpy_oracle, t5x_oracle, transformers_oracle
+from t5_export.verification.oracles import (
+    gin_settings,
+    mesh_oracle,
+    numpy_oracle,
+    t5x_oracle,
+    transformers_oracle,
+)
 from t5_export.verification.oracles.question import Answers, Question
 
 _WEAKER_CHECK = "pass --oracle=numpy for a weaker check that cannot see a misread checkpoint"
@@ -32,7 +38,10 @@ class Oracle:
             raise self.failure(f"{type(error).__name__}: {' '.join(str(error).split()):.400}") from error
         if isinstance(model, Seq2SeqModel):
             answers = numpy_oracle.completed(answers, model, question)
-        return dataclasses.replace(answers, caveat=f"{answers.caveat} {self.excuse}".strip())
+        caveat = f"{answers.caveat} {self.excuse}".strip()
+        return dataclasses.replace(
+            answers, caveat=caveat, settings=answers.settings or gin_settings.expected(model)
+        )
 
     def failure(self, cause: str) -> InputError:
         return InputError(

@@ -12,8 +12,9 @@ import t5_export
 from t5_export import main, sources, verification
 from t5_export.artifacts import layout
 from t5_export.runtime.api.calls import Kind, Output, Result
-from t5_export.runtime.api.options import Options
+from t5_export.runtime.api.options import Options, Policy
 from t5_export.runtime.text.tokenizer import Tokenizer, Vocabulary
+from t5_export.runtime.text.vocabulary import SpecialTokens
 from t5_export.sources.request import SourceRequest
 from t5_export.verification import artifact, comparison, elmo
 from t5_export.verification.report import Report
@@ -294,7 +295,8 @@ def test_a_fault_that_is_not_of_rounding_is_not_blamed_on_the_gate(checkpoint, t
 
 
 def test_a_dropped_sampling_setting_fails():
-    (check,) = comparison.settings({"temperature": 0.7, "top_k": 50}, Options(temperature=0.7))
+    policy = Policy(Options(temperature=0.7))
+    check = comparison.settings({"temperature": 0.7, "top_k": 50}, policy, SpecialTokens())
     assert str(check) == "FAIL  the checkpoint's settings: top_k is 0, not 50"
 
 

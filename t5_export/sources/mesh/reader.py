@@ -107,6 +107,8 @@ def _read(
         files=(*checkpoint.files, *filter(None, (config_path, found.path))),
         step=checkpoint.step,
         notes=(*dict.fromkeys(notes), *found.notes),
+        saved_gin=tuple(written),
+        given_gin=tuple(request.upstream_bindings),
     )
     recipe = MeshRecipe(
         checkpoint=checkpoint.prefix,

@@ -36,7 +36,8 @@ class GinConfig:
         """The user's own bindings overrule the file's."""
         self.path = next(filter(files.exists, (os.path.join(home, FILE_NAME) for home in homes)), None)
         self.where = self.path or "your gin"
-        written = [*(only_bindings(gin_syntax.parse_file(self.path)) if self.path else ()), *users]
+        self.saved = tuple(only_bindings(gin_syntax.parse_file(self.path)) if self.path else ())
+        written = [*self.saved, *users]
         self._macros = [binding for binding in written if not binding.argument]
         self.bindings = gin_syntax.expand_macros(written)
         self.network = self._arguments_of("T5Config")

@@ -61,6 +61,8 @@ def _read(request: SourceRequest, step: steps.SavedStep, config: GinConfig, note
         step=step.number,
         notes=(*notes, *found.notes),
         t5x=T5xRecipe(path, config.network.values),
+        saved_gin=config.saved,
+        given_gin=tuple(request.upstream_bindings),
     )
     return Seq2SeqModel(
         source, tensors, vocabulary, decoding, None, architecture, declined_settings=notes.overruled

@@ -69,8 +69,8 @@ class Answers:
     oracle: str  # Such as "transformers 4.57.6".
     rows: list[Answer]
     caveat: str = ""
-    # The defaults that the source's library would decode with, of those that no text can show.
-    settings: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    # What the source's library would decode with, by the names of `Options`, `Policy` and `SpecialTokens`.
+    settings: Mapping[str, float | frozenset] = dataclasses.field(default_factory=dict)
     quotation: str = ""  # These two are a `Report`'s.
     is_independent: bool = True
 

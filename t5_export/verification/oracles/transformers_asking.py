@@ -126,7 +126,7 @@ class TransformersAsker:
                 rows[place] = dataclasses.replace(rows[place], searched_text=text)
         texts = [text for prompt in question.prompts for text in (prompt.prefixed, prompt.target)]
         caveat, quotation = transformers_text.disagreement(self._tokenizer, self._other_tokenizer, texts)
-        settings = self._sampling() | self._search_settings()
+        settings = {**self._sampling(), **self._search_settings(), **self._token_rules()}
         return Answers(f"transformers {transformers.__version__}", rows, caveat, settings, quotation)
 
     def _sampling(self) -> dict[str, float]:
@@ -158,6 +158,27 @@ class TransformersAsker:
             if longest := self._saved_length():
                 settings["max_decode_length"] = min(longest, self._policy.decode_length_limit)
         return {name: value for name, value in settings.items() if name not in chosen}
+
+    def _token_rules(self) -> Fields:
+        """A few texts may never meet a ban or a bias, so these are compared as they stand."""
+        if not self._generates or self._policy.choices:
+            return {}
+        size = self._model.architecture.vocab_size
+
+        def ids(setting: str) -> frozenset[int]:
+            return frozenset(x for x in torch.tensor(self._own(setting, [])).flatten().tolist() if x < size)
+
+        stops, biases = ids("eos_token_id"), self._own("sequence_bias", {})
+        pairs = biases.items() if isinstance(biases, dict) else biases
+        # transformers never lets bad_words_ids ban an end token.
+        words = {*map(tuple, self._own("bad_words_ids", []))} - {(), *((token,) for token in stops)}
+        return {
+            "banned": frozenset(words | {(token,) for token in ids("suppress_tokens")}),
+            "banned_first": ids("begin_suppress_tokens"),
+            "forced_last": ids("forced_eos_token_id"),
+            "sequence_bias": frozenset({tuple(sequence): bias for sequence, bias in pairs}.items()),
+            "renormalizes": bool(self._own("renormalize_logits")),
+        } | ({"stops": stops} if stops else {})
 
     def _other_tokenizer(self) -> Any:
         return transformers_tokenizer.as_saved(self._model.source, is_slow=self._tokenizer.is_fast)
