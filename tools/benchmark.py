@@ -34,7 +34,7 @@ from tools.benchmarking.worker import ENVIRONMENT, Worker, contender_of, prepare
 # Thread pools spin for up to 200 ms after their work, and would slow the next contender.
 _SETTLE_SECONDS = 0.25
 _FILE_ROWS = {"cpu": 512, "cuda": 2000}
-_USUAL_COLUMNS = ["short", "long", "batch", "beam", "file", "load", "start"]
+_USUAL_COLUMNS = ["short", "long", "batch", "beam", "file", "file_beams", "load", "start"]
 _ONLY_OURS = ["rank", "score", "alone", "beside", "after"]
 
 
@@ -149,7 +149,7 @@ def main() -> None:
     columns = [*_USUAL_COLUMNS, "summary", *_ONLY_OURS, "export"]
     parser.add_argument("--workloads", nargs="*", choices=columns, default=_USUAL_COLUMNS)
     parser.add_argument("--rounds", type=int, default=5, help="timings of each contender on a workload")
-    parser.add_argument("--file_rounds", type=int, default=3, help="the same for file, load and export")
+    parser.add_argument("--file_rounds", type=int, default=3, help="the same for the files, load and export")
     parser.add_argument("--threads", type=int, default=machine.usable_cores(), help="for each contender")
     parser.add_argument(
         "--work_dir", default="exports/benchmark", help="keeps each contender's files between runs"
@@ -171,7 +171,7 @@ def main() -> None:
         for label in filter(requests.__contains__, given.workloads):
             print(f"Timing {label} ...", file=sys.stderr)
             entrants = {name: worker for name, worker in workers.items() if _takes_part(name, label)}
-            rounds = given.file_rounds if label in ("file", "load") else given.rounds
+            rounds = given.file_rounds if label in ("file", "file_beams", "load") else given.rounds
             results[label] = _time(
                 requests[label], entrants, rounds, Tokenizer(model.vocabulary), given.device
             )

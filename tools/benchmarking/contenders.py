@@ -238,7 +238,9 @@ def _ours(**options: Any) -> Contender:
 def _ctranslate2(quantization: str, on_one_thread: bool = False) -> Contender:
     convert = functools.partial(_convert_to_ctranslate2, quantization=quantization)
     if on_one_thread:  # Where waking a thread is slow, as in some virtual machines, this is its best.
-        return Contender(convert, lambda directory, _: _load_ctranslate2(directory, 1), skips=("file",))
+        return Contender(
+            convert, lambda directory, _: _load_ctranslate2(directory, 1), skips=("file", "file_beams")
+        )
     flags = (f"--quantization={quantization}", "--model={model}", "--output_dir={directory}")
     return Contender(convert, _load_ctranslate2, command=("ctranslate2.converters.transformers", *flags))
 
@@ -284,7 +286,9 @@ _ON_A_CPU = {
     "ctranslate2-float32-1-thread": _ctranslate2("float32", on_one_thread=True),
     "optimum": _pretrained("optimum"),
     "transformers": _pretrained("transformers"),
-    "mtf-model-export": Contender(_export_upstream, _load_upstream, skips=("beam", "file", "load")),
+    "mtf-model-export": Contender(
+        _export_upstream, _load_upstream, skips=("beam", "file", "file_beams", "load")
+    ),
 }
 CONTENDERS = _ON_A_CPU | {
     "cuda-bfloat16": _ours_on_a_gpu("bfloat16"),

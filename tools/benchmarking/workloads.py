@@ -43,6 +43,7 @@ def build(text_file: str | None, document_ids: str | None, file_rows: int) -> di
         "batch": Workload([mixed[:BATCH_SIZE], mixed[BATCH_SIZE:]]),
         "beam": Workload(short, beam_size=4),
         "file": Workload([_spread(sentences, file_rows)]),
+        "file_beams": Workload([_spread(sentences, file_rows // 2)], beam_size=4),
         "load": Workload([[sentence] for sentence in _spread(sentences, 128)], job="from_many_clients"),
         "summary": Workload([[document] for document in _spread(documents, 3)], beam_size=None),
         "rank": Workload(long, job="rank"),

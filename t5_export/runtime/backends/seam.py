@@ -16,6 +16,7 @@ from ..description.architecture import Feature
 PAGE = 16  # Caches grow by this many tokens at a time.
 MAX_SLOTS = 1024
 NO_MASK = -1
+GOING, ENDED, FAILED = range(3)  # What `decode` has made of a row. One fails if its arithmetic does.
 
 
 class BackendError(RuntimeError):
@@ -91,6 +92,59 @@ class Choices(NamedTuple):
     counts: np.ndarray  # int32 [rows], at least 1.
 
 
+class TokenRules(NamedTuple):
+    """What holds for all of a model's searches. The ids are int32."""
+
+    forced_last: np.ndarray  # At a row's limit, only these may be written.
+    banned_first: np.ndarray  # After a row's opening.
+    unknown: np.ndarray
+    # Sorted by their last ids. A sequence's float32 bias goes to that id where an output ends in its others.
+    sequences: Ragged
+    biases: np.ndarray
+    is_mesh: bool  # Beams are scored as Mesh-TF does, not as transformers.
+
+
+class Searches:
+    """The options and the progress of some `Rows`. `decoding/controls.py` and `beams.py` say what they do.
+
+    A beam search has a row for each beam, in the order of their slots.
+    """
+
+    # int32 [rows]
+    line: np.ndarray  # Of the tables, which are too large to close up whenever a row ends.
+    forced: np.ndarray  # How many of the first tokens are given.
+    opening: np.ndarray  # The same, less those that are given only because the task started over.
+    limit: np.ndarray
+    minimum: np.ndarray
+    ngram: np.ndarray
+    source_ngram: np.ndarray
+    bans_unknown: np.ndarray
+    beams: np.ndarray  # 1 for a row that writes.
+    enough: np.ndarray  # How many of a search's outputs must have ended before it has a `bar`.
+    ended_length: np.ndarray  # A search's nth row has the nth best output that has ended, or 0 here.
+    # float64 [rows]
+    penalty: np.ndarray
+    length_penalty: np.ndarray
+    early_stopping: np.ndarray
+    total: np.ndarray  # A beam's score so far.
+    bar: np.ndarray  # What a search's best beam must be able to beat. NaN until enough have ended.
+    ended_score: np.ndarray
+    # The tables, int32 and float32 [lines, width].
+    ids: np.ndarray  # The start token, and those written or forced.
+    log_probs: np.ndarray
+    ended_ids: np.ndarray
+    ended_log_probs: np.ndarray
+
+
+class Until(NamedTuple):
+    """`decode` runs one step at least, and returns at the first of these."""
+
+    steps: int
+    seconds: float
+    ended_rows: int
+    interrupt: np.ndarray | None = None
+
+
 class Forced(NamedTuple):
     log_probs: np.ndarray  # float32 [tokens], of each target id. NaN where the arithmetic failed.
     top_ids: np.ndarray  # int32 [tokens]: the likeliest id in each place.
@@ -105,6 +159,7 @@ class Backend(abc.ABC):
 
     name: ClassVar[str]
     features: ClassVar[frozenset[Feature]] = frozenset()  # What it computes beyond T5 and BART.
+    decodes = False  # Whether it has `decode`.
     batch_rows: int  # How many rows should share a step, unless the user says otherwise.
     capacity: int  # The most tokens to cache at once: inputs and pasts together, in whole pages.
     dtype = "float32"  # Of what goes into its floating-point products.
@@ -130,6 +185,15 @@ class Backend(abc.ABC):
         It returns soon after a row has written a stop id, or another thread has set `interrupt[0]`, an
         int32. It may return earlier, and rows may differ in how far they got.
         """
+
+    def decode(self, rows: Rows, searches: Searches, rules: TokenRules, until: Until) -> np.ndarray:
+        """Many steps of any search, to the bit as `decoding/` would take them through `advance`.
+
+        It makes its own edits, and brings `searches` and the rows' parents, lengths and tokens up to date
+        in place. It returns each row's outcome, and does so early if one fails, or outgrows the caches
+        or the tables.
+        """
+        raise NotImplementedError
 
     @abc.abstractmethod
     def force(self, handles: np.ndarray, start: int, targets: np.ndarray, lengths: np.ndarray) -> Forced:

@@ -1,13 +1,15 @@
-"""A step of every beam search in a batch, scored as Mesh-TF or transformers does. The graph has its twin."""
+"""A step of every beam search in a batch, scored as Mesh-TF or transformers does.
 
-import bisect
+The graph has its twin, and so has the compiled back end, which gives the same to the bit.
+"""
+
+import math
 from typing import Any
 
 import numpy as np
 
 from ..backends.seam import Choices
 from .slots import SCORED, Slots
-from .tasks import Hypothesis, Search
 
 
 class Beams:
@@ -15,25 +17,25 @@ class Beams:
         self._is_stop, self._is_mesh = is_stop, is_mesh
         self._stops = int(is_stop.sum())
 
-    def advance(self, slots: Slots, choices: Choices, given: np.ndarray | None) -> list[Search]:
-        """Takes the searching rows' candidates. Returns the searches that are over."""
+    def advance(self, slots: Slots, choices: Choices, given: np.ndarray | None) -> np.ndarray:
+        """Takes the searching rows' candidates. Marks the rows of the searches that are over."""
         scores = choices.scores
         if given is not None:  # A token that is given adds nothing to its beam's score.
             scores = np.where(given[:, None] & (scores > -np.inf), np.float32(0), scores)
         sizes = set(slots.beams.tolist())
-        over = []
+        over = np.zeros(slots.count, bool)
         for beams in sizes - {1}:
             # A slice takes a fraction of an index's time, which a lone search would notice.
             rows: Any = slice(None) if len(sizes) == 1 else np.flatnonzero(slots.beams == beams)
             width = slots.candidates[rows][0]
-            over += self._advance(
+            over[rows] = self._advance(
                 slots, rows, beams, *(x[rows, :width] for x in (choices.ids, choices.scores, scores))
-            )
+            ).repeat(beams)
         return over
 
     def _advance(
         self, slots: Slots, rows: Any, beams: int, ids: np.ndarray, log_probs: np.ndarray, scores: np.ndarray
-    ) -> list[Search]:
+    ) -> np.ndarray:
         """The candidates are [rows, width]. What is made of them has a line for each search."""
         firsts, width = np.arange(slots.count)[rows][::beams], ids.shape[1]
         count, length = len(firsts), slots.length[firsts] + 1
@@ -58,34 +60,34 @@ class Beams:
             totals[stops] = -np.inf
         self._continue(slots, rows, *(column[going].ravel() for column in (parents, tokens, log_probs)))
         slots.total[rows] = totals[going].ravel()
-        is_over = at_limit | self._is_done(slots, firsts)
-        return [slots.tasks[line] for line in slots.line[firsts[is_over]].tolist()]
+        return at_limit | self._is_done(slots, firsts)
 
     def _ending(
         self, slots: Slots, firsts: np.ndarray, stops: np.ndarray, at_limit: np.ndarray, beams: int
     ) -> np.ndarray:
         if not self._is_mesh:
             return (stops | at_limit[:, None]) & (np.arange(stops.shape[1]) < beams)
-        ends = stops.copy()
-        for search in np.flatnonzero(at_limit & ~stops.any(axis=1)).tolist():
-            ends[search] = not slots.tasks[slots.line[firsts[search]]].hypotheses
-        return ends
+        return stops | (at_limit & ~stops.any(axis=1) & (slots.ended_length[firsts] == 0))[:, None]
 
     def _finish(self, slots: Slots, parent: int, token: int, log_prob: float, score: float) -> None:
-        line, length = int(slots.line[parent]), int(slots.length[parent])
-        task = slots.tasks[line]
-        options, outputs = task.params.options, task.hypotheses
-        if len(outputs) == task.slots and score <= outputs[-1].score:
+        first, length = int(parent - slots.slot[parent]), int(slots.length[parent]) + 1
+        rows = slice(first, first + slots.beams[first])
+        lines, lengths, scores = slots.line[rows], slots.ended_length[rows], slots.ended_score[rows]
+        place = np.count_nonzero(scores >= score)
+        if place == len(lines):
             return
-        log_probs = (
-            [*slots.log_probs[line, 1 : length + 1].tolist(), log_prob] if task.params.is_scored else ()
-        )
-        output = Hypothesis([*slots.ids[line, 1 : length + 1].tolist(), token], score, log_probs)
-        bisect.insort(outputs, output, key=lambda found: -found.score)
-        del outputs[task.slots :]
-        if len(outputs) >= (options.n_best if self._is_mesh else task.slots):
-            is_enough = options.early_stopping == 1 and not self._is_mesh
-            slots.bar[parent - slots.slot[parent]] = np.inf if is_enough else outputs[-1].score
+        for column, own in ((lengths, length), (scores, score)):
+            column[place + 1 :], column[place] = column[place:-1], own
+        for ended, going, last in (
+            (slots.ended_ids, slots.ids, token),
+            (slots.ended_log_probs, slots.log_probs, log_prob),
+        ):
+            ended[lines[place + 1 :]] = ended[lines[place:-1]]
+            ended[lines[place]] = going[slots.line[parent]]
+            ended[lines[place], length] = last
+        if (count := np.count_nonzero(lengths)) >= slots.enough[first]:
+            is_enough = slots.early_stopping[first] == 1 and not self._is_mesh
+            slots.bar[first] = np.inf if is_enough else scores[count - 1]
 
     def _continue(
         self, slots: Slots, rows: Any, parents: np.ndarray, tokens: np.ndarray, log_probs: np.ndarray
@@ -111,4 +113,6 @@ class Beams:
         return (best == -np.inf) | (bar >= best / self._penalty(reach, exponent))
 
     def _penalty(self, length: np.ndarray, exponent: np.ndarray) -> np.ndarray:
-        return ((5 + length) / 6 if self._is_mesh else length) ** exponent
+        """NumPy's own power may differ from the C library's in the last bit."""
+        base = (5 + length) / 6 if self._is_mesh else length
+        return np.array(list(map(math.pow, base.tolist(), exponent.tolist())))

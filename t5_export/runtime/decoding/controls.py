@@ -1,4 +1,7 @@
-"""The options and the model's own rules, as edits of a step's scores. They follow transformers."""
+"""The options and the model's own rules, as edits of a step's scores. They follow transformers.
+
+The compiled back end has their twin.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -7,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..api.options import CUTS
-from ..backends.seam import NO_MASK, Edits, Ragged, Sampling
+from ..backends.seam import NO_MASK, Edits, Ragged, Sampling, TokenRules
 from ..text.vocabulary import SpecialTokens
 from . import randomness
+from .encoding import end_to_end
 from .slots import FORCED, MINIMUM, NGRAMS, NO_UNKNOWN, PENALTY, RULED, SOURCE_NGRAMS, Slots
 
 _EDITED = FORCED | RULED | MINIMUM | NGRAMS | NO_UNKNOWN | PENALTY | SOURCE_NGRAMS
@@ -37,7 +41,7 @@ class LogitsProcessor:
         # An id that the network lacks can never be written, and here it would fall into the next row.
         biased = [(ids, bias) for ids, bias in biased if max(ids) < vocabulary]
         self._banned_first = [token for token in special.banned_first if token < vocabulary]
-        self._sequences = []
+        self._biased, self._sequences = biased, []
         for _, group in itertools.groupby(biased, key=lambda x: len(x[0])):
             sequences, biases = zip(*group, strict=True)
             ids = np.array(sequences, np.int32)
@@ -47,6 +51,19 @@ class LogitsProcessor:
         # Some tokenizers have no unknown token, and name the end token in its place.
         self._unknown = [special.unknown] * (
             special.unknown < vocabulary and special.unknown not in special.stops
+        )
+
+    def token_rules(self, is_mesh: bool) -> TokenRules:
+        """For a back end that makes the edits itself."""
+        biased = sorted(self._biased, key=lambda x: x[0][-1])
+        ids, lengths = end_to_end([ids for ids, _ in biased])
+        return TokenRules(
+            np.array(self._special.forced_last, np.int32),
+            np.array(self._banned_first, np.int32),
+            np.array(self._unknown, np.int32),
+            Ragged(np.append(0, lengths.cumsum()).astype(np.int32), ids),
+            np.array([bias for _, bias in biased], np.float32),
+            is_mesh,
         )
 
     def steps(self, slots: Slots, most: int) -> int:

@@ -3,14 +3,14 @@
 import abc
 import collections
 import itertools
-from collections.abc import Callable, Collection, Iterator, MutableSequence, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from ..api.errors import NotANumber, RowError, by_halves
 from ..backends.seam import Backend, CacheFull
-from .tasks import Embedding, Forcing, Task
+from .tasks import Embedding, Forcing, Task, Turn
 
 # For each of `batch_rows`: what one call may take on, so that the tasks that are running never wait long.
 TOKENS_FOR_A_ROW = 32
@@ -29,10 +29,10 @@ class EncodingBatch(abc.ABC, Generic[Own]):
     def add(self, task: Any) -> None:
         self._arrivals.append(task)
 
-    def step(self, seconds: float, interrupt: MutableSequence[int]) -> list[Any]:
+    def step(self, turn: Turn) -> list[Any]:
         self._left = []
         try:
-            self._work(seconds, interrupt)
+            self._work(turn)
         except CacheFull:
             youngest = next(reversed(self._handles))
             youngest.was_preempted = youngest.filled_cache = True
@@ -48,7 +48,7 @@ class EncodingBatch(abc.ABC, Generic[Own]):
         self._release(tasks)
 
     @abc.abstractmethod
-    def _work(self, seconds: float, interrupt: MutableSequence[int]) -> None:
+    def _work(self, turn: Turn) -> None:
         """Puts the tasks that leave in `_left`."""
 
     def _release(self, tasks: Collection[Own]) -> None:
@@ -90,7 +90,7 @@ class EncodingBatch(abc.ABC, Generic[Own]):
 
 
 class ForcingBatch(EncodingBatch[Forcing]):
-    def _work(self, seconds: float, interrupt: MutableSequence[int]) -> None:
+    def _work(self, turn: Turn) -> None:
         if not self._handles:
             for task in self._encode():
                 task.log_probs, task.top_ids = [], []
@@ -133,7 +133,7 @@ class EmbeddingBatch(EncodingBatch[Embedding]):
         super().__init__(backend)
         self._pool = pool
 
-    def _work(self, seconds: float, interrupt: MutableSequence[int]) -> None:
+    def _work(self, turn: Turn) -> None:
         for tasks, states in self._through(self._backend.states, self._next_group()):
             end = 0
             for task in tasks:

@@ -1,28 +1,28 @@
 """The batch that writes. Greedy, sampled and beam rows share its steps.
 
-Python runs once for a step and once for a row that ends. Only a row that streams or has rules
-needs it between two tokens.
+A back end that `decodes` runs many steps of them by itself. For any other, and while a row has rules or wants
+its top tokens, the edits and the beams' choices are made here.
 """
 
 import time
-from collections.abc import Callable, Collection, MutableSequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
 from ..api.errors import NotANumber, RowError
 from ..api.options import Policy
-from ..backends.seam import Backend, CacheFull, Choices, Rows
+from ..backends.seam import FAILED, GOING, Backend, CacheFull, Choices, Edits, Rows, Until
 from ..text.vocabulary import SpecialTokens
 from . import controls
 from .beams import Beams
 from .encoding import EncodingBatch, end_to_end
 from .slots import RULED, SAMPLES, SEARCHES, STREAMS, TOP, Slots
-from .tasks import SEARCH, SLOW_SEARCH, Search
+from .tasks import SEARCH, SLOW_SEARCH, Search, Turn
 
 _STREAM_SECONDS = 0.002  # How long a token may wait for its listener.
 # Of a call's arrays. With many rows, one ends at nearly every step and the rest of them goes unused.
-_MOST_ENTRIES, _MOST_RANDOM_NUMBERS = 8192, 1024
+_MOST_ENTRIES, _MOST_RANDOM_NUMBERS, _MOST_STEPS = 8192, 1024, 256
 # Rules may take this long at once, and this much more for each token, before their task gets a batch apart.
 _RULE_SECONDS, _RULE_SECONDS_A_TOKEN = 0.05, 0.002
 _RULE_SECONDS_A_STEP = 0.1  # Of all rows together. Past it the rest go apart too, and there they take turns.
@@ -46,6 +46,7 @@ class SearchContext:
         self.is_stop = np.zeros(vocabulary, bool)
         self.is_stop[self.stops] = True
         self.controls = controls.LogitsProcessor(special, policy.sequence_bias, vocabulary)
+        self.token_rules = self.controls.token_rules(self.is_mesh)
         self.beams = Beams(self.is_stop, self.is_mesh)
         self.shifts_scores = bool(policy.sequence_bias) or special.renormalizes
         self.step_seconds = 0.002  # As last measured.
@@ -62,7 +63,7 @@ class SearchBatch(EncodingBatch[Search]):
         super().remove(tasks)
         self._slots.remove(list(tasks))
 
-    def _work(self, seconds: float, interrupt: MutableSequence[int]) -> None:
+    def _work(self, turn: Turn) -> None:
         slots = self._slots
         if self._arrivals and (encoded := self._encode()):
             slots.add(encoded, self._handles)
@@ -77,9 +78,11 @@ class SearchBatch(EncodingBatch[Search]):
             return
         if slots.needs & TOP:
             self._note_top_tokens()
-        given = self._context.controls.given(slots)
-        choices, width = self._advance(self._steps(seconds), given, ruled, interrupt)
-        self._take(choices, width, given)
+        until = self._until(turn)
+        if self._backend.decodes and not slots.needs & (RULED | TOP):
+            self._settle(*self._decode(until))
+        else:
+            self._settle(*self._advance(until, ruled))
 
     def _note_top_tokens(self) -> None:
         """A step of their own with no edits, whose token the real step then takes back."""
@@ -94,67 +97,90 @@ class SearchBatch(EncodingBatch[Search]):
             key = task.key_of(slots.ids[slots.line[row], 1 : slots.length[row] + 1].tolist())
             task.top[key] = list(zip(ids[:count].tolist(), log_probs[:count].tolist(), strict=True))
 
-    def _steps(self, seconds: float) -> int:
+    def _until(self, turn: Turn) -> Until:
         slots = self._slots
-        if slots.needs & (SEARCHES | TOP) or self._arrivals:
-            return 1
-        if slots.needs & STREAMS:
-            seconds = min(seconds, _STREAM_SECONDS)
         entries = _MOST_RANDOM_NUMBERS if slots.needs & SAMPLES else _MOST_ENTRIES
-        most = min(seconds / self._context.step_seconds, max(entries // slots.count, 4), 256)
-        return self._context.controls.steps(slots, int(most))
+        return Until(
+            1 if self._arrivals else min(max(entries // slots.count, 4), _MOST_STEPS),
+            min(turn.seconds, _STREAM_SECONDS) if slots.needs & STREAMS else turn.seconds,
+            turn.ended_slots,
+            np.frombuffer(turn.interrupt, np.int32),  # type: ignore[call-overload]
+        )
 
-    def _advance(
-        self, steps: int, given: np.ndarray | None, ruled: dict[int, np.ndarray], interrupt: Any
-    ) -> tuple[Choices, int]:
-        """Returns the most tokens that any row has written, too."""
+    def _rows(self, steps: int, edits: Edits | None = None) -> Rows:
         context, slots = self._context, self._slots
-        rows = Rows(
+        return Rows(
             *(slots.handle, slots.slot, slots.parent, slots.length, slots.token),
-            *(slots.candidates, slots.scored, context.stops, context.renormalizes),
-            context.controls.edits(slots, given, ruled),
+            *(slots.candidates, slots.scored, context.stops, context.renormalizes, edits),
             controls.sampling(slots, steps) if slots.needs & SAMPLES else None,
         )
-        began = context.clock()
-        choices = self._backend.advance(rows, steps, np.frombuffer(interrupt, np.int32))
-        width = 1 if steps == 1 else int(choices.counts.max())
-        context.step_seconds = max((context.clock() - began) / width, 1e-9)
+
+    def _note_time(self, began: float, steps: int) -> None:
+        context = self._context
+        context.step_seconds = max((context.clock() - began) / max(steps, 1), 1e-9)
         for task in self._unstarted:
             task.first_token_time = began + context.step_seconds
         self._unstarted.clear()
-        return choices, width
 
-    def _take(self, choices: Choices, width: int, given: np.ndarray | None) -> None:
-        slots = self._slots
+    def _decode(self, until: Until) -> tuple[np.ndarray, np.ndarray]:
+        """Marks the rows that have ended, and those that have failed."""
+        context, slots = self._context, self._slots
+        slots.widen(int(np.minimum(slots.length + until.steps, slots.limit).max()) + 1)
+        rows, before, began = self._rows(until.steps), slots.length.copy(), context.clock()
+        outcomes = self._backend.decode(rows, slots, context.token_rules, until)
+        self._note_time(began, int((slots.length - before).max()))
+        return outcomes != GOING, outcomes == FAILED
+
+    def _advance(self, until: Until, ruled: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """The same, after as many steps as one set of edits holds for."""
+        context, slots = self._context, self._slots
+        most = int(min(until.seconds / context.step_seconds, until.steps))
+        steps = 1 if slots.needs & (SEARCHES | TOP) else context.controls.steps(slots, most)
+        given = context.controls.given(slots)
+        rows, began = self._rows(steps, context.controls.edits(slots, given, ruled)), context.clock()
+        choices = self._backend.advance(rows, steps, until.interrupt)
+        width = 1 if steps == 1 else int(choices.counts.max())
+        self._note_time(began, width)
         slots.widen(int(slots.length.max()) + width + 2)
-        leaving: dict[Search, None] = {}
         lasts = np.arange(slots.count), choices.counts - 1
-        if np.count_nonzero(failed := np.isnan(choices.scores[lasts])):
+        if slots.needs & SEARCHES:
+            ended = context.beams.advance(slots, choices, given)
+            if len(writers := np.flatnonzero(slots.candidates == 0)):
+                ended[writers] = self._write(choices, width, writers, choices.ids[lasts])
+        else:
+            ended = self._write(choices, width, slice(None), choices.ids[lasts])
+        return ended, np.isnan(choices.scores[lasts])
+
+    def _settle(self, ended: np.ndarray, failed: np.ndarray) -> None:
+        slots = self._slots
+        leaving: dict[Search, None] = {}
+        if np.count_nonzero(failed):
             for line in slots.line[failed].tolist():
                 slots.tasks[line].error = NotANumber()
                 leaving[slots.tasks[line]] = None
-        writers: Any = slice(None)
-        if slots.needs & SEARCHES:
-            writers = np.flatnonzero(slots.candidates == 0)
-            for task in self._context.beams.advance(slots, choices, given):
-                if task.params.rules and not (task.hypotheses or task.error):
-                    task.error = RowError(NO_WAY_ON)
-                if task.params.is_scored and task.hypotheses:
-                    self._undo_edits(task)
-                leaving[task] = None
-        ended = None
-        if not slots.needs & SEARCHES or len(writers):
-            ended = self._write(choices, width, writers, choices.ids[lasts])
+        if slots.needs & SEARCHES and np.count_nonzero(ended):
+            for first in np.flatnonzero(ended & (slots.beams > 1) & (slots.slot == 0)).tolist():
+                leaving[self._end_search(first)] = None
+            ended &= slots.beams == 1
         if slots.needs & RULED:
             self._follow_rules(leaving)
-        if slots.needs & STREAMS and ended is not None:
+        if slots.needs & STREAMS:
             self._tell(ended, leaving)
-        if ended is not None and np.count_nonzero(ended):
+        if np.count_nonzero(ended):
             self._end(ended, leaving)
         elif not leaving:
             return
         self._left += leaving
         slots.remove(self._left, ended)
+
+    def _end_search(self, first: int) -> Search:
+        task = self._slots.tasks[self._slots.line[first]]
+        task.hypotheses = self._slots.ended_outputs(first)
+        if task.params.rules and not (task.hypotheses or task.error):
+            task.error = RowError(NO_WAY_ON)
+        if task.params.is_scored and task.hypotheses:
+            self._undo_edits(task)
+        return task
 
     def _undo_edits(self, task: Search) -> None:
         """A beam sees only edited log-probabilities. Where more than bans came in, they are computed anew."""
@@ -169,7 +195,7 @@ class SearchBatch(EncodingBatch[Search]):
             task.was_preempted = task.filled_cache = True
 
     def _write(self, choices: Choices, width: int, writers: Any, latest: np.ndarray) -> np.ndarray:
-        """Notes the writing rows' tokens, and says which rows have ended."""
+        """Notes the writing rows' tokens, and says which of them have ended."""
         slots = self._slots
         # What lies past a row's count is never read, and the next call overwrites it.
         places = slots.line[writers, None], slots.length[writers, None] + np.arange(1, width + 1)
@@ -177,8 +203,7 @@ class SearchBatch(EncodingBatch[Search]):
         slots.log_probs[places] = choices.scores[writers, :width]
         slots.length[writers] += choices.counts[writers]
         slots.token[writers] = latest[writers]
-        ended = self._context.is_stop.take(slots.token, mode="clip") | (slots.length >= slots.limit)
-        return ended & (slots.candidates == 0) if slots.needs & SEARCHES else ended
+        return (self._context.is_stop.take(slots.token, mode="clip") | (slots.length >= slots.limit))[writers]
 
     def _end(self, ended: np.ndarray, leaving: dict[Search, None]) -> None:
         slots = self._slots

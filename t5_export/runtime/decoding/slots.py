@@ -8,6 +8,7 @@ import numpy as np
 
 from ..api.limits import MAX_SEED
 from ..api.options import CUTS
+from ..backends.seam import Searches
 from . import randomness
 from .tasks import Hypothesis, Search
 
@@ -22,22 +23,19 @@ STREAMS, SCORED, TOP = 1 << 9, 1 << 10, 1 << 11
 _FIRST_WIDTH = 64
 
 
-class Slots:
-    """The columns have an entry for each decoder row that is still going, a task's side by side.
-
-    The tables, which are too large to close up whenever a row ends, have a `line` for each.
-    """
+class Slots(Searches):
+    """The columns have an entry for each decoder row that is still going, a task's side by side."""
 
     def __init__(self, stops: int, vocabulary: int, is_mesh: bool) -> None:
         self._stops, self._vocabulary, self._is_mesh = stops, vocabulary, is_mesh
-        self.ids = np.zeros((0, _FIRST_WIDTH), np.int32)  # The start token, and those written or forced.
-        self.log_probs = np.zeros((0, _FIRST_WIDTH), np.float32)
+        self.ids = self.ended_ids = np.zeros((0, _FIRST_WIDTH), np.int32)
+        self.log_probs = self.ended_log_probs = np.zeros((0, _FIRST_WIDTH), np.float32)
         self.sources = np.zeros((0, 0), np.int32)  # The input and then -1, where n-grams of it are banned.
         self.tasks: dict[int, Search] = {}
         self.rules: dict[int, Rules] = {}
         self.masks: dict[int, np.ndarray] = {}  # Of the rules, for the coming step.
         self._free: list[int] = []
-        self._set(np.zeros((16, 0), np.int32), np.zeros((7 + len(CUTS), 0)))
+        self._set(np.zeros((19, 0), np.int32), np.zeros((8 + len(CUTS), 0)))
 
     def _set(self, whole: np.ndarray, real: np.ndarray) -> None:
         self._whole, self._real, self.count = whole, real, whole.shape[1]
@@ -48,21 +46,25 @@ class Slots:
             self.parent,
             self.token,  # The last one.
             self.length,  # The tokens written.
-            self.forced,  # How many of the first tokens are given.
-            self.opening,  # The same, less those that are given only because the task started over.
+            self.forced,
+            self.opening,
             self.limit,
+            self.ended_length,
             self.wants,
             self.candidates,
             self.scored,
             self.beams,
+            self.enough,
+            self.bans_unknown,
             self.minimum,
             self.ngram,
             self.source_ngram,
         ) = whole
         (
             self.key,  # Of the random numbers.
-            self.total,  # A beam's score so far.
-            self.bar,  # What a search's best beam must be able to beat. NaN until enough have ended.
+            self.total,
+            self.bar,
+            self.ended_score,
             self.temperature,
             self.penalty,
             self.length_penalty,
@@ -81,7 +83,7 @@ class Slots:
                 params = task.params
                 wants, own_whole, own_real = self._settings(task)
             forced = task.told if len(task.told) > len(params.opening) else params.opening
-            own = (params.start, 0, len(forced), len(params.opening), task.limit)
+            own = (params.start, 0, len(forced), len(params.opening), task.limit, 0)
             needs = (
                 wants | STREAMS * bool(task.on_token) | TOP * bool(task.top_tokens) | FORCED * bool(forced)
             )
@@ -94,7 +96,7 @@ class Slots:
                 self.tasks[line] = task
                 whole.append((line, handles[task], slot, slot, *own, needs, *own_whole))
                 key = randomness.stream_key(task.seed, slot) if wants & SAMPLES else 0
-                real.append((key, -math.inf if slot else 0.0, math.nan, *own_real))
+                real.append((key, -math.inf if slot else 0.0, math.nan, -math.inf, *own_real))
             if needs & (FORCED | SOURCE_NGRAMS | RULED):
                 self._fill_tables(task, forced)
         columns = np.array(whole, np.int32).T
@@ -120,8 +122,7 @@ class Slots:
 
     def widen(self, width: int) -> None:
         if width > self.ids.shape[1]:
-            shape = (len(self.ids), max(width, 2 * self.ids.shape[1]))
-            self.ids, self.log_probs = _grown(self.ids, shape), _grown(self.log_probs, shape)
+            self._grow(len(self.ids), max(width, 2 * self.ids.shape[1]))
 
     def output(self, line: int, length: int) -> Hypothesis:
         """Of a row that has written its last token."""
@@ -130,6 +131,18 @@ class Slots:
             return Hypothesis(ids, 0.0)
         log_probs = self.log_probs[line, 1 : length + 1].tolist()
         return Hypothesis(ids, sum(log_probs), log_probs)
+
+    def ended_outputs(self, first: int) -> list[Hypothesis]:
+        """Of the beam search that begins at that row, best first."""
+        rows = slice(first, first + self.beams[first])
+        is_scored, found = self.scored[first], []
+        columns = (column[rows].tolist() for column in (self.line, self.ended_length, self.ended_score))
+        for line, length, score in zip(*columns, strict=True):
+            if length:
+                own = line, slice(1, length + 1)
+                log_probs = self.ended_log_probs[own].tolist() if is_scored else ()
+                found.append(Hypothesis(self.ended_ids[own].tolist(), score, log_probs))
+        return found
 
     def _settings(self, task: Search) -> tuple[int, tuple[int, ...], tuple[float, ...]]:
         """What follows from the params alone, in the order of the last columns."""
@@ -148,10 +161,19 @@ class Slots:
         # Mesh-TF lets each beam offer two tokens. Otherwise one beam's must be able to fill all beams.
         candidates = min(2 if self._is_mesh else beams + self._stops, self._vocabulary) if beams > 1 else 0
         ngrams = (options.no_repeat_ngram_size, options.encoder_no_repeat_ngram_size)
+        enough = options.n_best if self._is_mesh else beams
         cuts = [getattr(options, name) for name in CUTS]
         return (
             sum([bit for bit, is_on in switches.items() if is_on]),
-            (candidates, task.params.is_scored, beams, options.min_decode_length, *ngrams),
+            (
+                candidates,
+                task.params.is_scored,
+                beams,
+                enough,
+                options.ban_unknown,
+                options.min_decode_length,
+                *ngrams,
+            ),
             (
                 options.temperature,
                 options.repetition_penalty,
@@ -177,9 +199,14 @@ class Slots:
     def _make_lines(self, count: int) -> None:
         if count > len(self._free):
             have = len(self.ids)
-            shape = (max(have + count - len(self._free), 2 * have), self.ids.shape[1])
-            self.ids, self.log_probs = _grown(self.ids, shape), _grown(self.log_probs, shape)
-            self._free += range(have, shape[0])
+            self._grow(max(have + count - len(self._free), 2 * have), self.ids.shape[1])
+            self._free += range(have, len(self.ids))
+
+    def _grow(self, lines: int, width: int) -> None:
+        tables = self.ids, self.log_probs, self.ended_ids, self.ended_log_probs
+        self.ids, self.log_probs, self.ended_ids, self.ended_log_probs = (
+            _grown(table, (lines, width)) for table in tables
+        )
 
 
 def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:

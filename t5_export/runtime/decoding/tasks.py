@@ -30,13 +30,21 @@ class Task:
         self.input_ids = input_ids
 
 
+class Turn(NamedTuple):
+    """A batch works until the first of these, or less."""
+
+    seconds: float
+    ended_slots: int  # Nobody waits for the tasks that end before that many slots are free.
+    interrupt: MutableSequence[int]  # Another thread sets its one entry.
+
+
 class Batch(Protocol):
     """Tasks that share steps. Only one thread at a time uses it."""
 
     def add(self, task: Task) -> None: ...
 
-    def step(self, seconds: float, interrupt: MutableSequence[int]) -> list[Task]:
-        """Works for about that long, or until `interrupt[0]` is set. Returns the tasks that have left."""
+    def step(self, turn: Turn) -> list[Task]:
+        """Returns the tasks that have left."""
 
     def remove(self, tasks: Collection[Task]) -> None:
         """Any that have left already are passed over."""

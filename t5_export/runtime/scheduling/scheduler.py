@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from ..api.calls import Activity
 from ..api.errors import CLOSED, DeadlineExceeded, RowError
-from ..decoding.tasks import Batch, Task
+from ..decoding.tasks import Batch, Task, Turn
 from .submissions import FairQueue, Submission
 
 # The second takes only submissions that have nothing running, so that a full batch cannot shut them out.
@@ -190,22 +190,41 @@ class Scheduler:
                 now = self._clock()
                 self._drop_unwanted(lane, now, reports)
                 running = self._next_batch(lane)
-                seconds = _LONE_SECONDS if len(lane.batches) == 1 else _SHARED_SECONDS
-                if self._deadlines:
-                    seconds = min(seconds, self._deadlines[0][0] - now)
+                turn = running and self._turn(lane, running, now)
             for report in reports:
                 report()
-            if running is None:
+            if running is None or turn is None:
                 return
             lane.step_began = self._clock()
             try:
-                left = running.batch.step(seconds, lane.interrupt)
+                left = running.batch.step(turn)
             except Exception as error:  # Nothing is known of the batch now.
                 left = list(running.owners)
                 for task in left:
                     task.error, task.was_preempted = error, False
                 running.batch.remove(left)
             running.seconds += self._clock() - lane.step_began
+
+    def _turn(self, lane: _Lane, running: _RunningBatch, now: float) -> Turn:
+        seconds = _LONE_SECONDS if len(lane.batches) == 1 else _SHARED_SECONDS
+        if self._deadlines:
+            seconds = min(seconds, self._deadlines[0][0] - now)
+        return Turn(seconds, self._slots_worth_a_return(running), lane.interrupt)
+
+    def _slots_worth_a_return(self, running: _RunningBatch) -> int:
+        """How many must end before a submission can be whole, or a waiting task can come in."""
+        if self._is_cache_full or self._queue.has_idle:
+            return 1
+        held = dict.fromkeys(running.owners.values(), 0)
+        for task, submission in running.owners.items():
+            held[submission] += task.slots
+        if not self._queue.tasks:
+            return min(held.values())
+        group, free = self._refilled_slots(), self._limits.slots - running.slots
+        return min(group - free if free < group else group, *held.values())
+
+    def _refilled_slots(self) -> int:
+        return min(self._limits.slots // _REFILLED_PART, self._queue.slots)
 
     def _next_batch(self, lane: _Lane) -> _RunningBatch | None:
         """None when this thread has no more to do."""
@@ -333,7 +352,7 @@ class Scheduler:
         self._is_cache_full = False
         share = demand / min(lanes, len(self._lanes))
         firsts = {running.kind: running for running in reversed(lane.batches)}
-        group = min(limits.slots // _REFILLED_PART, self._queue.slots)
+        group = self._refilled_slots()
         nearly_full = {kind for kind, running in firsts.items() if limits.slots - running.slots < group}
 
         def admit(submission: Submission, task: Task) -> bool:

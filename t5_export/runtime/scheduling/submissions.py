@@ -49,6 +49,11 @@ class FairQueue:
         self._queued_idle: set[Submission] = set()
         self._started: dict[Submission, None] = {}
 
+    @property
+    def has_idle(self) -> bool:
+        """Whether some submission waits with nothing running."""
+        return bool(self._queued_idle)
+
     def add(self, submission: Submission, tasks: Sequence[Task], at_front: bool = False) -> None:
         (submission.waiting.extendleft if at_front else submission.waiting.extend)(tasks)
         self.tasks += len(tasks)

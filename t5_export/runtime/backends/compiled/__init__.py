@@ -14,7 +14,21 @@ from ...api.options import CUTS
 from ...description import Description
 from ...description.architecture import Architecture, Buckets
 from .. import checks
-from ..seam import PAGE, Backend, BackendError, CacheFull, Choices, Edits, Forced, Ragged, Rows, Sampling
+from ..seam import (
+    PAGE,
+    Backend,
+    BackendError,
+    CacheFull,
+    Choices,
+    Edits,
+    Forced,
+    Ragged,
+    Rows,
+    Sampling,
+    Searches,
+    TokenRules,
+    Until,
+)
 from . import library
 from .library import ffi
 
@@ -29,12 +43,14 @@ _ARRAYS = {
     np.float32: ffi.typeof("float[]"),
     np.float64: ffi.typeof("double[]"),
 }
+_TABLES = ("ids", "log_probs", "ended_ids", "ended_log_probs")
 _MOST_STEPS = 256  # Of one call, which bounds its arrays.
 _ROWS_FOR_A_LANE = 24  # With fewer, a core would wait for the weights more than it multiplies.
 
 
 class CompiledBackend(Backend):
     name = "compiled"
+    decodes = True
     batch_rows = 64
 
     def __init__(
@@ -79,15 +95,25 @@ class CompiledBackend(Backend):
         width = max(steps, candidates)
         ids, scores = np.zeros((count, width), np.int32), np.zeros((count, width), np.float32)
         counts = np.zeros(count, np.int32)
-        if interrupt is not None and (interrupt.dtype != np.int32 or not interrupt.size):
-            raise ValueError("interrupt must hold an int32")
         answers = held.struct(
             "Choices", ids=_pointer(ids), scores=_pointer(scores), counts=_pointer(counts), width=width
         )
-        self._call(
-            "t5_advance", asked, steps, ffi.NULL if interrupt is None else _pointer(interrupt), answers
-        )
+        self._call("t5_advance", asked, steps, _flag(interrupt), answers)
         return Choices(ids, scores, counts)
+
+    def decode(self, rows: Rows, searches: Searches, rules: TokenRules, until: Until) -> np.ndarray:
+        count, held = len(rows.handles), _Held()
+        for written in (rows.parents, rows.lengths, rows.tokens):
+            held.in_place(written, np.int32, count)
+        outcomes = np.zeros(count, np.int32)
+        self._call(
+            "t5_decode",
+            held.rows(rows, self._architecture.vocab_size),
+            held.searches(searches, rules, count),
+            held.struct("Until", **until._asdict() | {"interrupt": _flag(until.interrupt)}),
+            _pointer(outcomes),
+        )
+        return outcomes
 
     def force(self, handles: np.ndarray, start: int, targets: np.ndarray, lengths: np.ndarray) -> Forced:
         checks.within("the start id", np.array([start]), 0, self._architecture.vocab_size - 1)
@@ -152,6 +178,12 @@ class _Held(list[Any]):
             raise ValueError(f"an array has the shape {values.shape}, where {shape} is needed")
         self.append(made := ffi.from_buffer(_ARRAYS[dtype], np.ascontiguousarray(values, dtype)))
         return made
+
+    def in_place(self, values: np.ndarray, dtype: Any, *shape: int) -> Any:
+        """Of an array that the library may write, and that the caller keeps alive."""
+        if values.shape != shape or values.dtype != dtype:
+            raise ValueError(f"an array is {values.dtype} {values.shape}, not {np.dtype(dtype)} {shape}")
+        return ffi.from_buffer(_ARRAYS[dtype], values, require_writable=True)
 
     def architecture(self, architecture: Architecture) -> Any:
         stack, layer = architecture.encoder, architecture.attention("encoder")
@@ -225,6 +257,32 @@ class _Held(list[Any]):
             mask_count=masks,
         )
 
+    def searches(self, searches: Searches, rules: TokenRules, rows: int) -> Any:
+        lines, width = searches.ids.shape
+        arrays = {
+            name: self.in_place(
+                getattr(searches, name), dtype, *((lines, width) if name in _TABLES else (rows,))
+            )
+            for name, dtype in _arrays_of("Searches").items()
+        }
+        return self.struct("Searches", **arrays, rules=self.rules(rules), lines=lines, width=width)
+
+    def rules(self, rules: TokenRules) -> Any:
+        def ids(values: np.ndarray) -> Any:
+            return self.array(values, np.int32, len(values)), len(values)
+
+        count = len(rules.biases)
+        return self.struct(
+            "TokenRules",
+            forced_last=ids(rules.forced_last),
+            banned_first=ids(rules.banned_first),
+            unknown=ids(rules.unknown),
+            sequences=self.ragged(rules.sequences, count),
+            biases=self.array(rules.biases, np.float32, count),
+            sequence_count=count,
+            is_mesh=rules.is_mesh,
+        )[0]
+
     def sampling(self, sampling: Sampling, rows: int) -> Any:
         steps = sampling.uniforms.shape[-1]
         return self.struct(
@@ -242,6 +300,20 @@ def _layout(struct: str) -> tuple[Any, frozenset[str]]:
     """The type of a pointer to the struct, and the names of its fields."""
     pointer = ffi.typeof(f"{struct} *")
     return pointer, frozenset(name for name, _ in pointer.item.fields)
+
+
+@functools.cache
+def _arrays_of(struct: str) -> dict[str, Any]:
+    """The dtype of each of its fields that is a pointer."""
+    dtypes = {kind.item: dtype for dtype, kind in _ARRAYS.items()}
+    fields = ffi.typeof(struct).fields
+    return {name: dtypes[field.type.item] for name, field in fields if field.type.kind == "pointer"}
+
+
+def _flag(interrupt: np.ndarray | None) -> Any:
+    if interrupt is not None and (interrupt.dtype != np.int32 or not interrupt.size):
+        raise ValueError("interrupt must hold an int32")
+    return ffi.NULL if interrupt is None else _pointer(interrupt)
 
 
 def _pointer(values: np.ndarray) -> Any:

@@ -1,8 +1,9 @@
-// Decoder steps.
+// Decoder steps. t5_advance and t5_decode share one loop, and differ in what they make of a step's choices.
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "beams.h"
 #include "checks.h"
 #include "drafts.h"
 #include "head.h"
@@ -12,60 +13,89 @@
 enum { DRAFTED_STEP_TOKENS = LONGEST_DRAFT + 1 };
 
 typedef struct {
+    int number;  // Its place in the call's arrays.
     Input *input;
     Past *past;
+    int parent, length;              // What its next step continues.
     Past inherited;                  // From another slot, until it takes the place of the row's own.
     const Page *to_copy;             // Into the page that the row writes next.
     int32_t fed[1 + LONGEST_DRAFT];  // Its next token, and the guesses after it.
     int fed_count;
+    int written;    // In this call.
+    int32_t *ids;   // Where its next choice goes,
+    float *scores;  // and that one's score.
 } Row;
 
 typedef struct {
     Workspace *work;
     const Rows *asked;
-    const Choices *choices;
-    Row *rows;
     int steps;
+    const int32_t *interrupt;
+    const Choices *choices;    // Where the answers go. t5_decode has only the beams' candidates there.
+    const Searches *searches;  // NULL for t5_advance, like the next three.
+    const Until *until;
+    int32_t *outcomes;
+    char *beam_scratch;
+    Row *rows;  // Those that are still going.
+    int count;
     Page *pages;  // Taken from the cache, and in no past yet.
 } Call;
 
-// Everything that can fail, so that a refusal leaves every past as it was.
-static Status reserve(Call *call) {
+static int candidates_of(const Call *call, int number) {
+    return min(call->asked->candidates[number], call->work->model->architecture.vocab_size);
+}
+
+static Status find_rows(Call *call) {
     const Rows *asked = call->asked;
-    Cache *cache = &call->work->model->cache;
-    for (int i = 0; i < asked->count; i++) {
-        call->rows[i].input = input_of(cache, asked->handles[i]);
-        TRY(reserve_slots(call->rows[i].input, max(asked->slots[i], asked->parents[i]) + 1));
-    }
+    const Searches *searches = call->searches;
     for (int i = 0; i < asked->count; i++) {
         Row *row = &call->rows[i];
-        int length = asked->lengths[i];
-        bool moves = asked->parents[i] != asked->slots[i];
-        row->past = &row->input->slots[asked->slots[i]];
-        TRY(reserve_past(moves ? &row->inherited : row->past, length + call->steps));
-        if (moves) share_past(&row->inherited, &row->input->slots[asked->parents[i]], length);
+        *row = (Row){i,
+                     input_of(&call->work->model->cache, asked->handles[i]),
+                     .parent = asked->parents[i],
+                     .length = asked->lengths[i],
+                     .fed = {asked->tokens[i]},
+                     .fed_count = 1};
+        TRY(reserve_slots(row->input, max(asked->slots[i], row->parent) + 1));
+        if (searches && !asked->candidates[i]) {
+            size_t at = (size_t)searches->line[i] * searches->width + row->length + 1;
+            row->ids = searches->ids + at, row->scores = searches->log_probs + at;
+        } else {
+            size_t at = (size_t)i * call->choices->width;
+            row->ids = call->choices->ids + at, row->scores = call->choices->scores + at;
+        }
+    }
+    for (int i = 0; i < asked->count; i++) call->rows[i].past = &call->rows[i].input->slots[asked->slots[i]];
+    return T5_OK;
+}
+
+// Everything of a step that can fail, so that a refusal leaves every past as it was.
+static Status reserve(Call *call) {
+    Cache *cache = &call->work->model->cache;
+    for (Row *row = call->rows; row < call->rows + call->count; row++) {
+        const Past *parent = &row->input->slots[row->parent];
+        TRY(reserve_past(parent == row->past ? row->past : &row->inherited, row->length + row->fed_count));
+        if (parent != row->past) share_past(&row->inherited, parent, row->length);
     }
     // Counted only now, since a row that stays in its slot must copy a page that another has just inherited.
     int64_t pages = 0;
-    for (int i = 0; i < asked->count; i++) {
-        const Past *past = call->rows[i].inherited.pages ? &call->rows[i].inherited : call->rows[i].past;
-        pages += asked->lengths[i] % PAGE == 0 || past->pages[asked->lengths[i] / PAGE]->references > 1;
+    for (Row *row = call->rows; row < call->rows + call->count; row++) {
+        const Past *past = row->inherited.pages ? &row->inherited : row->past;
+        pages += parts_of(row->length + row->fed_count, PAGE) - parts_of(row->length, PAGE) +
+                 (row->length % PAGE && past->pages[row->length / PAGE]->references > 1);
     }
-    TRY(begin_pass(call->work, max(asked->count, DRAFTED_STEP_TOKENS)));
+    TRY(begin_pass(call->work, max(call->count, DRAFTED_STEP_TOKENS)));
+    return_pages(cache, call->pages);
     return take_pages(cache, pages, &call->pages);
 }
 
 static void inherit(Call *call) {
-    const Rows *asked = call->asked;
-    for (int i = 0; i < asked->count; i++) {
-        Row *row = &call->rows[i];
-        cut_past(row->past, row->inherited.pages ? 0 : asked->lengths[i], &call->pages);
-        if (row->inherited.pages) {
-            free(row->past->pages);
-            *row->past = row->inherited, row->inherited = (Past){0};
-        }
-        row->fed[0] = asked->tokens[i], row->fed_count = 1;
-        call->choices->counts[i] = 0;
+    for (Row *row = call->rows; row < call->rows + call->count; row++) {
+        cut_past(row->past, row->inherited.pages ? 0 : row->length, &call->pages);
+        if (!row->inherited.pages) continue;
+        free(row->past->pages);
+        *row->past = row->inherited, row->inherited = (Past){0};
+        row->parent = call->asked->slots[row->number];
     }
 }
 
@@ -84,7 +114,8 @@ static void copy_task(const void *context, int index, int thread) {
 // A row that is about to write into a shared page gets a copy.
 static void unshare(Call *call) {
     bool has_copies = false;
-    for (Row *row = call->rows; row < call->rows + call->asked->count; row++) {
+    for (Row *row = call->rows; row < call->rows + call->count; row++) {
+        row->to_copy = NULL;
         if (!shares_open_page(row->past)) continue;
         Page **open = &row->past->pages[row->past->length / PAGE];
         row->to_copy = *open, (*open)->references--;
@@ -93,112 +124,190 @@ static void unshare(Call *call) {
         has_copies = true;
     }
     if (has_copies)
-        team_run(call->work->team, call->asked->count * call->work->model->architecture.decoder_layers,
-                 copy_task, call);
+        team_run(call->work->team, call->count * call->work->model->architecture.decoder_layers, copy_task,
+                 call);
 }
 
-static void add_row(Call *call, int i) {
+static void add_row(Call *call, Row *row) {
     const Rows *asked = call->asked;
     Workspace *work = call->work;
-    Row *row = &call->rows[i];
     Past *past = row->past;
     for (int j = 0; j < row->fed_count; j++) {
-        int position = past->length + j, step = call->choices->counts[i] + j;
-        size_t at = (size_t)i * call->choices->width + step;
-        ASSERT(step < call->steps);
+        int position = past->length + j;
+        ASSERT(row->written + j < call->steps);
         if (position / PAGE == past->page_count) append_page(past, &call->pages);
         ASSERT(past->pages[position / PAGE]->references == 1);  // Nobody else reads what this row writes.
         past->pages[position / PAGE]->ids[position % PAGE] = row->fed[j];
         work->choices[work->tokens + j] = (Choice){
-            .candidates = min(asked->candidates[i], work->model->architecture.vocab_size),
-            .is_scored = asked->scored[i],
+            .candidates = candidates_of(call, row->number),
+            .is_scored = asked->scored[row->number],
             .renormalizes = asked->renormalizes,
             .edits = asked->edits,
             .sampling = asked->sampling,
-            .row = i,
-            .step = step,
-            .ids = call->choices->ids + at,
-            .scores = call->choices->scores + at,
+            .row = row->number,
+            .step = row->written + j,
+            .ids = row->ids + j,
+            .scores = row->scores + j,
+            .searches = call->searches,
+            .pages = past->pages,
+            .length = position,
+            .input = {row->input->ids, row->input->memory.length},
+            .stops = {asked->stops, asked->stop_count},
         };
     }
     add_tokens(work, DECODING, row->fed, row->fed_count, past->length, past->pages);
     add_memory(work, row->fed_count, &row->input->memory);
 }
 
-static bool is_stop(const Rows *asked, int32_t id) {
-    for (int i = 0; i < asked->stop_count; i++)
-        if (asked->stops[i] == id) return true;
-    return false;
-}
-
 // How many more tokens the row may write in this call.
-static int tokens_left(const Call *call, int i) {
-    int positions = longest_sequence(&call->work->model->architecture) - call->rows[i].past->length;
-    return min(call->steps - call->choices->counts[i], positions);
+static int tokens_left(const Call *call, const Row *row) {
+    int longest = longest_sequence(&call->work->model->architecture);
+    if (call->searches)
+        longest = min(longest, min(call->searches->limit[row->number], call->searches->width - 1));
+    return min(call->steps - row->written, longest - row->length);
 }
 
-// Keeps the row's tokens for as long as its guesses were right. Returns whether it can go on.
-static bool accept(Call *call, int i) {
-    Row *row = &call->rows[i];
-    const int32_t *ids = call->choices->ids + (size_t)i * call->choices->width;
-    const float *scores = call->choices->scores + (size_t)i * call->choices->width;
-    int32_t *count = &call->choices->counts[i];
-    int candidates = min(call->asked->candidates[i], call->work->model->architecture.vocab_size), kept = 0;
-    bool has_ended;
+static void keep_fed(Call *call, Row *row, int count) {
+    row->length += count, row->written += count;
+    cut_past(row->past, row->length, &call->pages);
+}
+
+// Keeps a writing row's tokens for as long as its guesses were right.
+static Outcome accept(Call *call, Row *row) {
+    int kept = 0;
+    Outcome outcome;
     do {
-        has_ended = candidates || isnan(scores[*count]) || is_stop(call->asked, ids[*count]);
-        row->fed[0] = ids[(*count)++];
-    } while (++kept < row->fed_count && !has_ended && row->fed[kept] == row->fed[0]);
-    if (candidates && !isnan(*scores)) *count = candidates;
-    cut_past(row->past, row->past->length + kept, &call->pages);
-    return !has_ended && tokens_left(call, i) > 0;
+        outcome = isnan(*row->scores++) ? T5_FAILED : is_stop(call->asked, *row->ids) ? T5_ENDED : T5_GOING;
+        row->fed[0] = *row->ids++;
+    } while (++kept < row->fed_count && !outcome && row->fed[kept] == row->fed[0]);
+    keep_fed(call, row, kept);
+    return outcome;
 }
 
-static bool step(Call *call) {
-    for (int i = 0; i < call->asked->count; i++) add_row(call, i);
-    run_stack(call->work, DECODING);
-    run_head(call->work);
+// For t5_advance. Returns whether every row can go on.
+static bool report_choices(Call *call) {
     bool goes_on = true;
-    for (int i = 0; i < call->asked->count; i++) goes_on &= accept(call, i);
+    for (Row *row = call->rows; row < call->rows + call->count; row++) {
+        int candidates = candidates_of(call, row->number);
+        if (candidates) keep_fed(call, row, 1);
+        goes_on &= !candidates && accept(call, row) == T5_GOING && tokens_left(call, row) > 0;
+        call->choices->counts[row->number] = candidates && !isnan(*row->scores) ? candidates : row->written;
+    }
     return goes_on;
 }
 
-// Makes the guesses for a further step, and takes its pages. False if there are none to be had.
-static bool prepare_step(Call *call) {
-    Model *model = call->work->model;
-    int most_guesses =
-        model->architecture.source_vocab_size ? 0 : DRAFTED_STEP_TOKENS / call->asked->count - 1;
-    int64_t pages = 0;
-    for (int i = 0; i < call->asked->count; i++) {
-        Row *row = &call->rows[i];
-        int most = min(most_guesses, tokens_left(call, i) - 1);
+static Outcome follow_writer(Call *call, Row *row) {
+    const Rows *asked = call->asked;
+    Outcome outcome = accept(call, row);
+    int i = row->number;
+    asked->parents[i] = row->parent, asked->lengths[i] = row->length, asked->tokens[i] = row->fed[0];
+    return !outcome && row->length >= call->searches->limit[i] ? T5_ENDED : outcome;
+}
+
+static Outcome follow_beams(Call *call, Row *first, int beams) {
+    const Rows *asked = call->asked;
+    for (Row *row = first; row < first + beams; row++) keep_fed(call, row, 1);
+    for (Row *row = first; row < first + beams; row++)
+        if (isnan(*row->scores)) return T5_FAILED;
+    bool is_over = advance_beams(&(BeamStep){asked, call->searches, first->number, first->ids, first->scores,
+                                             candidates_of(call, first->number), call->choices->width,
+                                             call->beam_scratch});
+    for (Row *row = first; row < first + beams; row++)
+        row->parent = asked->parents[row->number], row->fed[0] = asked->tokens[row->number];
+    return is_over ? T5_ENDED : T5_GOING;
+}
+
+// For t5_decode. Drops the rows that are over, and returns whether the others should go on.
+static bool follow_searches(Call *call) {
+    bool goes_on = true;
+    int going = 0;
+    for (int first = 0, beams; first < call->count; first += beams) {
+        Row *row = &call->rows[first];
+        beams = call->searches->beams[row->number];
+        Outcome outcome = beams > 1 ? follow_beams(call, row, beams) : follow_writer(call, row);
+        goes_on &= outcome ? outcome == T5_ENDED : tokens_left(call, row) > 0;
+        for (int beam = 0; beam < beams; beam++)
+            if (!(call->outcomes[row[beam].number] = outcome)) call->rows[going++] = row[beam];
+    }
+    call->count = going;
+    return goes_on && going && call->asked->count - going < call->until->ended_rows;
+}
+
+static void guess(Call *call) {
+    const Model *model = call->work->model;
+    int most_guesses = model->architecture.source_vocab_size ? 0 : DRAFTED_STEP_TOKENS / call->count - 1;
+    for (Row *row = call->rows; row < call->rows + call->count; row++) {
+        // Forced tokens lie where the choices after a guess would go.
+        bool is_free = !call->asked->candidates[row->number] &&
+                       !(call->searches && row->length < call->searches->forced[row->number]);
+        int most = is_free ? min(most_guesses, tokens_left(call, row) - 1) : 0;
         row->fed_count = 1 + (most > 0 ? draft(row->input, row->past, row->fed[0], most, row->fed + 1) : 0);
-        pages += parts_of(row->past->length + row->fed_count, PAGE) - row->past->page_count;
+    }
+}
+
+// Only the first step's refusal is the call's.
+static Status run_steps(Call *call) {
+    int64_t began = nanoseconds();
+    TRY(find_rows(call));
+    TRY(reserve(call));
+    for (int done = 1;; done++) {
+        inherit(call);
+        unshare(call);
+        for (int i = 0; i < call->count; i++) add_row(call, &call->rows[i]);
+        run_stack(call->work, DECODING);
+        run_head(call->work);
+        if (!(call->searches ? follow_searches(call) : report_choices(call))) return T5_OK;
+        if (call->interrupt && __atomic_load_n(call->interrupt, __ATOMIC_RELAXED)) return T5_OK;
+        if (call->until && (nanoseconds() - began) * 1e-9 / done * (done + 1) > call->until->seconds)
+            return T5_OK;
+        guess(call);
+        if (reserve(call) != T5_OK) return T5_OK;
+    }
+}
+
+static Status run_call(Model *model, Call *call) {
+    if (!(call->rows = calloc(call->count = call->asked->count, sizeof *call->rows)))
+        return fail_for_memory();
+    call->work = enter(model);
+    Status status = run_steps(call);
+    for (int i = 0; i < call->count; i++) {  // After a refusal, what was shared is given up again.
+        cut_past(&call->rows[i].inherited, 0, &call->pages);
+        free(call->rows[i].inherited.pages);
     }
     return_pages(&model->cache, call->pages);
-    return take_pages(&model->cache, pages, &call->pages) == T5_OK && begin_pass(call->work, 0) == T5_OK;
+    free(call->rows);
+    leave(call->work);
+    return status;
 }
 
 Status t5_advance(Model *model, const Rows *asked, int32_t steps, const int32_t *interrupt,
                   const Choices *choices) {
-    TRY(check_rows(model, asked, steps, choices));
-    Row *rows = calloc(asked->count, sizeof *rows);
-    if (!rows) return fail_for_memory();
-    Call call = {enter(model), asked, choices, rows, steps, NULL};
-    Status status = reserve(&call);
-    if (status == T5_OK) {
-        inherit(&call);
-        unshare(&call);
-        while (step(&call) && !(interrupt && __atomic_load_n(interrupt, __ATOMIC_RELAXED)) &&
-               prepare_step(&call)) {
-        }
-    }
-    for (int i = 0; i < asked->count; i++) {  // After a refusal, what was shared is given up again.
-        cut_past(&rows[i].inherited, 0, &call.pages);
-        free(rows[i].inherited.pages);
-    }
-    return_pages(&model->cache, call.pages);
-    free(rows);
-    leave(call.work);
+    TRY(check_rows(model, asked, steps, choices->width));
+    if (steps > choices->width) return fail(T5_INVALID, "there is no room for the tokens of %d steps", steps);
+    return run_call(model,
+                    &(Call){.asked = asked, .steps = steps, .interrupt = interrupt, .choices = choices});
+}
+
+Status t5_decode(Model *model, const Rows *asked, const Searches *searches, const Until *until,
+                 int32_t *outcomes) {
+    int vocab_size = model->architecture.vocab_size, width = 1, beams = 1;
+    TRY(check_rows(model, asked, until->steps, vocab_size));
+    TRY(check_searches(asked, searches));
+    for (int i = 0; i < asked->count; i++)
+        width = max(width, min(asked->candidates[i], vocab_size)), beams = max(beams, searches->beams[i]);
+    size_t entries = (size_t)asked->count * width;
+    Choices candidates = {malloc(entries * sizeof(int32_t)), malloc(entries * sizeof(float)), NULL, width};
+    Call call = {NULL,
+                 asked,
+                 until->steps,
+                 until->interrupt,
+                 &candidates,
+                 searches,
+                 until,
+                 outcomes,
+                 malloc(beam_scratch_bytes(searches, beams, width))};
+    Status status =
+        candidates.ids && candidates.scores && call.beam_scratch ? run_call(model, &call) : fail_for_memory();
+    free(candidates.ids), free(candidates.scores), free(call.beam_scratch);
     return status;
 }

@@ -77,17 +77,46 @@ static Status check_row(Model *model, const Rows *rows, int row, int width) {
     return T5_OK;
 }
 
-Status check_rows(Model *model, const Rows *rows, int steps, const Choices *choices) {
+Status check_rows(Model *model, const Rows *rows, int steps, int width) {
     int vocab_size = model->architecture.vocab_size;
     if (rows->count < 1 || rows->count > MOST_ROWS)
         return fail(T5_INVALID, "a call must have 1 to %d rows", MOST_ROWS);
-    if (steps < 1 || steps > min(choices->width, MAX_LENGTH) ||
-        (rows->sampling && steps > rows->sampling->uniform_count))
+    if (steps < 1 || steps > MAX_LENGTH || (rows->sampling && steps > rows->sampling->uniform_count))
         return fail(T5_INVALID, "steps must be at least 1, and each needs a uniform if any row samples");
     TRY(check_handles(model, rows->handles, rows->count));
     TRY(check_ids(rows->tokens, rows->count, vocab_size));
     TRY(check_ids(rows->stops, rows->stop_count, vocab_size));
     if (rows->edits) TRY(check_edits(rows->edits, rows->count, vocab_size));
-    for (int row = 0; row < rows->count; row++) TRY(check_row(model, rows, row, choices->width));
+    for (int row = 0; row < rows->count; row++) TRY(check_row(model, rows, row, width));
     return check_each_once(rows);
+}
+
+static Status check_search(const Rows *rows, const Searches *searches, int first) {
+    int beams = searches->beams[first];
+    if (beams < 1 || beams > rows->count - first || (beams > 1) != (rows->candidates[first] > 0))
+        return fail(T5_INVALID, "row %d cannot have %d beams", first, beams);
+    for (int row = first; row < first + beams; row++) {
+        if (beams > 1 &&
+            (rows->slots[row] != row - first || rows->handles[row] != rows->handles[first] ||
+             rows->lengths[row] != rows->lengths[first] || rows->candidates[row] != rows->candidates[first]))
+            return fail(T5_INVALID, "row %d is no beam of the search at row %d", row, first);
+        if (!is_below(searches->line[row], searches->lines) || rows->lengths[row] + 1 >= searches->width ||
+            !is_below(searches->ended_length[row], searches->width))
+            return fail(T5_INVALID, "row %d does not fit the tables", row);
+        if (rows->lengths[row] >= searches->limit[row])
+            return fail(T5_INVALID, "row %d is at its limit", row);
+    }
+    return T5_OK;
+}
+
+Status check_searches(const Rows *rows, const Searches *searches) {
+    if (rows->edits) return fail(T5_INVALID, "searches make their own edits");
+    const Ragged *sequences = &searches->rules.sequences;
+    for (int i = 0; i < searches->rules.sequence_count; i++)
+        if (!is_below(sequences->starts[i], sequences->starts[i + 1]) ||
+            sequences->starts[i + 1] > sequences->size)
+            return fail(T5_INVALID, "the biased sequence %d starts or ends out of range", i);
+    for (int first = 0; first < rows->count; first += searches->beams[first])
+        TRY(check_search(rows, searches, first));
+    return T5_OK;
 }

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "controls.h"
 #include "sample.h"
 
 typedef struct {
@@ -12,8 +13,15 @@ typedef struct {
     char *for_sampling;
 } Scratch;
 
+// Some row of some edits, or none.
+typedef struct {
+    const Edits *edits;
+    int row;
+} RowEdits;
+
 size_t scratch_bytes_for(int vocab_size) {
-    return (size_t)round_up(vocab_size, STRIP) * (sizeof(Candidate) + sizeof(float) + 1 + SAMPLING_BYTES) +
+    return controls_bytes_for(vocab_size) +
+           (size_t)round_up(vocab_size, STRIP) * (sizeof(Candidate) + sizeof(float) + 1 + SAMPLING_BYTES) +
            LINE;
 }
 
@@ -66,10 +74,10 @@ static void apply_edits(Scores *scores, const Edits *edits, int row, float origi
         apply_mask(scores, edits->masks + (size_t)edits->mask_of[row] * parts_of(scores->count, 32));
 }
 
-static void search(const Choice *choice, Scores *scores, const Scratch *scratch) {
+static void search(const Choice *choice, RowEdits own, Scores *scores, const Scratch *scratch) {
     float origin = log_total(scores);
-    if (has_edits(choice->edits, choice->row)) {
-        apply_edits(scores, choice->edits, choice->row, origin);
+    if (has_edits(own.edits, own.row)) {
+        apply_edits(scores, own.edits, own.row, origin);
         float again = choice->renormalizes ? log_total(scores) : origin;
         if (isfinite(again)) origin = again;
     }
@@ -79,11 +87,11 @@ static void search(const Choice *choice, Scores *scores, const Scratch *scratch)
 }
 
 // The token is settled before anything is refined for its score, so that asking for one cannot change it.
-static void write_token(const Choice *choice, Scores *scores, const Scratch *scratch) {
+static void write_token(const Choice *choice, RowEdits own, Scores *scores, const Scratch *scratch) {
     Scores copy, *edited = scores;
-    if (has_edits(choice->edits, choice->row)) {
-        copy = copy_of(scores, scratch), edited = &copy;
-        apply_edits(edited, choice->edits, choice->row, 0);
+    if (has_edits(own.edits, own.row)) {
+        if (choice->is_scored) copy = copy_of(scores, scratch), edited = &copy;
+        apply_edits(edited, own.edits, own.row, 0);
     }
     find_best(edited, 1, scratch->best);
     int id = scratch->best->id;
@@ -107,9 +115,13 @@ static bool has_failed(const Scores *scores) {
 }
 
 void choose(const Choice *choice, Scores *scores, char *scratch) {
-    Scratch parts = parts_of_scratch(scratch, scores->count);
-    if (has_failed(scores))
+    if (has_failed(scores)) {
         *choice->ids = 0, *choice->scores = NAN;
-    else
-        (choice->candidates ? search : write_token)(choice, scores, &parts);
+        return;
+    }
+    Edits made;
+    RowEdits own = {choice->edits, choice->row};
+    if (choice->searches) made = edits_for(choice, scores->count, scratch), own = (RowEdits){&made, 0};
+    Scratch parts = parts_of_scratch(scratch + controls_bytes_for(scores->count), scores->count);
+    (choice->candidates ? search : write_token)(choice, own, scores, &parts);
 }

@@ -12,11 +12,22 @@ struct Choice {
     int row, step;             // Its place in those two.
     int32_t *ids;
     float *scores;  // The first is NaN if the arithmetic has failed.
+
+    const Searches *searches;  // Or NULL. They take the place of `edits`, which follow from these:
+    Page *const *pages;        // The row's past, with the token that it is being fed.
+    int length;                // The tokens that it has written.
+    Ids input, stops;
 };
 typedef struct Choice Choice;
 
 INLINE bool samples(const Choice *choice) {
     return !choice->candidates && choice->sampling && choice->sampling->temperatures[choice->row] > 0;
+}
+
+INLINE bool penalizes(const Choice *choice) {
+    if (choice->searches) return choice->searches->penalty[choice->row] != 1;
+    const Edits *edits = choice->edits;
+    return edits && edits->penalized.starts[choice->row] < edits->penalized.starts[choice->row + 1];
 }
 
 size_t scratch_bytes_for(int vocab_size);

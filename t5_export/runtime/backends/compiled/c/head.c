@@ -144,10 +144,8 @@ static void choose_task(const void *context, int row, int thread) {
 
 static bool needs_only_the_best(const Group *group, int row) {
     const Choice *choice = &group->work->choices[group->first + row];
-    const Edits *edits = choice->edits;
     // A float table is refined by whole strips, which is too slow for every token that was written.
-    bool refines_many = !group->head->table.levels && edits &&
-                        edits->penalized.starts[choice->row] < edits->penalized.starts[choice->row + 1];
+    bool refines_many = !group->head->table.levels && penalizes(choice);
     return !choice->candidates && !choice->is_scored && !samples(choice) && !refines_many;
 }
 

@@ -76,7 +76,7 @@ __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(lock_shared, unlock_shared, note_fork);
 }
 
-static int64_t now(void) {
+int64_t nanoseconds(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
@@ -115,9 +115,9 @@ static bool keep_waiting(Wait *wait) {
 #endif
         return true;
     }
-    if (!wait->since) wait->since = now();
+    if (!wait->since) wait->since = nanoseconds();
     sched_yield();
-    return now() - wait->since < SPIN_NANOSECONDS;
+    return nanoseconds() - wait->since < SPIN_NANOSECONDS;
 }
 
 static void run_tasks(Team *team, int rank, int thread) {
@@ -226,7 +226,7 @@ static void deal_out_workers(Pool *pool) {
     Team *counted[pool->threads];
     int teams = 0;
     bool has_changed = false;
-    int64_t long_ago = now() - ABSENCE_NANOSECONDS;
+    int64_t long_ago = nanoseconds() - ABSENCE_NANOSECONDS;
     for (Team *team = pool->teams; team < pool->teams + pool->threads; team++) {
         bool counts = team->is_busy || team->left_at > long_ago;
         has_changed |= counts != team->is_counted;
@@ -245,7 +245,7 @@ static void deal_out_workers(Pool *pool) {
 // The one that this thread led last, or else the first that nobody is about to come back to.
 static Team *vacant_team(Pool *pool) {
     Team *found = NULL;
-    int64_t long_ago = now() - ABSENCE_NANOSECONDS;
+    int64_t long_ago = nanoseconds() - ABSENCE_NANOSECONDS;
     for (Team *team = pool->teams; team < pool->teams + pool->threads; team++) {
         if (team->is_busy) continue;
         if (team->left_at && pthread_equal(team->leader, pthread_self())) return team;
@@ -275,12 +275,14 @@ void team_recruit(Team *team) {
 void team_leave(Team *team) {
     swap_float_mode(team->leaders_float_mode);
     lock_shared();
-    team->is_busy = false, team->left_at = now();
+    team->is_busy = false, team->left_at = nanoseconds();
     pthread_cond_broadcast(&team->pool->vacated);
     unlock_shared();
 }
 
 int team_number(const Team *team) { return team - team->pool->teams; }
+
+int team_size(const Team *team) { return team->size; }
 
 static void *cleared_lines(size_t bytes) {
     void *memory = aligned_alloc(LINE, bytes);

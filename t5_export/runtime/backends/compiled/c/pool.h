@@ -20,8 +20,13 @@ void team_leave(Team *team);
 void team_recruit(Team *team);
 // Below the pool's threads.
 int team_number(const Team *team);
+// The threads that a round would have now.
+int team_size(const Team *team);
 // Runs the task for each index below `count`. The leader works too, and never waits for a worker to start.
 void team_run(Team *team, int count, Task *task, const void *context);
+
+// Of a clock that never goes back.
+int64_t nanoseconds(void);
 
 // One lock guards all that callers share. It is held only briefly, and never across a fork.
 void lock_shared(void);

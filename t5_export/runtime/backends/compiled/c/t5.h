@@ -10,6 +10,7 @@ typedef struct Model Model;
 typedef enum { T5_OK, T5_INVALID, T5_CACHE_FULL, T5_NO_MEMORY } Status;
 typedef enum { T5_FLOAT32, T5_INT8, T5_UINT8 } ElementType;
 typedef enum { T5_RELU, T5_GELU, T5_GELU_TANH, T5_SILU } Activation;
+typedef enum { T5_GOING, T5_ENDED, T5_FAILED } Outcome;
 enum { T5_NO_HANDLE = -1 };
 
 // As in description/architecture.py. What that has as None is 0 here, or -1 for an id.
@@ -51,7 +52,8 @@ typedef struct {
 } Sampling;
 
 typedef struct {
-    const int32_t *handles, *slots, *parents, *lengths, *tokens, *candidates, *scored, *stops;
+    const int32_t *handles, *slots, *candidates, *scored, *stops;
+    int32_t *parents, *lengths, *tokens;  // Only t5_decode writes them.
     int32_t count, stop_count, renormalizes;
     const Edits *edits;        // Or NULL.
     const Sampling *sampling;  // Or NULL.
@@ -63,6 +65,38 @@ typedef struct {
     int32_t *counts;
     int32_t width;
 } Choices;
+
+typedef struct {
+    const int32_t *ids;
+    int32_t count;
+} Ids;
+
+typedef struct {
+    Ids forced_last, banned_first, unknown;
+    Ragged sequences;
+    const float *biases;
+    int32_t sequence_count, is_mesh;
+} TokenRules;
+
+typedef struct {
+    TokenRules rules;
+    // [rows]
+    const int32_t *line, *forced, *opening, *limit, *minimum, *ngram, *source_ngram, *bans_unknown;
+    const int32_t *beams, *enough;
+    const double *penalty, *length_penalty, *early_stopping;
+    double *total, *bar, *ended_score;
+    int32_t *ended_length;
+    // [lines][width]
+    int32_t *ids, *ended_ids;
+    float *log_probs, *ended_log_probs;
+    int32_t lines, width;
+} Searches;
+
+typedef struct {
+    int32_t steps, ended_rows;
+    double seconds;
+    const int32_t *interrupt;  // Or NULL.
+} Until;
 
 // Sequences that lie end to end.
 typedef struct {
@@ -104,6 +138,8 @@ T5_API Status t5_encode(Model *model, const Sequences *inputs, int32_t *handles)
 T5_API Status t5_states(Model *model, const Sequences *inputs, float *states);
 T5_API Status t5_advance(Model *model, const Rows *rows, int32_t steps, const int32_t *interrupt,
                          const Choices *choices);
+T5_API Status t5_decode(Model *model, const Rows *rows, const Searches *searches, const Until *until,
+                        int32_t *outcomes);
 T5_API Status t5_force(Model *model, const int32_t *handles, int32_t start, const Sequences *targets,
                        float *log_probs, int32_t *top_ids);
 T5_API Status t5_release(Model *model, const int32_t *handles, int32_t count);

@@ -1,0 +1,25 @@
+// A step of one beam search, scored as Mesh-TF or transformers does. ../../../decoding/beams.py is the
+// reference.
+#pragma once
+#include "common.h"
+
+typedef struct {
+    const Rows *rows;
+    const Searches *searches;
+    int first;  // The row of its first beam.
+    // The candidates of that beam, best first. The next beam's lie `stride` further on.
+    const int32_t *ids;
+    const float *log_probs;
+    int width, stride;
+    char *scratch;
+} BeamStep;
+
+INLINE bool is_stop(const Rows *rows, int32_t id) {
+    for (int i = 0; i < rows->stop_count; i++)
+        if (rows->stops[i] == id) return true;
+    return false;
+}
+
+size_t beam_scratch_bytes(const Searches *searches, int beams, int width);
+// Notes the outputs that end here, and gives each beam its parent and its token. Returns whether it is over.
+bool advance_beams(const BeamStep *step);

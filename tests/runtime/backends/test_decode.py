@@ -1,0 +1,200 @@
+"""The compiled back end's own searches are held, to the bit, to those that Python makes of its steps."""
+
+import array
+import collections
+import dataclasses
+import queue
+import random
+
+import numpy as np
+import pytest
+
+from t5_export.runtime.api.calls import Placement
+from t5_export.runtime.api.options import Options, Policy
+from t5_export.runtime.backends import open_backend
+from t5_export.runtime.backends.seam import ENDED, GOING, PAGE, Ragged, Rows, Until
+from t5_export.runtime.decoding.search import SearchBatch, SearchContext
+from t5_export.runtime.decoding.slots import Slots
+from t5_export.runtime.decoding.tasks import Search, SearchParams, Turn
+from t5_export.runtime.scheduling.scheduler import Limits, Scheduler
+from t5_export.runtime.scheduling.submissions import Submission
+from t5_export.runtime.text.vocabulary import SpecialTokens
+from tests.runtime.backends import models
+from tests.runtime.backends.calls import ints, packed
+
+COMMON = range(3, 11)  # A bias keeps outputs to these, so that they repeat, copy and stop.
+
+
+def compiled(name, **settings):
+    description = models.export(name)
+    backend = open_backend(description, Placement(2, backend="compiled", **settings))
+    return backend, description.architecture.vocab_size
+
+
+class Trial:
+    """A model's rules, and tasks with options of their own, all by chance."""
+
+    def __init__(self, seed):
+        self.random = chance = random.Random(seed)
+        self.special = SpecialTokens(
+            unknown=chance.choice(COMMON),
+            stops=self.ids(1, 2),
+            forced_last=self.ids(0, 2),
+            banned=tuple(self.ids(2, 3) for _ in range(chance.randint(0, 3))),
+            banned_first=self.ids(0, 2),
+            renormalizes=chance.random() < 0.3,
+        )
+        biases = [((token,), 3.0 if token in self.special.stops else 5.0) for token in COMMON]
+        biases += [(self.ids(1, 3), chance.uniform(-2, 2)) for _ in range(6)]
+        scoring = chance.choice(["mesh", "transformers"])
+        self.policy = Policy(beam_scoring=scoring, sequence_bias=tuple(biases * (chance.random() < 0.8)))
+        self.asked = [(list(self.ids(1, 24)), self.params()) for _ in range(10)]
+
+    def ids(self, least, most):
+        return tuple(self.random.choices(COMMON, k=self.random.randint(least, most)))
+
+    def params(self):
+        pick, opening = self.random.choice, self.ids(0, self.random.choice([0, 3]))
+        beams = pick([1, 1, 2, 4, 5])
+        samples = beams == 1 and pick([False, True])
+        options = Options(
+            beam_size=beams,
+            n_best=self.random.randint(1, 2 if samples else beams),
+            temperature=0.9 * samples,
+            seed=7,
+            max_decode_length=len(opening) + pick([1, 2, 9, PAGE + 3, 2 * PAGE + 5]),
+            min_decode_length=pick([0, 0, 4, PAGE + 1]),
+            no_repeat_ngram_size=pick([0, 0, 1, 2, 3]),
+            encoder_no_repeat_ngram_size=pick([0, 0, 0, 1, 2, 3]),
+            repetition_penalty=pick([1, 1, 0.8, 1.3]),
+            ban_unknown=pick([False, True]),
+            length_penalty=pick([-0.5, 0, 0.6, 1, 2]),
+            early_stopping=pick([0, 1, 2]),
+        )
+        return SearchParams(options, models.START, opening, is_scored=pick([False, True]))
+
+    def tasks(self):
+        return [Search(ids, params, self.policy) for ids, params in self.asked]
+
+    def run(self, backend, vocabulary, share):
+        """The back end decodes at that share of the turns. Tasks come in while others are under way."""
+        batch, pick = (
+            SearchBatch(SearchContext(backend, self.special, self.policy, vocabulary)),
+            self.random.choice,
+        )
+        tasks, left = self.tasks(), 0
+        waiting = tasks.copy()
+        while left < len(tasks):
+            for _ in range(min(pick([1, 1, 4]), len(waiting))):
+                batch.add(waiting.pop())
+            backend.decodes = self.random.random() < share
+            left += len(batch.step(Turn(pick([0, 0.0005, 9]), pick([1, 5, 99]), array.array("i", [0]))))
+        return outputs(tasks)
+
+
+def outputs(tasks):
+    assert not any(task.error or task.was_preempted for task in tasks)
+    return [task.hypotheses for task in tasks]
+
+
+@pytest.mark.parametrize(
+    ("name", "seeds"),
+    [
+        ("gated-float32", range(30)),
+        ("bart-int8", range(30, 45)),
+        pytest.param("wide-int8", range(45, 300), marks=pytest.mark.thorough),
+    ],
+)
+def test_the_compiled_searches_are_pythons_and_either_can_take_over(name, seeds):
+    (backend, vocabulary), seen = compiled(name), collections.Counter()
+    for seed in seeds:
+        trial = Trial(seed)
+        expected = trial.run(backend, vocabulary, share=0)
+        assert trial.run(backend, vocabulary, share=1) == expected, seed
+        assert trial.run(backend, vocabulary, share=0.5) == expected, seed
+        seen.update(found.ids[-1] in trial.special.stops for own in expected for found in own)
+    assert min(seen[True], seen[False]) > len(seeds)
+
+
+def test_compiled_searches_that_outgrow_the_caches_start_over_and_lose_no_page():
+    (roomy, vocabulary), (backend, _) = (
+        compiled("gated-float32"),
+        compiled("gated-float32", cache_tokens=20 * PAGE),
+    )
+    for seed in range(8):
+        trial, ended = Trial(seed), queue.SimpleQueue()
+        context, tasks = SearchContext(backend, trial.special, trial.policy, vocabulary), trial.tasks()
+        for task in tasks:
+            task.cache_tokens = PAGE  # So that too many are let in.
+        limits = Limits(64, backend.capacity, backend.lanes_for)
+        Scheduler(lambda _, context=context: SearchBatch(context), limits).submit(
+            Submission(ended.put), tasks, lends_thread=True
+        )
+        assert ended.get() is None and outputs(tasks) == trial.run(roomy, vocabulary, share=0)
+    backend.encode(*packed([[5] * PAGE] * 20))
+
+
+class Direct:
+    """One call's arguments, for searches of two beams that end at these lengths."""
+
+    def __init__(self, *limits):
+        self.backend, vocabulary = compiled("gated-float32")
+        context = SearchContext(self.backend, SpecialTokens(stops=()), Policy(), vocabulary)
+        options = [Options(beam_size=2, max_decode_length=limit, no_repeat_ngram_size=2) for limit in limits]
+        tasks = [Search([5, 6], SearchParams(own, models.START), Policy()) for own in options]
+        self.slots = slots = Slots(0, vocabulary, False)
+        slots.add(tasks, dict(zip(tasks, self.backend.encode(*packed([[5, 6]] * len(tasks))), strict=True)))
+        columns = slots.handle, slots.slot, slots.parent, slots.length, slots.token
+        self.rows, self.rules = Rows(*columns, slots.candidates, slots.scored, ints([])), context.token_rules
+
+    def decode(self, steps=99, seconds=9, ended_rows=99, interrupt=None):
+        until = Until(steps, seconds, ended_rows, interrupt)
+        return self.backend.decode(self.rows, self.slots, self.rules, until)[::2].tolist()
+
+
+@pytest.mark.parametrize(
+    ("until", "lengths"),
+    [
+        ({}, [3, 8, 63]),  # The tables are 64 wide.
+        ({"ended_rows": 1}, [3, 3, 3]),
+        ({"ended_rows": 3}, [3, 8, 8]),
+        ({"steps": 5}, [3, 5, 5]),
+        ({"seconds": 0}, [1, 1, 1]),
+        ({"interrupt": ints([1])}, [1, 1, 1]),
+    ],
+)
+def test_a_compiled_call_goes_on_past_ends_for_as_long_as_it_is_told(until, lengths):
+    call = Direct(3, 8, 100)
+    outcomes = call.decode(**until)
+    assert call.slots.length[::2].tolist() == lengths
+    assert outcomes == [
+        ENDED if own == limit else GOING for own, limit in zip(lengths, (3, 8, 100), strict=True)
+    ]
+
+
+def test_the_compiled_back_end_refuses_searches_that_are_out_of_range():
+    call = Direct(5, 5)
+    slots, rows, rules = call.slots, call.rows, call.rules
+    wrong = {
+        "line": [-1, 4],
+        "beams": [0, 1, 3, 5],
+        "ended_length": [-1, 64],
+        "limit": [0],
+        "candidates": [0, 3],
+    }
+    for name, values in wrong.items():
+        column = getattr(slots, name)
+        for value in values:
+            right, column[0] = column[0], value
+            with pytest.raises(ValueError):
+                call.decode()
+            column[0] = right
+    call.rows = dataclasses.replace(rows, lengths=rows.lengths.astype(np.int64))
+    with pytest.raises(ValueError):
+        call.decode()
+    call.rows = rows
+    call.rules = rules._replace(sequences=Ragged(ints([0, 2]), ints([5])), biases=np.ones(1, np.float32))
+    with pytest.raises(ValueError):
+        call.decode()
+    call.rules = rules
+    assert call.decode() == [ENDED, ENDED]
