@@ -75,7 +75,7 @@ def test_the_x86_kernels_agree_with_plain_c(emulated_objects, tmp_path):
     sets = "-DSETS=" + ",".join(f"&{name}_kernels" for name in names)
     program = tmp_path / "kernels"
     output_of("gcc", f"-I{SOURCES}", sets, PROGRAMS / "kernels.c", *emulated_objects, "-lm", "-o", program)
-    assert output_of(program).splitlines() == [f"{name} 10 caught" for name in names]
+    assert output_of(program).splitlines() == [f"{name} 4 caught" for name in names]
 
 
 @pytest.mark.parametrize("callers_shapes", [bytes(64), ONE_SMALL_TILE], ids=["none", "its own"])
@@ -153,7 +153,7 @@ def test_on_arm_the_kernels_agree_with_plain_c_and_only_a_cpu_with_dot_products_
             tmp_path / name,
         )
     emulator = needs("qemu-aarch64")
-    assert output_of(emulator, "-cpu", "neoverse-n1", tmp_path / "kernels") == "neon_dot 10 caught"
+    assert output_of(emulator, "-cpu", "neoverse-n1", tmp_path / "kernels") == "neon_dot 4 caught"
     assert output_of(emulator, "-cpu", "neoverse-n1", tmp_path / "chosen") == f"neon_dot {NORMED}"
     assert output_of(emulator, "-cpu", "cortex-a53", tmp_path / "chosen") == f"generic {NORMED}"
 

@@ -1,5 +1,5 @@
 // Runs every kernel of an instruction set beside plain C's. No set is used before it has passed on the CPU at
-// hand.
+// hand. Its products must also give a row the same bits in any batch, however they are cut.
 #include <math.h>
 #include <string.h>
 
@@ -9,8 +9,9 @@
 enum {
     ROWS = 41,
     WIDTH = 138,
+    DEPTH = 266,  // Of a quantized matrix, which can then be cut by depth.
     COLUMNS = 70,
-    STRIDE = 3 * STRIP + PANEL,
+    STRIDE = 5 * STRIP + PANEL,
     HEAD = 72,
     KEYS = 83,
     QUERIES = 13,
@@ -25,6 +26,7 @@ typedef struct {
     uint32_t seed;
     float *results;
     int count;
+    bool depends_on_parts;
 } Trial;
 
 static uint32_t random_bits(Trial *trial) { return (trial->seed = trial->seed * 1664525 + 1013904223) >> 8; }
@@ -42,12 +44,13 @@ static void record(Trial *trial, const float *values, int count) {
 
 // Room for any one trial.
 typedef struct {
-    float x[ROWS][STRIDE], out[ROWS][STRIDE], weights[WIDTH * COLUMNS], vectors[3][4 * STRIDE];
-    int8_t levels[3 * STRIP * 2 * STRIP];
+    float x[ROWS][STRIDE], out[ROWS][STRIDE], in_parts[ROWS][STRIDE], weights[WIDTH * COLUMNS],
+        vectors[3][4 * STRIDE];
+    int8_t levels[DEPTH * 2 * STRIP];
 } Buffers;
 
-static Matrix random_matrix(Trial *trial, Buffers *b, Precision precision, bool may_saturate) {
-    Matrix matrix = new_matrix(trial->arena, precision, WIDTH, COLUMNS);
+static Matrix random_matrix(Trial *trial, Buffers *b, Precision precision, int depth, bool may_saturate) {
+    Matrix matrix = new_matrix(trial->arena, precision, depth, COLUMNS);
     add_measures(&matrix, trial->arena, trial->kernels);
     if (trial->arena->has_failed) return matrix;
     Stored stored = {b->levels, random_floats(trial, b->vectors[0], COUNT_OF(b->vectors[0])), false};
@@ -67,24 +70,44 @@ static Matrix random_matrix(Trial *trial, Buffers *b, Precision precision, bool 
     return matrix;
 }
 
-static void try_product(Trial *trial, Buffers *b, Precision precision, bool may_saturate, bool is_sparse) {
+// In tiles of every height and width, and in two parts by depth.
+static void multiply_in_parts(Multiply *multiply, const Product *product) {
     static const int heights[] = {1, 2, 3, 4, 6, 25};  // They add up to ROWS.
-    Matrix matrix = random_matrix(trial, b, precision, may_saturate);
-    Operand input = operand_for(&matrix, new_operand(trial->arena, ROWS, WIDTH), *b->x, STRIDE);
+    int lines = product->matrix->lines,
+        first_lines = product->matrix->precision == ESTIMATES ? lines : DEPTH_STEP;
+    for (int i = 0, row = 0; i < COUNT_OF(heights); row += heights[i++])
+        for (int column = 0; column < COLUMNS; column += STRIP) {
+            Part part = {row, heights[i], column, column ? PANEL : STRIP, 0, first_lines};
+            multiply(product, part);
+            part.line = first_lines, part.lines = lines - first_lines;
+            if (part.lines) multiply(product, part);
+        }
+}
+
+static void try_product(Trial *trial, Buffers *b, Precision precision, int depth, bool may_saturate,
+                        bool is_sparse) {
+    Matrix matrix = random_matrix(trial, b, precision, depth, may_saturate);
+    Operand input = operand_for(&matrix, new_operand(trial->arena, ROWS, depth), *b->x, STRIDE);
     if (trial->arena->has_failed) return;
-    random_floats(trial, *b->x, ROWS * STRIDE), random_floats(trial, *b->out, ROWS * STRIDE);
     if (is_sparse) input.is_sparse = true, input.zero = 0;
     for (int row = 0; row < ROWS; row++) {
-        for (int i = 0; is_sparse && i < WIDTH; i++)
-            b->x[row][i] = random_bits(trial) % 24 ? 0 : fabsf(b->x[row][i]);
-        if (!is_sparse && row % 16 < 12) b->x[row][row] *= 4;  // An outlier makes the other levels small.
+        float *x = random_floats(trial, b->x[row], depth + PANEL);
+        for (int i = 0; i < depth; i++) {
+            if (precision < INT8) x[i] /= 3;  // So that all 24 bits count, and the order of a sum shows.
+            if (is_sparse) x[i] = random_bits(trial) % 24 ? 0 : fabsf(x[i]);
+        }
+        if (!is_sparse && row % 16 < 12) x[row] *= 4;  // An outlier makes the other levels small.
         round_for(trial->kernels, &matrix, &input, row);
+        memcpy(b->in_parts[row], random_floats(trial, b->out[row], 2 * STRIP), 2 * STRIP * sizeof(float));
     }
     Multiply *multiply = multiplier(trial->kernels, precision);
-    for (int i = 0, row = 0; i < COUNT_OF(heights); row += heights[i++])
-        multiply(&(Product){&matrix, &input, *b->out, STRIDE, i % 2}, row, heights[i], 0);
-    multiply(&(Product){&matrix, &input, *b->out, STRIDE, false}, 0, ROWS, 1);
+    Product product = {&matrix, &input, *b->out, STRIDE, is_sparse, *b->in_parts + 2 * STRIP, STRIDE};
+    for (int strip = 0; strip < 2; strip++) multiply(&product, whole_strip(&matrix, ROWS, strip));
     for (int row = 0; row < ROWS; row++) record(trial, b->out[row], COLUMNS);
+    product.out = *b->in_parts;
+    multiply_in_parts(multiply, &product);
+    for (int row = 0; row < ROWS; row++)
+        trial->depends_on_parts |= memcmp(b->out[row], b->in_parts[row], COLUMNS * sizeof(float)) != 0;
 }
 
 static void try_attention(Trial *trial, Buffers *b, bool is_half, int causal) {
@@ -140,9 +163,10 @@ static Trial try_all(const Kernels *kernels, Arena *arena, unsigned seed) {
     Buffers *b = arena_zeros(arena, sizeof *b);
     if (arena->has_failed) return trial;
     for (Precision precision = FLOAT32; precision <= ESTIMATES; precision++)
-        for (int is_sparse = 0; is_sparse <= (precision <= INT8); is_sparse++)
-            try_product(&trial, b, precision, false, is_sparse);
-    try_product(&trial, b, INT8, true, false);
+        for (int is_sparse = 0; is_sparse <= (precision != ESTIMATES); is_sparse++)
+            try_product(&trial, b, precision, precision < INT8 ? WIDTH : DEPTH, false, is_sparse);
+    try_product(&trial, b, INT8, WIDTH, true, false);
+    try_product(&trial, b, BFLOAT16, 3 * DEPTH_STEP, false, false);  // Tiles take only whole tiles of these.
     for (int variant = 0; variant < 4; variant++) try_attention(&trial, b, variant / 2, variant % 2);
     try_rows(&trial, b);
     return trial;
@@ -154,7 +178,7 @@ bool agrees_with_plain_c(const Kernels *kernels, unsigned seed) {
     if (kernels->save_tiles) kernels->save_tiles(&callers_tiles);
     Trial ours = try_all(kernels, &arena, seed), plain = try_all(&generic_kernels, &arena, seed);
     if (kernels->restore_tiles) kernels->restore_tiles(&callers_tiles);
-    bool agrees = !arena.has_failed;
+    bool agrees = !arena.has_failed && !ours.depends_on_parts;
     for (int i = 0; agrees && i < plain.count; i++)
         agrees = fabsf(ours.results[i] - plain.results[i]) <= 1e-4f * (1 + fabsf(plain.results[i]));
     arena_free(&arena);

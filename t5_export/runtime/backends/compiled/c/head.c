@@ -76,7 +76,11 @@ static void score_exactly(const Group *group, int strip) {
 static void multiply_strip(const Group *group, int strip) {
     Product product = {group->matrix, &group->input, scores_of(group, 0),
                        row_stride(group->head->table.tokens), false};
-    multiplier(group->work->model->kernels, group->matrix->precision)(&product, 0, group->rows, strip);
+    const Kernels *kernels = group->work->model->kernels;
+    // A float table keeps to the kernel that refines its estimates.
+    Multiply *multiply =
+        group->estimates ? multiplier(kernels, group->matrix->precision) : kernels->floats->multiply;
+    multiply(&product, whole_strip(group->matrix, group->rows, strip));
     for (int row = 0; group->estimates && group->estimates->center && row < group->rows; row++) {
         float *scores = scores_of(group, row) + strip * STRIP, offset = group->offsets[row];
         for (int i = 0; i < STRIP; i++) scores[i] += offset;
@@ -89,7 +93,7 @@ static void multiply_with_remainders(const Group *group, int strip) {
     unbiased.bias = NULL;
     float *column_0 = (float *)((uintptr_t)parts - strip * sizeof *parts);  // Only this strip is written.
     group->work->model->kernels->multiply_int8(&(Product){&unbiased, &group->input, column_0, STRIP, false},
-                                               0, 2 * group->rows, strip);
+                                               whole_strip(&unbiased, 2 * group->rows, strip));
     for (int row = 0; row < group->rows; row++) {
         for (int i = 0; i < STRIP; i++)
             parts[row][i] += parts[group->rows + row][i] + group->head->bias[strip * STRIP + i];

@@ -8,9 +8,12 @@
 
 enum {
     PANEL = 16,         // Columns of a matrix that share a cache line.
-    STRIP = 4 * PANEL,  // Columns that one call of a product makes.
+    STRIP = 4 * PANEL,  // The most columns that one call of a product makes.
     BLOCK = 32,         // Rows of an int4 matrix that share a scale.
-    GROUP_LINES = 8,    // See isa/avx2_narrow_sums.h.
+    BLOCK_LINES = BLOCK / 8,
+    NIBBLE_ZERO = 8,
+    DEPTH_STEP = 32,  // A product can be cut by depth at multiples of this many lines.
+    GROUP_LINES = 8,  // See isa/avx2_narrow_sums.h.
 };
 
 // A matrix is [panel][line][16 columns][4 bytes], so one line holds this many of its rows:
@@ -42,14 +45,18 @@ typedef struct {
     size_t values_stride;
     uint8_t *levels;  // For INT8 they are unsigned, around `zero`. For the 4-bit matrices they are signed.
     float *scales;    // [row], or for INT4 [row][block]
-    int32_t *sums;    // Of the levels, likewise.
+    int32_t *sums;    // Of the levels, likewise. For INT4 they are times -NIBBLE_ZERO.
     size_t stride;    // Of `levels` and of `live`.
     int zero;
     float least_peak;
-    bool is_sparse;  // Then `live` lists, for each row, the matrix's lines that meet anything but zeros.
-    uint16_t *live;
-    int *live_counts;
-    uint16_t *group_squares;  // [row][stride / 16], if the kernels measure rows.
+    // Then `live` lists, for each row, the lines that meet anything but zeros; for INT4, the half lines.
+    bool is_sparse;
+    union {
+        uint16_t *live;
+        uint16_t *terms;  // Otherwise, if the kernels split rows: [row][3][stride] bfloat16s.
+    };
+    int *live_before, live_marks;  // [row][live_marks]: how many of those lie before each DEPTH_STEP.
+    uint16_t *group_squares;       // [row][stride / 16], if the kernels measure rows.
 } Operand;
 
 typedef struct {
@@ -58,9 +65,23 @@ typedef struct {
     float *out;  // Its rows have room for whole strips.
     size_t stride;
     bool adds;  // To what `out` holds.
+    // Keeps the sums from one part to the next, if the product is cut by depth. It is `out` unless that
+    // `adds`.
+    float *carried;
+    size_t carried_stride;
 } Product;
 
-typedef void Multiply(const Product *product, int first_row, int rows, int strip);
+// Some of a product. Its columns are a strip, or whole panels of one. Parts of the same rows and columns are
+// run in the order of their lines.
+typedef struct {
+    int row, rows, column, columns, line, lines;
+} Part;
+
+typedef void Multiply(const Product *product, Part part);
+
+INLINE Part whole_strip(const Matrix *matrix, int rows, int strip) {
+    return (Part){0, rows, strip * STRIP, STRIP, 0, matrix->lines};
+}
 
 // A page holds, for each layer and head, its keys [head_size][16] and then its values [16][padded head_size].
 typedef struct Page {
@@ -139,6 +160,9 @@ typedef struct {
     // What this set's INT8 product needs to know of a packed strip, and of a rounded row. Or NULL.
     void (*measure_strip)(const Matrix *matrix, int strip);
     void (*measure_row)(const Matrix *matrix, const Operand *input, int row);
+    // If the set has a BFLOAT16 product of its own, and what that needs of a row.
+    Multiply *multiply_bfloat16;
+    void (*split_row)(const Matrix *matrix, const Operand *input, int row);
     // If the set reshapes the tile registers: the caller's thread gets its own shapes back.
     void (*save_tiles)(TileConfig *config);
     void (*restore_tiles)(const TileConfig *config);
@@ -151,6 +175,7 @@ extern const FloatKernels avx2_floats, avx512_floats;
 INLINE Multiply *multiplier(const Kernels *kernels, Precision precision) {
     if (precision == INT8) return kernels->multiply_int8;
     if (precision == INT4) return kernels->multiply_int4;
+    if (precision == BFLOAT16 && kernels->multiply_bfloat16) return kernels->multiply_bfloat16;
     return precision == ESTIMATES ? kernels->multiply_estimates : kernels->floats->multiply;
 }
 
@@ -158,6 +183,7 @@ INLINE Multiply *multiplier(const Kernels *kernels, Precision precision) {
 INLINE void round_for(const Kernels *kernels, const Matrix *matrix, const Operand *input, int row) {
     kernels->floats->round(matrix, input, row);
     if (matrix->group_sums && kernels->measure_row) kernels->measure_row(matrix, input, row);
+    if (kernels->split_row) kernels->split_row(matrix, input, row);
 }
 
 // Why each better set that the CPU has was passed over.

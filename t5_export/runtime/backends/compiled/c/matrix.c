@@ -148,20 +148,23 @@ void read_column(const Matrix *matrix, int column, float *out) {
 // An odd number of cache lines, so that the rows of a tile do not evict each other.
 static size_t stride_for(int width) { return round_up(width, 2 * LINE) + LINE; }
 
+static int marks_for(int width) { return parts_of(width, DEPTH_STEP) + 1; }
+
 Operand new_operand(Arena *arena, int rows, int width) {
     size_t blocks = (size_t)rows * parts_of(width, BLOCK);
     return (Operand){
         .scales = arena_take(arena, blocks * sizeof(float)),
         .sums = arena_take(arena, blocks * sizeof(int32_t)),
-        .live_counts = arena_take(arena, rows * sizeof(int)),
+        .live_before = arena_take(arena, rows * marks_for(width) * sizeof(int)),
         .group_squares = arena_take(arena, rows * (stride_for(width) / 16) * sizeof(uint16_t)),
         .levels = arena_take(arena, (rows + TILE_ROWS) * stride_for(width)),
-        .live = arena_take(arena, rows * stride_for(width) * sizeof(uint16_t)),
+        .terms = arena_take(arena, (3 * rows + TILE_ROWS) * stride_for(width) * sizeof(uint16_t)),
     };
 }
 
 Operand operand_for(const Matrix *matrix, Operand room, float *values, size_t values_stride) {
     room.values = values, room.values_stride = values_stride, room.stride = stride_for(matrix->rows);
     room.zero = 128, room.least_peak = 1e-20f, room.is_sparse = false;
+    room.live_marks = marks_for(matrix->rows);
     return room;
 }

@@ -122,6 +122,7 @@ static Status reserve_tokens(Workspace *work, int capacity) {
     work->mixed = take_rows(work, capacity, row_stride(inner));
     work->normed = take_rows(work, block, row_stride(max(a->d_model, inner)));
     work->hidden = take_rows(work, block, row_stride(hidden_size(a)));
+    work->carried = take_rows(work, block, row_stride(a->d_model));
     work->operand = new_operand(arena, block, max(max(a->d_model, inner), a->d_ff));
     char *passing = arena_take(arena, pages * page_bytes);
     work->peaks = take_rows(work, HEAD_ROWS, strips);

@@ -41,7 +41,7 @@ typedef struct {
     int passing_count;
 
     float *x, *qkv, *mixed;  // [token][...]: the residual stream, and attention's inputs and outputs.
-    float *normed, *hidden;  // [ROWS_AT_ONCE][...]
+    float *normed, *hidden, *carried;  // [ROWS_AT_ONCE][...]
     Operand operand;
     float *scores, *peaks;  // [HEAD_ROWS][...]
     uint64_t *estimated;

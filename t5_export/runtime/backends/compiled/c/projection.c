@@ -1,8 +1,9 @@
 #include "projection.h"
 
+#include "product.h"
+
 enum {
     ROWS_IN_A_TASK = 4,
-    PRODUCT_ROWS = 144,     // Of one task, whose input then stays in a core's own cache.
     LEVELS_FOR_A_DIP = 24,  // Of the 255, for what GELU and SiLU leave below zero.
 };
 
@@ -57,33 +58,14 @@ static void prepare_row(const void *context, int row) {
     round_for(job->model->kernels, job->matrix, &job->input, row);
 }
 
-typedef struct {
-    Multiply *multiply;
-    Product product;
-    int rows, rows_in_a_task;
-} Multiplying;
-
-static void product_task(const void *context, int index, int thread) {
-    const Multiplying *job = context;
-    (void)thread;
-    int strips = strips_of(job->product.matrix), first = index / strips * job->rows_in_a_task;
-    job->multiply(&job->product, first, min(job->rows - first, job->rows_in_a_task), index % strips);
-}
-
-// Equal parts of at most `most` rows, in whole tiles of any height.
-static int even_part(int rows, int most) {
-    return rows <= most ? rows : round_up(parts_of(rows, parts_of(rows, most)), 48);
-}
-
 static void multiply(const Workspace *work, const Preparing *preparing, int rows, Activations out,
                      bool adds) {
     const Matrix *matrix = preparing->matrix;
     for_each_row(work, rows, prepare_row, preparing);
-    Multiplying job = {multiplier(work->model->kernels, matrix->precision),
-                       {matrix, &preparing->input, out.values, out.stride, adds},
-                       rows,
-                       even_part(rows, PRODUCT_ROWS)};
-    team_run(work->team, strips_of(matrix) * parts_of(rows, job.rows_in_a_task), product_task, &job);
+    run_product(work->model->kernels, work->team,
+                (Product){matrix, &preparing->input, out.values, out.stride, adds, work->carried,
+                          row_stride(matrix->columns)},
+                rows);
 }
 
 static Preparing plainly(const Workspace *work, const Norm *norm, Activations x, const Matrix *matrix) {

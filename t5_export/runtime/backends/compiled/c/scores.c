@@ -34,8 +34,8 @@ static void refine_float_strip(Scores *scores, int strip) {
     Matrix part = scores->head->table.floats;
     part.panels += (size_t)strip * (STRIP / PANEL) * part.lines * LINE, part.bias += strip * STRIP;
     float exact[STRIP];
-    scores->floats->multiply(&(Product){&part, &(Operand){.values = scores->state}, exact, 0, false}, 0, 1,
-                             0);
+    scores->floats->multiply(&(Product){&part, &(Operand){.values = scores->state}, exact, 0, false},
+                             whole_strip(&part, 1, 0));
     for (int i = 0; i < STRIP; i++)
         if (is_estimated(scores, strip * STRIP + i)) set_score(scores, strip * STRIP + i, exact[i]);
 }

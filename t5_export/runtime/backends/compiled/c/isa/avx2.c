@@ -7,6 +7,8 @@
 #define LANES 8
 #define INT8_TALLEST 4
 #define INT8_PANELS(height) ((height) == 1 ? 4 : (height) == 2 ? 2 : 1)
+#define INT4_TALLEST 4
+#define PARTIAL_BITS 16
 #define INT4_PANELS(height) ((height) == 1 ? 2 : 1)
 enum { INT8_SPARSE_SIXTEENTHS = 9, INT8_CAN_SATURATE = true, INT8_WEIGHT_OFFSET = 0 };
 

@@ -88,16 +88,16 @@ INLINE uint64_t risky_groups(const Tile *tile, int height, size_t first, int cou
 INLINE void add_group(const Tile *tile, int height, size_t group, bool is_narrow, Ints sums[4][2]) {
     const Operand *input = tile->product->input;
     const Matrix *matrix = tile->product->matrix;
-    size_t stride = input->stride, pace = tile->pace;
+    size_t stride = input->stride, pace = tile->pace, done = group * GROUP_LINES - tile->line;
     const uint8_t *levels[4];
     UNROLLED (r, height) {
         levels[r] = input->levels + (tile->row + r) * stride + group * GROUP_LINES * 4;
         __asm__("" : "+r"(levels[r]));  // Or GCC works out all 32 addresses beforehand, and spills them.
     }
-    const uint8_t *weights = first_panel(tile) + group * GROUP_LINES * LINE;
+    const uint8_t *weights = first_weights(tile) + done * LINE;
     const __m256i *own = (const __m256i *)matrix->group_sums +
                          2 * ((size_t)tile->column / PANEL * (matrix->lines / GROUP_LINES) + group);
-    uintptr_t ahead = (uintptr_t)first_panel(tile) + tile->lead + group * GROUP_LINES * pace;
+    uintptr_t ahead = (uintptr_t)first_weights(tile) + tile->lead + done * pace;
     prefetch(own, tile->lead / GROUP_LINES);
     Ints group_sums[4][2];
     UNROLLED (v, 2) {  // Starting here takes the levels' zero out.
@@ -125,17 +125,17 @@ INLINE void add_group(const Tile *tile, int height, size_t group, bool is_narrow
 INLINE void narrow_tile(const Tile *tile, int height) {
     Ints sums[4][2];
     UNROLLED (r, height)
-        UNROLLED (v, 2) sums[r][v] = (Ints){0};
-    for (int first = 0, groups = tile->product->matrix->lines / GROUP_LINES; first < groups; first += 64) {
-        int count = min(groups - first, 64);
+        UNROLLED (v, 2) sums[r][v] = earlier_sum(tile, r, v * LANES);
+    int end = (tile->line + tile->lines) / GROUP_LINES;
+    for (int first = tile->line / GROUP_LINES; first < end; first += 64) {
+        int count = min(end - first, 64);
         uint64_t all = UINT64_MAX >> (64 - count), risky = all & risky_groups(tile, height, first, count);
         for (uint64_t left = all & ~risky; left; left &= left - 1)
             add_group(tile, height, first + __builtin_ctzll(left), true, sums);
         for (; risky; risky &= risky - 1)
             add_group(tile, height, first + __builtin_ctzll(risky), false, sums);
     }
-    UNROLLED (r, height)
-        UNROLLED (v, 2) scale_and_finish(tile->product, tile->row + r, tile->column + v * LANES, sums[r][v]);
+    put_int8(tile, height, 2, (const Ints *)sums, 2, 0);
 }
 
 INLINE void quickest_tile(const Tile *tile, int height, int panels, bool may_saturate) {
@@ -145,12 +145,12 @@ INLINE void quickest_tile(const Tile *tile, int height, int panels, bool may_sat
         int8_tile(tile, height, panels, may_saturate, false);
 }
 
-static void multiply_int8_narrowly(const Product *product, int first_row, int rows, int strip) {
+static void multiply_int8_narrowly(const Product *product, Part part) {
     const Matrix *matrix = product->matrix;
-    if (rows < FEWEST_NARROW_ROWS || !matrix->group_sums || matrix->may_saturate ||
+    if (part.rows < FEWEST_NARROW_ROWS || !matrix->group_sums || matrix->may_saturate ||
         product->input->is_sparse) {
-        multiply_int8(product, first_row, rows, strip);
+        multiply_int8(product, part);
         return;
     }
-    COVER_ROWS(quickest_tile, 4, INT8_PANELS, product, first_row, rows, strip, false)
+    COVER_ROWS(quickest_tile, 4, INT8_PANELS, product, part, false)
 }

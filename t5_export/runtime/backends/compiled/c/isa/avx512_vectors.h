@@ -5,6 +5,8 @@
 #define LANES 16
 #define INT8_TALLEST 6
 #define INT8_PANELS(height) 4
+#define INT4_TALLEST 6
+#define PARTIAL_BITS 32
 #define INT4_PANELS(height) ((height) <= 3 ? 4 : 2)
 enum { INT8_SPARSE_SIXTEENTHS = 5, INT8_CAN_SATURATE = false, INT8_WEIGHT_OFFSET = 0 };
 

@@ -5,6 +5,8 @@
 #define LANES 8
 #define INT8_TALLEST 6
 #define INT8_PANELS WIDEST
+#define INT4_TALLEST 4
+#define PARTIAL_BITS 32
 #define INT4_PANELS(height) ((height) == 1 ? 4 : (height) == 2 ? 2 : 1)
 enum { INT8_SPARSE_SIXTEENTHS = 5, INT8_CAN_SATURATE = false, INT8_WEIGHT_OFFSET = 0 };
 

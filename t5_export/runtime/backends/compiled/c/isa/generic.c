@@ -4,6 +4,8 @@
 #define LANES 4
 #define INT8_TALLEST 4
 #define INT8_PANELS(height) 1
+#define INT4_TALLEST 4
+#define PARTIAL_BITS 16
 #define INT4_PANELS(height) 1
 enum { INT8_SPARSE_SIXTEENTHS = 10, INT8_CAN_SATURATE = false, INT8_WEIGHT_OFFSET = 0 };
 

@@ -7,6 +7,8 @@
 #define LANES 4
 #define INT8_TALLEST 4
 #define INT8_PANELS(height) ((height) <= 2 ? 2 : 1)
+#define INT4_TALLEST 4
+#define PARTIAL_BITS 32
 #define INT4_PANELS(height) ((height) == 1 ? 2 : 1)
 // Both factors of its dot product must be signed or both unsigned, so the weights are made unsigned.
 enum { INT8_SPARSE_SIXTEENTHS = 7, INT8_CAN_SATURATE = false, INT8_WEIGHT_OFFSET = 128 };

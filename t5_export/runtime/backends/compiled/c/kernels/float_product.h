@@ -12,18 +12,17 @@ INLINE Floats float_weights(const uint8_t *from, Precision precision, int half) 
 
 INLINE void float_tile(const Tile *tile, int height, int panels, Precision precision, bool is_sparse) {
     const Operand *input = tile->product->input;
-    const float *x = input->values + tile->row * input->values_stride;
-    const uint16_t *live = is_sparse ? input->live + tile->row * input->stride : NULL;
-    const uint8_t *weights = first_panel(tile);
-    size_t apart = panel_bytes(tile->product->matrix), stride = input->values_stride;
-    size_t count = is_sparse ? input->live_counts[tile->row] : tile->product->matrix->lines;
-    size_t ahead = tile->lead, pace = tile->pace;
     int depth = precision == FLOAT32 ? 1 : 2;
+    size_t apart = panel_bytes(tile->product->matrix), stride = input->values_stride, first = tile->line;
+    const float *x = input->values + tile->row * stride + first * depth;
+    const uint8_t *weights = first_weights(tile);
+    Live live = is_sparse ? live_in(input, tile->row, tile->line, tile->lines) : (Live){NULL, tile->lines};
+    size_t ahead = tile->lead, pace = tile->pace;
     Floats sums[6][PER_STRIP];
     UNROLLED (r, height)
-        UNROLLED (v, panels * PER_PANEL) sums[r][v] = splat(0);
-    for (size_t i = 0; i < count; i++, ahead += pace) {
-        size_t line = is_sparse ? live[i] : i;
+        UNROLLED (v, panels * PER_PANEL) sums[r][v] = (Floats)earlier_sum(tile, r, v * LANES);
+    for (size_t i = 0; i < live.count; i++, ahead += pace) {
+        size_t line = is_sparse ? live.entries[i] - first : i;
         UNROLLED (p, panels) prefetch(weights + p * apart, ahead);
         UNROLLED (half, depth)
             UNROLLED (p, panels) {
@@ -37,24 +36,22 @@ INLINE void float_tile(const Tile *tile, int height, int panels, Precision preci
                     }
             }
     }
+    Output output = output_of(tile);
     UNROLLED (r, height)
-        UNROLLED (v, panels * PER_PANEL)
-            finish(tile->product, tile->row + r, tile->column + v * LANES, sums[r][v]);
+        UNROLLED (v, panels * PER_PANEL) put(output, r, v * LANES, sums[r][v]);
 }
 
-INLINE void multiply_floats_of(const Product *product, int first_row, int rows, int strip,
-                               Precision precision) {
-    if (is_sparse_enough(product, first_row, rows, FLOAT_SPARSE_SIXTEENTHS)) {
-        Tile tile = sparse_tile_of(product, first_row, rows, strip);
-        for (; tile.row < first_row + rows; next_sparse_row(&tile)) float_tile(&tile, 1, 4, precision, true);
-        return;
+INLINE void multiply_floats_of(const Product *product, Part part, Precision precision) {
+    if (is_sparse_enough(product, part, FLOAT_SPARSE_SIXTEENTHS)) {
+        COVER_SPARSELY(float_tile, 4, product, part, precision, true)
+    } else {
+        COVER_ROWS(float_tile, 6, WIDEST, product, part, precision, false)
     }
-    COVER_ROWS(float_tile, 6, WIDEST, product, first_row, rows, strip, precision, false)
 }
 
-static void multiply_floats(const Product *product, int first_row, int rows, int strip) {
+static void multiply_floats(const Product *product, Part part) {
     if (product->matrix->precision == FLOAT32)
-        multiply_floats_of(product, first_row, rows, strip, FLOAT32);
+        multiply_floats_of(product, part, FLOAT32);
     else
-        multiply_floats_of(product, first_row, rows, strip, BFLOAT16);
+        multiply_floats_of(product, part, BFLOAT16);
 }

@@ -1,90 +1,148 @@
-// Products with INT4 and ESTIMATES matrices. The instruction set defines INT4_PANELS(height).
+// Products with INT4 and ESTIMATES matrices. The instruction set defines INT4_TALLEST, INT4_PANELS(height)
+// and PARTIAL_BITS.
 #pragma once
 #include "tiles.h"
 
-enum { BLOCK_LINES = BLOCK / 8, NIBBLE_ZERO = 8 };
+enum { INT4_SPARSE_SIXTEENTHS = 3 };
 
-// Adds the dot products of four nibbles and four signed levels to sums that need hold only one block's.
+// Adds the dot products of four nibbles and four signed levels to partial sums, which need hold only one
+// block's. A lane is one such sum, or two if PARTIAL_BITS is 16.
 INLINE Ints add_nibble_dots(Ints partial, Ints nibbles, Ints levels);
 // Adds such sums to whole ones.
 INLINE Ints add_partial(Ints sums, Ints partial);
 
-INLINE void add_block(const Tile *tile, int height, int panels, size_t block, Ints partial[4][PER_STRIP]) {
-    size_t apart = panel_bytes(tile->product->matrix), stride = tile->product->input->stride;
-    const uint8_t *levels = tile->product->input->levels + tile->row * stride, *weights = first_panel(tile);
-    UNROLLED (i, BLOCK_LINES)
-        UNROLLED (p, panels) {
-            size_t line = block * BLOCK_LINES + i;
-            prefetch(weights + p * apart, tile->lead + line * tile->pace);
-            UNROLLED (half, 2) {
+INLINE Ints nibbles_of(const uint8_t *line, int half) { return load_ints(line) >> 4 * half & 0x0F0F0F0F; }
+
+// What a tile reads, from its first block on.
+typedef struct {
+    const uint8_t *weights, *levels;
+    size_t apart, stride, lead, pace;
+    size_t blocks;         // Of a whole row or column.
+    const float *steps;    // Of the weights.
+    const float *scales;   // Of the levels.
+    const int32_t *zeros;  // See Operand's `sums`.
+} Blocks;
+
+INLINE Blocks blocks_of(const Tile *tile) {
+    const Matrix *matrix = tile->product->matrix;
+    const Operand *input = tile->product->input;
+    Blocks b = {first_weights(tile),
+                input->levels + tile->row * input->stride + tile->line * 8,
+                panel_bytes(matrix),
+                input->stride,
+                tile->lead,
+                tile->pace,
+                matrix->lines / BLOCK_LINES};
+    if (matrix->precision == ESTIMATES) return b;
+    size_t first = tile->line / BLOCK_LINES;
+    b.steps = matrix->scales + tile->column * b.blocks + first * PANEL;
+    b.scales = input->scales + tile->row * b.blocks + first;
+    b.zeros = input->sums + tile->row * b.blocks + first;
+    return b;
+}
+
+INLINE void add_block(const Blocks *b, int height, int panels, size_t block, Ints partial[6][PER_STRIP]) {
+    UNROLLED (i, BLOCK_LINES) {
+        size_t line = block * BLOCK_LINES + i;
+        UNROLLED (p, panels) prefetch(b->weights + p * b->apart, b->lead + line * b->pace);
+        UNROLLED (half, 2)
+            UNROLLED (p, panels) {
                 Ints w[PER_PANEL];
                 UNROLLED (v, PER_PANEL)
-                    w[v] =
-                        load_ints(weights + p * apart + line * LINE + v * sizeof *w) >> 4 * half & 0x0F0F0F0F;
+                    w[v] = nibbles_of(b->weights + p * b->apart + line * LINE + v * sizeof *w, half);
                 UNROLLED (r, height)
                     UNROLLED (v, PER_PANEL) {
                         Ints *sum = &partial[r][p * PER_PANEL + v];
                         *sum = add_nibble_dots(*sum, w[v],
-                                               splat_bytes(levels + r * stride + line * 8 + half * 4));
+                                               splat_bytes(b->levels + r * b->stride + line * 8 + half * 4));
                     }
             }
-        }
+    }
 }
 
-INLINE void int4_tile(const Tile *tile, int height, int panels, int blocks) {
-    const Operand *input = tile->product->input;
-    const float *scales = tile->product->matrix->scales + (size_t)tile->column * blocks;
-    Floats sums[4][PER_STRIP];
+// Starting here takes the nibbles' zero out. A partial sum stays within 32 x 127 x 8, which fits 16 bits.
+INLINE Ints first_partial(const Blocks *b, int row, size_t block) {
+    return splat_bytes(b->zeros + row * b->blocks + block) & (PARTIAL_BITS == 16 ? 0xFFFF : -1);
+}
+
+INLINE const float *steps_at(const Blocks *b, size_t block, int v) {
+    return b->steps + (v / PER_PANEL * b->blocks + block) * PANEL + v % PER_PANEL * LANES;
+}
+
+// Every INT4 kernel adds a block to a sum in this way, and the blocks in order, so all give the same bits.
+INLINE Floats add_scaled(Floats sums, Ints dots, Floats steps, float scale) {
+    return multiply_add(to_floats(dots), steps * scale, sums);
+}
+
+INLINE void int4_tile(const Tile *tile, int height, int panels, bool is_sparse) {
+    Blocks b = blocks_of(tile);
+    int vectors = panels * PER_PANEL;
+    // An entry is half a line.
+    Live live = is_sparse ? live_in(tile->product->input, tile->row, tile->line, tile->lines)
+                          : (Live){NULL, tile->lines / BLOCK_LINES};
+    size_t first = 2 * tile->line;
+    Floats sums[6][PER_STRIP];
     UNROLLED (r, height)
-        UNROLLED (v, panels * PER_PANEL) sums[r][v] = splat(0);
-    for (int block = 0; block < blocks; block++) {
-        Ints partial[4][PER_STRIP];
+        UNROLLED (v, vectors) sums[r][v] = (Floats)earlier_sum(tile, r, v * LANES);
+    for (size_t i = 0; i < live.count;) {
+        size_t block = is_sparse ? (live.entries[i] - first) / (2 * BLOCK_LINES) : i;
+        Ints partial[6][PER_STRIP];
         UNROLLED (r, height)
-            UNROLLED (v, panels * PER_PANEL) partial[r][v] = (Ints){0};
-        UNROLLED (p, panels) prefetch(scales + (p * blocks + block) * PANEL, NEAR_LEAD / 4);
-        add_block(tile, height, panels, block, partial);
-        UNROLLED (r, height)
-            UNROLLED (v, panels * PER_PANEL) {
-                size_t own = (size_t)(tile->row + r) * blocks + block;
-                Floats dots =
-                    to_floats(add_partial(-NIBBLE_ZERO * input->sums[own] + (Ints){0}, partial[r][v]));
-                Floats steps =
-                    load(scales + (v / PER_PANEL * blocks + block) * PANEL + v % PER_PANEL * LANES);
-                sums[r][v] = multiply_add(dots, steps * input->scales[own], sums[r][v]);
+            UNROLLED (v, vectors) partial[r][v] = first_partial(&b, r, block);
+        UNROLLED (p, panels)
+            prefetch(steps_at(&b, 0, p * PER_PANEL),
+                     (b.lead + i * b.pace * (is_sparse ? 1 : BLOCK_LINES)) / BLOCK_LINES);
+        if (!is_sparse) add_block(&b, height, panels, i++, partial);
+        for (size_t entry;
+             is_sparse && i < live.count && (entry = live.entries[i] - first) / (2 * BLOCK_LINES) == block;
+             i++) {
+            UNROLLED (p, panels) prefetch(b.weights + p * b.apart, b.lead + i * b.pace);
+            UNROLLED (v, vectors) {
+                const uint8_t *line = b.weights + v / PER_PANEL * b.apart + entry / 2 * LINE;
+                Ints w = nibbles_of(line + v % PER_PANEL * sizeof w, entry % 2);
+                partial[0][v] = add_nibble_dots(partial[0][v], w, splat_bytes(b.levels + entry * 4));
             }
+        }
+        UNROLLED (v, vectors)
+            UNROLLED (r, height)
+                sums[r][v] = add_scaled(sums[r][v], add_partial((Ints){0}, partial[r][v]),
+                                        load(steps_at(&b, block, v)), b.scales[r * b.blocks + block]);
     }
+    Output output = output_of(tile);
     UNROLLED (r, height)
-        UNROLLED (v, panels * PER_PANEL)
-            finish(tile->product, tile->row + r, tile->column + v * LANES, sums[r][v]);
+        UNROLLED (v, vectors) put(output, r, v * LANES, sums[r][v]);
 }
 
-INLINE void finish_estimates(const Product *product, int row, int column, Ints dots) {
-    scale_and_finish(product, row, column, dots - NIBBLE_ZERO * product->input->sums[row]);
-}
-
-INLINE void estimates_tile(const Tile *tile, int height, int panels, int blocks) {
-    Ints sums[4][PER_STRIP];
-    UNROLLED (r, height)
-        UNROLLED (v, panels * PER_PANEL) sums[r][v] = (Ints){0};
-    for (int block = 0; block < blocks; block++) {
-        Ints partial[4][PER_STRIP];
-        UNROLLED (r, height)
-            UNROLLED (v, panels * PER_PANEL) partial[r][v] = (Ints){0};
-        add_block(tile, height, panels, block, partial);
-        UNROLLED (r, height)
-            UNROLLED (v, panels * PER_PANEL) sums[r][v] = add_partial(sums[r][v], partial[r][v]);
+static void multiply_int4(const Product *product, Part part) {
+    if (is_sparse_enough(product, part, INT4_SPARSE_SIXTEENTHS)) {
+        COVER_SPARSELY(int4_tile, INT4_PANELS(1), product, part, true)
+    } else {
+        COVER_ROWS(int4_tile, INT4_TALLEST, INT4_PANELS, product, part, false)
     }
+}
+
+// It takes a matrix's whole depth.
+INLINE void estimates_tile(const Tile *tile, int height, int panels, const Operand *input) {
+    Blocks b = blocks_of(tile);
+    int vectors = panels * PER_PANEL;
+    Ints sums[6][PER_STRIP];
     UNROLLED (r, height)
-        UNROLLED (v, panels * PER_PANEL)
-            finish_estimates(tile->product, tile->row + r, tile->column + v * LANES, sums[r][v]);
+        UNROLLED (v, vectors) sums[r][v] = -NIBBLE_ZERO * input->sums[tile->row + r] + (Ints){0};
+    for (size_t block = 0; block < b.blocks; block++) {
+        Ints partial[6][PER_STRIP];
+        UNROLLED (r, height)
+            UNROLLED (v, vectors) partial[r][v] = (Ints){0};
+        add_block(&b, height, panels, block, partial);
+        UNROLLED (r, height)
+            UNROLLED (v, vectors) sums[r][v] = add_partial(sums[r][v], partial[r][v]);
+    }
+    Output output = output_of(tile);
+    const float *steps = tile->product->matrix->scales + tile->column, *scales = input->scales + tile->row;
+    UNROLLED (r, height)
+        UNROLLED (v, vectors)
+            put(output, r, v * LANES, to_floats(sums[r][v]) * (load(steps + v * LANES) * scales[r]));
 }
 
-static void multiply_int4(const Product *product, int first_row, int rows, int strip) {
-    int blocks = product->matrix->lines / BLOCK_LINES;
-    COVER_ROWS(int4_tile, 4, INT4_PANELS, product, first_row, rows, strip, blocks)
-}
-
-static void multiply_estimates(const Product *product, int first_row, int rows, int strip) {
-    int blocks = product->matrix->lines / BLOCK_LINES;
-    COVER_ROWS(estimates_tile, 4, INT4_PANELS, product, first_row, rows, strip, blocks)
+static void multiply_estimates(const Product *product, Part part) {
+    COVER_ROWS(estimates_tile, 4, INT4_PANELS, product, part, product->input)
 }

@@ -30,37 +30,54 @@ INLINE float round_values(const float *x, int width, int padded, float least_pea
     return peak / steps;
 }
 
-// `words` has four bytes for each line, or eight if `is_wide`.
-INLINE int list_live(const void *words, int lines, bool is_wide, uint16_t *live) {
-    int count = 0, length = lines << is_wide;
-    for (int i = 0; i < length; i += 32) {
+// A scale for each BLOCK. A block that is not finite gets a level of 1, so that it counts as live.
+INLINE void round_blocks(const float *x, int width, uint8_t *levels, float *scales, int32_t *sums) {
+    for (int block = 0, i = 0; i < width; block++, i += BLOCK) {
+        int32_t sum;
+        scales[block] = width - i >= BLOCK
+                            ? round_values(x + i, BLOCK, BLOCK, 1e-20f, 127, 0, levels + i, &sum)
+                            : round_values(x + i, width - i, BLOCK, 1e-20f, 127, 0, levels + i, &sum);
+        sums[block] = -NIBBLE_ZERO * sum;
+        if (isnan(scales[block])) levels[i] = 1;
+    }
+}
+
+// Lists the words from `first` to `end` that are not zero, or with `in_pairs` the pairs of them.
+INLINE int list_live(const int32_t *words, int first, int end, bool in_pairs, uint16_t *live) {
+    int count = 0;
+    for (int i = first; i < end; i += 32) {
         uint32_t found = 0;
-        UNROLLED (v, 32 / LANES)
-            found |= nonzero_lanes(load_ints((const int32_t *)words + i + v * LANES)) << v * LANES;
-        if (length - i < 32) found &= (1u << (length - i)) - 1;
-        if (is_wide) found = (found | found >> 1) & 0x55555555;
-        for (; found; found &= found - 1) live[count++] = (i + __builtin_ctz(found)) >> is_wide;
+        UNROLLED (v, 32 / LANES) found |= nonzero_lanes(load_ints(words + i + v * LANES)) << v * LANES;
+        if (end - i < 32) found &= (1u << (end - i)) - 1;
+        if (in_pairs) found = (found | found >> 1) & 0x55555555;
+        for (; found; found &= found - 1) live[count++] = (i + __builtin_ctz(found)) >> in_pairs;
     }
     return count;
+}
+
+INLINE void find_live(const Matrix *matrix, const Operand *input, int row, const void *words) {
+    int *before = input->live_before + row * input->live_marks;
+    int words_in_a_line = matrix->precision == BFLOAT16 || matrix->precision == INT4 ? 2 : 1;
+    *before = 0;
+    for (int line = 0; line < matrix->lines; line += DEPTH_STEP, before++)
+        before[1] =
+            *before + list_live(words, line * words_in_a_line,
+                                min(line + DEPTH_STEP, matrix->lines) * words_in_a_line,
+                                matrix->precision == BFLOAT16, input->live + row * input->stride + *before);
 }
 
 static void round_row(const Matrix *matrix, const Operand *input, int row) {
     const float *x = input->values + row * input->values_stride;
     uint8_t *levels = input->levels + row * input->stride;
     int width = matrix->rows, zero = input->zero;
+    size_t first_block = (size_t)row * parts_of(width, BLOCK);
     if (matrix->precision == INT8)
         input->scales[row] = round_values(x, width, matrix->lines * 4, input->least_peak, 255 - zero, zero,
                                           levels, &input->sums[row]);
     if (matrix->precision == ESTIMATES)
         input->scales[row] =
             round_values(x, width, matrix->lines * 8, 1e-20f, 127, 0, levels, &input->sums[row]);
-    for (int i = 0; matrix->precision == INT4 && i < width; i += BLOCK) {
-        size_t own = (size_t)row * parts_of(width, BLOCK) + i / BLOCK;
-        input->scales[own] =
-            round_values(x + i, min(width - i, BLOCK), BLOCK, 1e-20f, 127, 0, levels + i, &input->sums[own]);
-    }
-    if (input->is_sparse && matrix->precision != INT4)
-        input->live_counts[row] =
-            list_live(matrix->precision == INT8 ? (const void *)levels : x, matrix->lines,
-                      matrix->precision == BFLOAT16, input->live + row * input->stride);
+    if (matrix->precision == INT4)
+        round_blocks(x, width, levels, input->scales + first_block, input->sums + first_block);
+    if (input->is_sparse) find_live(matrix, input, row, matrix->precision >= INT8 ? (const void *)levels : x);
 }

@@ -6,24 +6,26 @@ enum { NEAR_LEAD = 8 * LINE };
 
 typedef struct {
     const Product *product;
-    int row, column;
-    // Line i of a panel prefetches the byte at lead + i x pace from the panel's start.
+    int row, column, line, lines;
+    // The tile's line i prefetches the byte at lead + i x pace from where the tile starts in each panel.
     size_t lead, pace;
 } Tile;
 
 INLINE size_t panel_bytes(const Matrix *matrix) { return (size_t)matrix->lines * LINE; }
 
-INLINE const uint8_t *first_panel(const Tile *tile) {
-    return tile->product->matrix->panels + tile->column / PANEL * panel_bytes(tile->product->matrix);
+INLINE const uint8_t *first_weights(const Tile *tile) {
+    const Matrix *matrix = tile->product->matrix;
+    return matrix->panels + tile->column / PANEL * panel_bytes(matrix) + (size_t)tile->line * LINE;
 }
 
 // A lone tile waits for memory, and fetches just ahead of itself. Several share the fetching of the next
-// strip, so that it overlaps all of their arithmetic.
-INLINE Tile tile_of(const Product *product, int row, int strip, int number, int count) {
-    size_t bytes = panel_bytes(product->matrix);
-    Tile tile = {product, row, strip * STRIP, NEAR_LEAD, LINE};
-    if (count > 1)
-        tile.lead = STRIP / PANEL * bytes + number * bytes / count, tile.pace = parts_of(LINE, count);
+// part, so that it overlaps all of their arithmetic.
+INLINE Tile tile_of(const Product *product, Part part, int row, int number, int count) {
+    Tile tile = {product, row, part.column, part.line, part.lines, NEAR_LEAD, LINE};
+    if (count > 1) {
+        tile.lead = part.columns / PANEL * panel_bytes(product->matrix) + number * part.lines / count * LINE;
+        tile.pace = parts_of(LINE, count);
+    }
     return tile;
 }
 
@@ -32,68 +34,112 @@ INLINE void prefetch(const void *start, size_t offset) {
     __builtin_prefetch((void *)((uintptr_t)start + offset), 0, 2);
 }
 
-INLINE void finish(const Product *product, int row, int column, Floats result) {
-    float *out = product->out + row * product->stride + column;
-    if (product->matrix->bias) result += load(product->matrix->bias + column);
-    store(out, product->adds ? result + load(out) : result);
+// The bits of a sum over the lines before the tile's. Its row and column count from the tile's.
+INLINE Ints earlier_sum(const Tile *tile, int row, int column) {
+    const Product *product = tile->product;
+    if (!tile->line) return (Ints){0};
+    return load_ints(product->carried + (tile->row + row) * product->carried_stride + tile->column + column);
 }
 
-INLINE void scale_and_finish(const Product *product, int row, int column, Ints dots) {
-    Floats scales = load(product->matrix->scales + column) * product->input->scales[row];
-    finish(product, row, column, to_floats(dots) * scales);
+// Where a tile's sums go. It is a copy, or the compiler would read the product again after each store.
+typedef struct {
+    bool is_final, adds;
+    float *out;
+    size_t stride;
+    const float *bias;
+} Output;
+
+INLINE Output output_of(const Tile *tile) {
+    const Product *product = tile->product;
+    const float *bias = product->matrix->bias;
+    Output output = {true, product->adds, product->out, product->stride, bias ? bias + tile->column : NULL};
+    if (tile->line + tile->lines < product->matrix->lines)
+        output = (Output){.out = product->carried, .stride = product->carried_stride};
+    output.out += tile->row * output.stride + tile->column;
+    return output;
 }
 
-INLINE size_t live_lines(const Product *product, int first_row, int rows) {
+INLINE void put(Output output, int row, int column, Floats result) {
+    float *out = output.out + row * output.stride + column;
+    if (output.bias) result += load(output.bias + column);
+    store(out, output.adds ? result + load(out) : result);
+}
+
+// The entries of a row's `live` that lie in some lines.
+typedef struct {
+    const uint16_t *entries;
+    size_t count;
+} Live;
+
+INLINE Live live_in(const Operand *input, int row, int line, int lines) {
+    const int *before = input->live_before + row * input->live_marks;
+    int first = before[line / DEPTH_STEP];
+    return (Live){input->live + row * input->stride + first,
+                  before[parts_of(line + lines, DEPTH_STEP)] - first};
+}
+
+INLINE size_t live_count(const Product *product, Part part) {
     size_t live = 0;
-    for (int row = first_row; row < first_row + rows; row++) live += product->input->live_counts[row];
+    for (int row = part.row; row < part.row + part.rows; row++)
+        live += live_in(product->input, row, part.line, part.lines).count;
     return live;
 }
 
-// Several rows meet most lines between them, so they too share the fetching of the next strip.
-INLINE Tile sparse_tile_of(const Product *product, int first_row, int rows, int strip) {
-    size_t bytes = panel_bytes(product->matrix), live = live_lines(product, first_row, rows);
-    Tile tile = {product, first_row, strip * STRIP, 0, 0};
-    if (live > (size_t)product->matrix->lines)
-        tile.lead = STRIP / PANEL * bytes, tile.pace = bytes / live + 1;
+// Whether going row by row through the live entries is quicker. It is if few are live, by this many
+// sixteenths.
+INLINE bool is_sparse_enough(const Product *product, Part part, int sixteenths) {
+    if (!product->input->is_sparse) return false;
+    size_t entries = (size_t)part.lines << (product->matrix->precision == INT4);
+    return 16 * live_count(product, part) <= entries * (part.rows == 1 ? 12 : part.rows * sixteenths);
+}
+
+// Runs `tile_kernel(&tile, height, panels, ...)` across a part, with both sizes as constants.
+#define ACROSS_PART(tile_kernel, tile, part, height, panels, ...)                           \
+    do {                                                                                    \
+        bool is_narrow_ = (panels) > 1 && (part).columns < STRIP;                           \
+        for ((tile).column = (part).column; (tile).column < (part).column + (part).columns; \
+             (tile).column += (is_narrow_ ? 1 : (panels)) * PANEL)                          \
+            is_narrow_ ? tile_kernel(&(tile), height, 1, __VA_ARGS__)                       \
+                       : tile_kernel(&(tile), height, panels, __VA_ARGS__);                 \
+        (tile).row += height;                                                               \
+    } while (0)
+
+// Covers a part with tiles that are 6 (if `tallest` allows), 4, 3, 2 or 1 high, and `panels_for(height)`
+// wide.
+#define COVER_ROWS(tile_kernel, tallest, panels_for, product, part, ...)                          \
+    for (int row_ = (part).row, number_ = 0, end_ = row_ + (part).rows; row_ < end_; number_++) { \
+        Tile tile_ = tile_of(product, part, row_, number_, parts_of((part).rows, tallest));       \
+        int left_ = end_ - row_;                                                                  \
+        if ((tallest) == 6 && left_ >= 6 && left_ != 7 && left_ != 8)                             \
+            ACROSS_PART(tile_kernel, tile_, part, tallest, panels_for(tallest), __VA_ARGS__);     \
+        else if (left_ >= 4 && left_ != 5)                                                        \
+            ACROSS_PART(tile_kernel, tile_, part, 4, panels_for(4), __VA_ARGS__);                 \
+        else if (left_ >= 3)                                                                      \
+            ACROSS_PART(tile_kernel, tile_, part, 3, panels_for(3), __VA_ARGS__);                 \
+        else if (left_ == 2)                                                                      \
+            ACROSS_PART(tile_kernel, tile_, part, 2, panels_for(2), __VA_ARGS__);                 \
+        else                                                                                      \
+            ACROSS_PART(tile_kernel, tile_, part, 1, panels_for(1), __VA_ARGS__);                 \
+        row_ = tile_.row;                                                                         \
+    }
+
+// Several rows meet most lines between them, so they too share the fetching of the next part.
+INLINE Tile sparse_tile_of(const Product *product, Part part) {
+    size_t live = live_count(product, part);
+    Tile tile = {product, part.row, part.column, part.line, part.lines};
+    if (live > (size_t)part.lines) {
+        tile.lead = part.columns / PANEL * panel_bytes(product->matrix);
+        tile.pace = (size_t)part.lines * LINE / live + 1;
+    }
     return tile;
 }
 
-INLINE void next_sparse_row(Tile *tile) {
-    tile->lead += tile->pace * tile->product->input->live_counts[tile->row++];
-}
-
-// Whether going row by row through the live lines is quicker. It is if few are live, by this many sixteenths.
-INLINE bool is_sparse_enough(const Product *product, int first_row, int rows, int sixteenths) {
-    if (!product->input->is_sparse) return false;
-    return 16 * live_lines(product, first_row, rows) <=
-           (size_t)product->matrix->lines * (rows == 1 ? 12 : rows * sixteenths);
-}
-
-// Runs `tile_kernel(&tile, height, panels, ...)` over a strip, with both sizes as constants.
-#define ACROSS_STRIP(tile_kernel, tile, height, panels, ...)                                         \
-    do {                                                                                             \
-        for (int part_ = 0; part_ < STRIP; part_ += (panels)*PANEL, (tile).column += (panels)*PANEL) \
-            tile_kernel(&(tile), height, panels, __VA_ARGS__);                                       \
-        (tile).row += height;                                                                        \
-    } while (0)
-
-// Covers the rows with tiles that are 6 (if `tallest` allows), 4, 3, 2 or 1 high, and `panels_for(height)`
-// wide.
-#define COVER_ROWS(tile_kernel, tallest, panels_for, product, first_row, rows, strip, ...)         \
-    for (int row_ = first_row, number_ = 0, end_ = (first_row) + (rows); row_ < end_; number_++) { \
-        Tile tile_ = tile_of(product, row_, strip, number_, parts_of(rows, tallest));              \
-        int left_ = end_ - row_;                                                                   \
-        if ((tallest) == 6 && left_ >= 6 && left_ != 7 && left_ != 8)                              \
-            ACROSS_STRIP(tile_kernel, tile_, tallest, panels_for(tallest), __VA_ARGS__);           \
-        else if (left_ >= 4 && left_ != 5)                                                         \
-            ACROSS_STRIP(tile_kernel, tile_, 4, panels_for(4), __VA_ARGS__);                       \
-        else if (left_ >= 3)                                                                       \
-            ACROSS_STRIP(tile_kernel, tile_, 3, panels_for(3), __VA_ARGS__);                       \
-        else if (left_ == 2)                                                                       \
-            ACROSS_STRIP(tile_kernel, tile_, 2, panels_for(2), __VA_ARGS__);                       \
-        else                                                                                       \
-            ACROSS_STRIP(tile_kernel, tile_, 1, panels_for(1), __VA_ARGS__);                       \
-        row_ = tile_.row;                                                                          \
+// Covers a part row by row, for a kernel that reads only the live entries.
+#define COVER_SPARSELY(tile_kernel, panels, product, part, ...)                                             \
+    for (Tile tile_ = sparse_tile_of(product, part); tile_.row < (part).row + (part).rows;) {               \
+        size_t fetched_ = tile_.pace * live_in((product)->input, tile_.row, tile_.line, tile_.lines).count; \
+        ACROSS_PART(tile_kernel, tile_, part, 1, panels, __VA_ARGS__);                                      \
+        tile_.lead += fetched_;                                                                             \
     }
 
 // As wide as leaves the sums in registers: 24 of AVX-512's and Arm's 32, and 12 of AVX2's 16.

@@ -1,0 +1,62 @@
+#include "product.h"
+
+enum {
+    MOST_ROWS = 144,  // Of a part, whose input then stays in a core's own cache.
+    // On a Zen 5, 288 x 65,536 x 256 in int8 with 4% live ran at 510 G multiply-adds a second in parts of 256
+    // or 512 lines, at 465 in 2,048, and at 298 whole.
+    MOST_LINES = 768,
+    FEW_ROWS = 6,             // One tile, which reads each weight once: it gains nothing from parts by depth.
+    FEWEST_ROWS = 24,         // Of a part that is cut only to give more threads a share.
+    FEWEST_BYTES = 16 << 10,  // Likewise, of its weights.
+    PARTS_FOR_A_THREAD = 2,
+};
+
+typedef struct {
+    Multiply *multiply;
+    Product product;
+    int rows;
+    Part first;
+} Job;
+
+static int parts_across(const Job *job) { return parts_of(job->product.matrix->columns, job->first.columns); }
+static int part_count(const Job *job) { return parts_across(job) * parts_of(job->rows, job->first.rows); }
+
+static void multiply_part(const void *context, int index, int thread) {
+    const Job *job = context;
+    (void)thread;
+    Part part = job->first;
+    part.column = index % parts_across(job) * part.columns;
+    part.row = index / parts_across(job) * part.rows;
+    part.rows = min(job->rows - part.row, part.rows);
+    job->multiply(&job->product, part);
+}
+
+// Halves the parts while there are too few for the threads: by rows if there are many, and else by columns.
+static void cut_for(Job *job, int threads) {
+    Part *part = &job->first;
+    while (threads > 1 && part_count(job) < PARTS_FOR_A_THREAD * threads) {
+        if (part->rows >= 2 * FEWEST_ROWS)
+            part->rows = round_up(part->rows / 2, FEWEST_ROWS);
+        else if (part_count(job) < threads && part->columns > PANEL &&
+                 part->columns / PANEL * part->lines * LINE >= 2 * FEWEST_BYTES)
+            part->columns /= 2;
+        else
+            return;
+    }
+}
+
+void run_product(const Kernels *kernels, Team *team, Product product, int rows) {
+    int lines = product.matrix->lines, depth = lines;
+    if (rows > FEW_ROWS)
+        depth = min(round_up(parts_of(lines, parts_of(lines, MOST_LINES)), DEPTH_STEP), lines);
+    if (!product.adds) product.carried = product.out, product.carried_stride = product.stride;
+    Job job = {multiplier(kernels, product.matrix->precision),
+               product,
+               rows,
+               {.rows = even_part(rows, MOST_ROWS), .columns = STRIP, .lines = depth}};
+    cut_for(&job, team_size(team));
+    for (; job.first.line < lines; job.first.line += depth) {
+        job.first.lines = min(lines - job.first.line, depth);
+        team_run(team, part_count(&job), multiply_part, &job);
+    }
+}
