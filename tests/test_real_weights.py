@@ -10,7 +10,7 @@ from tests.fixtures.exports import TARGETS, Reference
 pytestmark = [pytest.mark.real_weights, pytest.mark.thorough]
 
 
-@pytest.fixture(scope="module", params=["google-t5/t5-small", "google/flan-t5-small"])
+@pytest.fixture(scope="module", params=["google-t5/t5-small", "google/flan-t5-small", "google-t5/t5-base"])
 def name(request):
     return request.param
 
@@ -79,6 +79,19 @@ def test_batches_sentinels_and_drafted_summaries(name, models, ntrex):
         assert set(model.predict(["translate English to German: Yes."] * 100)) == set(
             model.predict(["translate English to German: Yes."])
         )
+
+
+def test_sentence_t5_embeds_as_sentence_transformers_does(ntrex, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    name, texts = "sentence-transformers/sentence-t5-base", [*ntrex["en"][:40], " ".join(ntrex["en"][:8])]
+    expected = SentenceTransformer(name, device="cpu").float().encode(texts)
+    for quantize, least_cosine in (("none", 0.999999), ("int8", 0.999)):
+        path = t5_export.export(name, tmp_path / quantize, target="onnx", quantize=quantize).path
+        found = t5_export.load(path).embed(texts)
+        cosine, difference = (found * expected).sum(1).min(), np.abs(found - expected).max()
+        print(f"{name}, {quantize}: least cosine {cosine:.7f}, largest difference {difference:.1e}")
+        assert cosine > least_cosine and (quantize == "int8" or difference < 1e-5)
 
 
 @pytest.mark.in_ci

@@ -1,6 +1,8 @@
 """Times the exports and their peers, text in to text out, interleaved in one run.
 
     python tools/benchmark.py --model=google-t5/t5-small --text=news.txt [--device=cuda]
+    python tools/benchmark.py --model=sentence-transformers/sentence-t5-base --workloads embed \\
+        --contenders onnx-float32 sentence-transformers-float32 sentence-transformers-bfloat16
 
 Needs `pip install '.[benchmark,torch]'`. Only ratios within one run mean anything. A contender such as
 onnx-int8@../old is that export as another checkout makes and runs it.
@@ -117,7 +119,9 @@ def _time_exports(names: list[str], model: str, rounds: int) -> dict[str, Any]:
 
 def _takes_part(name: str, label: str) -> bool:
     contender = contender_of(name)
-    return label not in contender.skips and (contender.is_ours or label not in _ONLY_OURS)
+    if contender.is_ours:
+        return label not in contender.skips
+    return label not in (*contender.skips, *_ONLY_OURS) and (label == "embed") == contender.only_embeds
 
 
 def _table(results: dict[str, dict[str, Any]], names: list[str]) -> str:
@@ -146,7 +150,7 @@ def main() -> None:
     parser.add_argument("--document_ids", help="each line's document; 20 lines make a document by default")
     parser.add_argument("--device", choices=_FILE_ROWS, default="cpu", help="chooses the usual contenders")
     parser.add_argument("--contenders", nargs="+", help=" ".join(CONTENDERS))
-    columns = [*_USUAL_COLUMNS, "summary", *_ONLY_OURS, "export"]
+    columns = [*_USUAL_COLUMNS, "summary", "embed", *_ONLY_OURS, "export"]
     parser.add_argument("--workloads", nargs="*", choices=columns, default=_USUAL_COLUMNS)
     parser.add_argument("--rounds", type=int, default=5, help="timings of each contender on a workload")
     parser.add_argument("--file_rounds", type=int, default=3, help="the same for the files, load and export")

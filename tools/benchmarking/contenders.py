@@ -15,6 +15,7 @@ Answer = Callable[[list[str], int | None], list[str]]  # Texts, and a beam size 
 MAX_INPUT_LENGTH, MAX_DECODE_LENGTH = 512, 128
 BATCH_SIZE = 16
 _FILE_BATCH_SIZE = 64
+_EMBEDDING_BATCH_SIZE = 8
 _GPU_BATCH_SIZES = (64, 128, 256, 512, 1024)
 _OWN_INPUT_LENGTH = 1024  # BART's and Pegasus's.
 
@@ -25,10 +26,17 @@ class Contender:
     load: Callable[[str, int], Answer]  # That directory, and the thread count.
     skips: tuple[str, ...] = ()
     is_ours: bool = False
+    only_embeds: bool = False  # Then its answers are vectors.
     # The module and the flags that a user would convert a {model} into a {directory} with.
     command: tuple[str, ...] = ()
     folder: str = ""  # Of its files, if they are another contender's.
     placement: tuple[tuple[str, Any], ...] = ()  # Of one of ours: `load`'s device and dtype.
+
+
+def _generates(model: str) -> bool:
+    import transformers
+
+    return transformers.AutoConfig.from_pretrained(model).architectures != ["T5EncoderModel"]
 
 
 def _export(model: str, directory: str, **options: Any) -> None:
@@ -37,7 +45,7 @@ def _export(model: str, directory: str, **options: Any) -> None:
     import t5_export
 
     # With beams it has settings of its own. transformers 5 leaves an unset number as None.
-    if transformers.GenerationConfig.from_pretrained(model).num_beams in (1, None):
+    if _generates(model) and transformers.GenerationConfig.from_pretrained(model).num_beams in (1, None):
         options |= {"max_input_length": MAX_INPUT_LENGTH, "max_decode_length": MAX_DECODE_LENGTH}
     t5_export.export(model, directory, **options)
 
@@ -189,6 +197,21 @@ def _load_pretrained(directory: str, threads: int, library: str, gpu_dtype: str 
     return _at_its_best_batch_size(answer) if gpu_dtype else answer
 
 
+def _save_sentence_transformer(model: str, directory: str) -> None:
+    from sentence_transformers import SentenceTransformer
+
+    SentenceTransformer(model, device="cpu").save(directory)
+
+
+def _load_sentence_transformer(directory: str, threads: int, dtype: str) -> Answer:
+    import torch
+    from sentence_transformers import SentenceTransformer
+
+    torch.set_num_threads(threads)
+    model = SentenceTransformer(directory, device="cpu").to(getattr(torch, dtype))
+    return lambda texts, _: list(model.encode(texts, batch_size=_EMBEDDING_BATCH_SIZE))
+
+
 def _export_upstream(model: str, directory: str) -> None:
     checkpoint = os.path.join(directory, "checkpoint")
     command = [
@@ -252,6 +275,11 @@ def _pretrained(library: str) -> Contender:
     )
 
 
+def _sentence_transformers(dtype: str) -> Contender:
+    load = functools.partial(_load_sentence_transformer, dtype=dtype)
+    return Contender(_save_sentence_transformer, load, only_embeds=True, folder="sentence-transformers")
+
+
 def _ours_on_a_gpu(dtype: str) -> Contender:
     placement: dict[str, Any] = {"device": "cuda", "dtype": dtype}
     export, load = functools.partial(_export, target="onnx"), functools.partial(_load_export, **placement)
@@ -291,6 +319,8 @@ _ON_A_CPU = {
     ),
 }
 CONTENDERS = _ON_A_CPU | {
+    "sentence-transformers-float32": _sentence_transformers("float32"),
+    "sentence-transformers-bfloat16": _sentence_transformers("bfloat16"),
     "cuda-bfloat16": _ours_on_a_gpu("bfloat16"),
     "cuda-float32": _ours_on_a_gpu("float32"),
     "transformers-cuda-bfloat16": _transformers_on_a_gpu("bfloat16"),

@@ -50,6 +50,12 @@ class Jobs:
     def in_turn(self, requests: Requests, beams: int | None) -> Timed:
         return _timed(lambda: [text for request in requests for text in self._answer(request, beams)])
 
+    def embed(self, requests: Requests, beams: int | None) -> Timed:
+        """Its outputs are its inputs, so that their tokens are counted."""
+        embed = self._model.embed if self._contender.is_ours else lambda texts: self._answer(texts, None)
+        seconds, _ = _timed(lambda: list(map(embed, requests)))
+        return seconds, [text for request in requests for text in request]
+
     def rank(self, requests: Requests, beams: int | None) -> Timed:
         model = self._model
         return _timed(lambda: [next(iter(model.rank(request, _CHOICES)[0])) for request in requests])

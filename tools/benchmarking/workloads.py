@@ -46,6 +46,7 @@ def build(text_file: str | None, document_ids: str | None, file_rows: int) -> di
         "file_beams": Workload([_spread(sentences, file_rows // 2)], beam_size=4),
         "load": Workload([[sentence] for sentence in _spread(sentences, 128)], job="from_many_clients"),
         "summary": Workload([[document] for document in _spread(documents, 3)], beam_size=None),
+        "embed": Workload([_spread([line for line in lines if line.strip()], 64)], job="embed"),
         "rank": Workload(long, job="rank"),
         "score": Workload(long, job="score"),
         "alone": Workload(short, job="served_alone"),
