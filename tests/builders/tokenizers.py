@@ -9,7 +9,7 @@ import tokenizers
 import transformers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
-from tests.builders import families, translators
+from tests.builders import families, translators, windowed
 from tests.builders.huggingface import CORPUS, sentencepiece_model, tiny_tokenizer
 
 FAST, SLOW = {}, {}  # By the tokenizer of transformers that an export must follow.
@@ -205,6 +205,22 @@ def pile_t5(directory):
     tokenizer.add_special_tokens({"additional_special_tokens": ["<extra_id_0>"]})
     tokenizer.save_pretrained(directory)
     edit(directory / "tokenizer_config.json", add_bos_token=False, add_eos_token=True)
+
+
+@kind(FAST)
+def gemma(directory):
+    """As Gemma 3's, it has more added tokens than are tried in turn."""
+    tokenizer = windowed.gemma_tokenizer(directory)
+    spare = [f"<extra_id_{number}>" for number in range(300)]
+    tokenizer.add_tokens([transformers.AddedToken(x, normalized=False) for x in ("<", "<extra_id_", *spare)])
+    tokenizer.save_pretrained(directory)
+
+
+@kind(FAST)
+def gemma_without_tokenizer_json(directory):
+    (directory / "tokenizer.model").write_bytes(windowed.gemma_pieces())
+    tokenizer = transformers.GemmaTokenizer(str(directory / "tokenizer.model"), add_eos_token=True)
+    with_added_tokens(tokenizer).save_pretrained(directory)
 
 
 @kind(FAST)

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from typing import Any
 
 from t5_export.errors import InputError
 from t5_export.models import decoding as decoding_rules
@@ -74,10 +75,11 @@ def _read(
     neutral = hf_weights.to_neutral(tensors, config.family, architecture, overlay or base.name)
 
     folders = [folder for folder in (overlay_folder, base) if folder]
-    vocabulary, vocabulary_location = _vocabulary(request, folders, config, notes)
-    vocabulary = hf_vocabulary.without_spare_mask(vocabulary, architecture.vocab_size, notes)
-    _check_vocabularies_fit(vocabulary, architecture, vocabulary_location)
     settings = generation_file.in_force(base, overlay_folder, config, notes)
+    values = config.values | {"eos_token_id": settings.values.get("eos_token_id", config.take("eos_token_id"))}
+    vocabulary, vocabulary_location = _vocabulary(request, folders, values, notes)
+    vocabulary = hf_vocabulary.without_spare_token(vocabulary, architecture.vocab_size, notes)
+    _check_vocabularies_fit(vocabulary, architecture, vocabulary_location)
     inherited = generation.read(settings, config, architecture, vocabulary.special, notes)
     vocabulary = dataclasses.replace(vocabulary, special=inherited.special)
     decoding = dataclasses.replace(
@@ -156,7 +158,7 @@ def _tensors(
 
 
 def _vocabulary(
-    request: SourceRequest, folders: list[Folder], config: Config, notes: Notes
+    request: SourceRequest, folders: list[Folder], config: dict[str, Any], notes: Notes
 ) -> tuple[Vocabulary, str]:
     """The vocabulary and where it is. A folder that it is newly found in joins `folders`."""
     given, base = request.vocabulary, folders[-1]
@@ -165,19 +167,19 @@ def _vocabulary(
         folder = beside if given.endswith(".json") or beside.find("tokenizer_config.json") else base
         folders.append(folder)
         given = downloads.local_file(given)
-        return hf_vocabulary.read(folder, config.values, given, notes), given
+        return hf_vocabulary.read(folder, config, given, notes), given
     if given and not files.is_dir(given) and (not hub.is_name(given) or given.endswith((".model", ".json"))):
         raise InputError(f"{given} does not exist.\nGive --vocabulary a SentencePiece file or a tokenizer.")
     candidates = [Folder(given)] if given else list(folders)
     if not given and not base.is_on_hub and TRAINER_STEP.fullmatch(os.path.basename(base.name.rstrip("/"))):
         candidates.append(Folder(os.path.dirname(base.name.rstrip("/")) or "."))
     for folder in candidates:
-        if hf_vocabulary.has_tokenizer(folder, config.values if folder is base else {}):
+        if hf_vocabulary.has_tokenizer(folder, config if folder is base else {}):
             if folder is not base and not given:
                 notes.append(f"The tokenizer is the one in {folder.name}.")
             folders.append(folder)
-            return hf_vocabulary.read(folder, config.values, notes=notes), folder.directory
-    origin = config.values.get("_name_or_path")
+            return hf_vocabulary.read(folder, config, notes=notes), folder.directory
+    origin = config.get("_name_or_path")
     example = origin if isinstance(origin, str) and hub.is_name(origin) else "google-t5/t5-small"
     raise InputError(
         f"{given or base.name} has no tokenizer: neither tokenizer.json nor spiece.model.\n"

@@ -8,10 +8,12 @@ from t5_export.sources.huggingface.tokenizers.patterns import Json, Unsupported
 T5, BYT5, BART, PEGASUS, MARIAN = "T5", "ByT5", "BART", "Pegasus", "Marian"
 MBART, MBART_50, NLLB, M2M = "mBART", "mBART-50", "NLLB", "M2M-100"
 BERT, GPT_2, XLM_R, BARTHEZ, BARTPHO = "BERT", "GPT-2", "XLM-RoBERTa", "BARThez", "BARTpho"
-# These are read only from tokenizer.json. The first two frame a text as add_bos_token and add_eos_token say.
+GEMMA = "Gemma"
+# These are read only from tokenizer.json.
 LLAMA, NEOX, GENERIC = "Llama", "GPT-NeoX", "generic"
 
 MULTILINGUAL = (MBART, MBART_50, NLLB, M2M)  # Each text is framed by its language's token.
+FRAMED_AS_TOLD = (LLAMA, GEMMA, NEOX)  # By add_bos_token and add_eos_token.
 FAIRSEQ = (MBART, MBART_50, NLLB, XLM_R)  # <s>, <pad>, </s> and <unk> come before SentencePiece's own.
 
 _CLASSES = {
@@ -29,7 +31,8 @@ _CLASSES = {
     XLM_R: "XLMRoberta",
     BARTHEZ: "Barthez",
     BARTPHO: "Bartpho",
-    LLAMA: "Llama Gemma",
+    LLAMA: "Llama",
+    GEMMA: "Gemma",
     NEOX: "GPTNeoX",
     GENERIC: "PreTrained Albert BigBird Camembert Deberta DebertaV2 FNet Qwen2 Reformer RemBert XGLM XLNet",
 }
@@ -41,6 +44,8 @@ _CLASS_OF_MODEL = {
     "marian": "Marian",
     "mbart": "MBart",
     "m2m_100": "M2M100",
+    "t5gemma": "Gemma",
+    "t5gemma2": "Gemma",
 }
 
 USUAL_TOKENS: Json = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -57,6 +62,7 @@ DEFAULTS: dict[str, Json] = {
     | {"do_lower_case": True, "tokenize_chinese_chars": True},
     GPT_2: _END_OF_TEXT,
     LLAMA: {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True},
+    GEMMA: {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad")} | {"add_bos_token": True},
     NEOX: _END_OF_TEXT,
     GENERIC: {},
 }

@@ -60,6 +60,38 @@ def of_sentencepiece(model: Any, settings: TokenizerSettings) -> Json:
     }
 
 
+def of_gemma_pieces(model: Any, settings: TokenizerSettings) -> Json:
+    if model.trainer_spec.model_type != model.trainer_spec.BPE:
+        raise Unsupported("it is a GemmaTokenizer whose SentencePiece model is not a BPE")
+    first = [(settings.content(role), 0.0) for role in ("pad_token", "eos_token", "bos_token")]
+    scores = dict([*first, *((piece.piece, piece.score) for piece in model.pieces[len(first) :])])
+    if "\t" not in scores:
+        scores = {"\t" if piece == "<0x09>" else piece: score for piece, score in scores.items()}
+    ids: Json = {piece: index for index, piece in enumerate(scores)}
+    halves = ((piece[:cut], piece[cut:]) for piece in ids for cut in range(1, len(piece)))
+    merges = [(left, right) for left, right in halves if left in ids and right in ids]
+    # The symbols that were given to the trainer, such as runs of spaces, all have one score.
+    merges.sort(key=lambda pair: (scores["".join(pair)], *map(len, pair)), reverse=True)
+    turns = ("<start_of_turn>", "<end_of_turn>")
+    bpe = {"type": "BPE", "vocab": ids, "merges": merges, "unk_token": model.trainer_spec.unk_piece}
+    joining = [{"type": "Replace", "pattern": {"String": WORD_START}, "content": " "}]
+    before, after = (
+        [settings.content(f"{role}_token")] if settings.values.get(f"add_{role}_token") else []
+        for role in ("bos", "eos")
+    )
+    return {
+        "added_tokens": [
+            {"content": x.piece, "special": x.type == x.CONTROL or x.piece in turns, "normalized": False}
+            for x in model.pieces
+            if x.type in (x.CONTROL, x.USER_DEFINED)
+        ],
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": WORD_START},
+        "model": bpe | {"fuse_unk": True, "byte_fallback": True},
+        "post_processor": _frame(before, after, ids, settings),
+        "decoder": {"type": "Sequence", "decoders": [*joining, {"type": "ByteFallback"}, {"type": "Fuse"}]},
+    }
+
+
 def pegasus_first_tokens(settings: TokenizerSettings) -> list[str]:
     masks = ("mask_token_sent", "mask_token") if settings.content("mask_token_sent") else ()
     return [str(settings.content(role)) for role in ("pad_token", "eos_token", *masks)]

@@ -15,7 +15,7 @@ from t5_export.sources.huggingface.tokenizers import (
     words,
 )
 from t5_export.sources.huggingface.tokenizers.added_tokens import AddedToken
-from t5_export.sources.huggingface.tokenizers.classes import BART, BERT, LLAMA, NEOX, PEGASUS, USUAL_TOKENS
+from t5_export.sources.huggingface.tokenizers.classes import BART, BERT, PEGASUS, USUAL_TOKENS
 from t5_export.sources.huggingface.tokenizers.patterns import (
     DISARM_MARKERS,
     TEXT_START,
@@ -75,6 +75,7 @@ def vocabulary(description: Json, settings: TokenizerSettings, notes: Notes) -> 
     size = max(texts) + 1
     silent = {special.pad, special.end, special.unknown, *before, *after}
     silent |= {i for i, token in tokens.items() if settings.is_silent(token.content)}
+    silent |= {i for i, token in tokens.items() if token.special and i in settings.stops}
     decoder = decoders.read(
         description.get("decoder"), ["" if i in silent else texts.get(i, "") for i in range(size)]
     )
@@ -148,7 +149,7 @@ def _frame(description: Json, settings: TokenizerSettings, ids: Ids) -> tuple[li
     """The ids before each text, and those after it. Some classes overrule the file."""
     if settings.kind in classes.MULTILINGUAL:
         return [], [ids[settings.content("eos_token")]]  # Each row adds its own language.
-    if settings.kind in (LLAMA, NEOX) and not settings.is_from_version_5:
+    if settings.kind in classes.FRAMED_AS_TOLD and not settings.is_from_version_5:
         before, after = (
             [ids[settings.content(f"{role}_token")]] if settings.values.get(f"add_{role}_token") else []
             for role in ("bos", "eos")

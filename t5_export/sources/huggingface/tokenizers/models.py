@@ -113,6 +113,11 @@ def _bpe(description: Json, reads_bytes: bool, unknown: int) -> ConvertedModel:
         if description.get(key):
             raise Unsupported(f"its BPE has a {key}")
     ids: dict[str, int] = description["vocab"]
+    if description.get("byte_fallback") and BYTE_PIECES.keys() & ids.keys():
+        # The first Gemmas have a tab in the place of its byte, which no text then needs.
+        ids = ids | {
+            piece: unknown for piece, byte in BYTE_PIECES.items() if piece not in ids and byte < 0x80 and chr(byte) in ids
+        }
     scores = description.get("scores") or _scores_of_merges(description)
     falls_back = description.get("byte_fallback") and BYTE_PIECES.keys() <= ids.keys()
     kept = [

@@ -16,6 +16,7 @@ DISARM_MARKERS = (f"[{BREAK}{TOKEN}{TEXT_START}]", UNKNOWN)
 # Unicode's White_Space, spelled out because RE2's \s is ASCII. Python adds the four separators.
 SPACES = "\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
 SPACE, PYTHON_SPACE = f"[{SPACES}]", f"[{SPACES}\x1c-\x1f]"
+_MOST_ALTERNATIVES = 256
 
 Json = dict[str, Any]
 
@@ -34,7 +35,14 @@ def replacement(text: str) -> str:
 
 
 def any_of(texts: Iterable[str]) -> str:
-    return "|".join(map(literal, sorted(texts, key=len, reverse=True)))
+    """The longest that matches. Python tries alternatives in turn, so thousands are grouped by their start."""
+    ordered = sorted(texts, key=len, reverse=True)
+    if len(ordered) <= _MOST_ALTERNATIVES:
+        return "|".join(map(literal, ordered))
+    endings: dict[str, list[str]] = {}
+    for text in ordered:
+        endings.setdefault(text[:1], []).append(text[1:])
+    return "|".join(f"{literal(first)}(?:{any_of(rest)})" for first, rest in endings.items())
 
 
 def members(characters: Iterable[str]) -> str:

@@ -22,9 +22,9 @@ from t5_export.sources.notes import Notes
 from t5_export.system import files
 
 _FAIRSEQ_PIECES = "sentencepiece.bpe.model"
-_TELLING_FILES = ("tokenizer.json", "spiece.model", "merges.txt", "source.spm", _FAIRSEQ_PIECES, "vocab.txt")
-_PIECE_FILES = {T5: "spiece.model", PEGASUS: "spiece.model"}
+_PIECE_FILES = {T5: "spiece.model", PEGASUS: "spiece.model", classes.GEMMA: "tokenizer.model"}
 _PIECE_FILES |= dict.fromkeys((*classes.FAIRSEQ, classes.BARTHEZ), _FAIRSEQ_PIECES)
+_TELLING_FILES = ("tokenizer.json", *dict.fromkeys(_PIECE_FILES.values()), "merges.txt", "source.spm", "vocab.txt")
 
 
 def has_tokenizer(folder: Folder, config: Mapping[str, Any]) -> bool:
@@ -53,13 +53,12 @@ def read(
         ) from error
 
 
-def without_spare_mask(vocabulary: Vocabulary, embedding_rows: int, notes: list[str]) -> Vocabulary:
-    """BART's summarizers have no row for their tokenizer's last token, on which transformers fails."""
-    mask = ("<mask>", embedding_rows)
-    is_bpe = bool(vocabulary.piece_ids) and vocabulary.reads_bytes
-    if not is_bpe or vocabulary.size != embedding_rows + 1 or mask not in vocabulary.added_tokens:
+def without_spare_token(vocabulary: Vocabulary, embedding_rows: int, notes: list[str]) -> Vocabulary:
+    """BART's summarizers and Gemma 3 have no row for their tokenizer's last token. transformers fails on it."""
+    spare = ("<mask>" if vocabulary.reads_bytes else "<image_soft_token>", embedding_rows)
+    if not vocabulary.piece_ids or vocabulary.size != embedding_rows + 1 or spare not in vocabulary.added_tokens:
         return vocabulary
-    notes.append("The embedding has no row for <mask>, so in a text it counts as unknown.")
+    notes.append(f"The embedding has no row for {spare[0]}, so in a text it counts as unknown.")
     unknown = vocabulary.special.unknown
 
     def known(token_id: int) -> int:
@@ -68,7 +67,7 @@ def without_spare_mask(vocabulary: Vocabulary, embedding_rows: int, notes: list[
     return dataclasses.replace(
         vocabulary,
         size=embedding_rows,
-        added_tokens=tuple(token for token in vocabulary.added_tokens if token != mask),
+        added_tokens=tuple(token for token in vocabulary.added_tokens if token != spare),
         token_ids=tuple((text, known(token_id)) for text, token_id in vocabulary.token_ids),
         piece_ids=tuple(map(known, vocabulary.piece_ids)),
         surfaces=vocabulary.surfaces[:embedding_rows],
@@ -136,6 +135,8 @@ def _of_description(path: str, folder: Folder, settings: TokenizerSettings, note
 
 def _of_sentencepiece(path: str, settings: TokenizerSettings, notes: Notes, may_be_slow: bool) -> Vocabulary:
     model = piece_models.read(path)
+    if settings.kind == classes.GEMMA:
+        return fast.vocabulary(conversion.of_gemma_pieces(model, settings), settings, notes)
     if loss := _lost_by_conversion(model, settings, may_be_slow):
         notes.append(
             f"The export follows transformers' slow tokenizer (use_fast=False): the fast one {loss}."

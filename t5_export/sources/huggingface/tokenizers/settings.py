@@ -62,6 +62,7 @@ _HARMLESS = {
         *("spaces_between_special_tokens", "use_default_system_prompt"),
     ),
     "repeats what tokenizer.json says": ("unk_id",),
+    "names a token for images, which is listed too": ("boi_token", "eoi_token", "image_token"),
     "is read only by the slow BPE tokenizer": ("errors",),
     "is read only by BERT's slow tokenizer": ("do_basic_tokenize", "never_split"),
     "is applied for the classes that read it": ("do_lower_case", "add_bos_token", "add_eos_token"),
@@ -95,6 +96,12 @@ class TokenizerSettings:
             for content, token_id in folder.json("added_tokens.json").items():
                 declared[token_id] = AddedToken.from_json(content, special=content in special)
         self.declared = dict(sorted(declared.items()))
+
+    @property
+    def stops(self) -> list[Any]:
+        """The ids that end an output, such as that of Gemma's <end_of_turn>."""
+        ids = self.config.get("eos_token_id")
+        return ids if isinstance(ids, list) else [ids]
 
     def content(self, role: str) -> str | None:
         entry = self.values.get(role)

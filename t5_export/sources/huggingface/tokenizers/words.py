@@ -28,6 +28,8 @@ def rules(steps: list[Json]) -> list[Rule]:
         elif step["type"] == "Digits":
             digit = f"[{patterns.category_members('N')}]"
             found.append(_isolating(digit if step.get("individual_digits") else f"{digit}+"))
+        elif step["type"] == "Split" and _ends_words(step):
+            found.append((f"({patterns.literal(step['pattern']['String'])})", rf"\1{BREAK}"))
         elif step["type"] == "Metaspace":
             found += _metaspace(step)
         elif step["type"] == "ByteLevel" and step is steps[-1]:
@@ -35,6 +37,12 @@ def rules(steps: list[Json]) -> list[Rule]:
         else:
             raise Unsupported(f"it splits words with a {step['type']} step")
     return found
+
+
+def _ends_words(split: Json) -> bool:
+    """The one kind of Split that is read, which is Gemma's."""
+    is_plain = bool(split["pattern"].get("String")) and not split.get("invert")
+    return is_plain and split["behavior"] == "MergedWithPrevious"
 
 
 def _isolating(pattern: str) -> Rule:

@@ -123,10 +123,10 @@ def test_two_neighbours_that_spell_a_piece_are_joined_only_by_a_merge(tmp_path):
 def test_a_mask_that_the_embedding_has_no_row_for_is_unknown(tmp_path):
     tokenizers.bart_with_a_prefix_space(tmp_path)
     whole = read(tmp_path)
-    fitted = reader.without_spare_mask(whole, whole.size - 1, notes := [])
+    fitted = reader.without_spare_token(whole, whole.size - 1, notes := [])
     assert Tokenizer(fitted).encode("<mask>", 9)[0] == [0, whole.special.unknown, 2]
     assert (fitted.size, len(notes)) == (whole.size - 1, 1)
-    assert reader.without_spare_mask(whole, whole.size - 2, notes) is whole
+    assert reader.without_spare_token(whole, whole.size - 2, notes) is whole
 
 
 def test_a_sentencepiece_file_alone_keeps_its_bytes(tmp_path):
