@@ -19,6 +19,7 @@ class JsonConfig:
         self.values = {key: value for key, value in values.items() if value is not None}
         self.written_keys = frozenset(values)
         self.taken: set[str] = set()
+        self.sections: dict[str, JsonConfig] = {}  # Those that were asked for.
 
     def take(self, key: str, default: Any = None) -> Any:
         """The value as it is. The key then counts as accounted for."""
@@ -44,7 +45,11 @@ class JsonConfig:
         self.require(key)
         if not isinstance(self.values[key], dict):
             raise self.refuse(key, "an object")
-        return JsonConfig(self.path, self.values[key])
+        self.taken.add(key)
+        return self.sections.setdefault(key, JsonConfig(self.path, self.values[key]))
+
+    def with_sections(self) -> list["JsonConfig"]:
+        return [self, *(inner for section in self.sections.values() for inner in section.with_sections())]
 
     def refuse(self, key: str, expected: str) -> InputError:
         return InputError(

@@ -1,13 +1,14 @@
 """Reads config.json, and accounts for each of its keys."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 
 from t5_export.errors import InputError
-from t5_export.runtime.description.architecture import Architecture, InvalidSpec
+from t5_export.runtime.description.architecture import Architecture, InvalidSpec, WeightSpec
 from t5_export.sources.formats.json_settings import JsonConfig
 from t5_export.sources.huggingface import families
-from t5_export.sources.huggingface.families.family import Tensors
+from t5_export.sources.huggingface.families.family import Stored, Tensors, saver_of
 from t5_export.sources.notes import Notes
 
 _NEWEST_KNOWN = (5, 27)  # The tables of settings were compared with this release of transformers.
@@ -81,9 +82,13 @@ class Config(JsonConfig):
         except InvalidSpec as error:
             raise InputError(f"{self.path}: {error}.\nIs it this model's config?") from error
 
+    def stored(self, spec: WeightSpec, architecture: Architecture) -> Stored:
+        found, scale = self.family.stored(spec, architecture), self.family.folded_scale
+        return dataclasses.replace(found, scale=scale(self, spec)) if scale else found
+
     def require_same_model(self, other: "Config", tensors: Tensors) -> None:
         """`other` was saved with the weights that are to run under this config."""
-        ours, theirs = (_unseen(config.architecture(tensors, Notes())) for config in (self, other))
+        ours, theirs = (_unseen(config, config.architecture(tensors, Notes())) for config in (self, other))
         differing = [key for key in ours if ours[key] != theirs[key]]
         if self.says_tied and not other.says_tied:
             differing.append("tie_word_embeddings")
@@ -104,24 +109,24 @@ class Config(JsonConfig):
         report_unread(self, [*_HARMLESS.values(), *self.family.unread_keys], notes)
 
 
-def saver_of(settings: JsonConfig) -> tuple[int, ...]:
-    """The major and minor version of the transformers that wrote the file. Empty if it does not say."""
-    return tuple(map(int, re.findall(r"\d{1,9}", str(settings.take("transformers_version", "")))[:2]))
-
-
 def report_unread(settings: JsonConfig, harmless: Sequence[str], notes: Notes) -> None:
     """transformers keeps any key that it is given, and reads only its own. A later release may have more."""
+    parts = settings.with_sections()
     if saver_of(settings) > _NEWEST_KNOWN:
-        settings.stop_at_unknown(harmless, notes)
-    elif unknown := settings.unknown_keys(harmless):
+        for part in parts:
+            part.stop_at_unknown(harmless, notes)
+    elif unknown := dict.fromkeys(key for part in parts for key in part.unknown_keys(harmless)):
         notes.append(f"{settings.path} sets {', '.join(unknown)}, which transformers does not read either.")
 
 
-def _unseen(architecture: Architecture) -> dict[str, object]:
+def _unseen(config: Config, architecture: Architecture) -> dict[str, object]:
     stacks = architecture.encoder, architecture.decoder
     layers = [layer for stack in stacks for layer in stack.layers]
     return {
         **{key: getattr(architecture, key) for key in _UNSEEN},
         **{key: {getattr(layer, key) for layer in layers} for key in _UNSEEN_IN_A_LAYER},
         "embedding_scale": [stack.embedding_scale for stack in stacks],
+        "the scale of attention": {
+            config.stored(x, architecture).scale for x in architecture.tensors().values()
+        },
     }

@@ -80,7 +80,11 @@ def changed(settings: JsonConfig, neutral: dict[str, Any]) -> list[str]:
 
 def in_force(base: Folder, overlay: Folder | None, config: Config, notes: Notes) -> JsonConfig:
     """The settings, less those that the user chose to ignore. An adapter's come before its base model's."""
-    config.taken.update(_TOKEN_IDS, _EVERY_SETTING, ["force_bos_token_to_be_generated"])
+    for part in config.with_sections():
+        part.taken.update(_TOKEN_IDS, _EVERY_SETTING, ["force_bos_token_to_be_generated"])
+    if decoder := config.sections.get("decoder"):  # transformers looks there for what the top leaves unsaid.
+        unsaid = {*_TOKEN_IDS, *_EVERY_SETTING} - config.written_keys
+        config.values |= {key: value for key, value in decoder.values.items() if key in unsaid}
     own = _saved_in(overlay, notes) if overlay and overlay.directory != base.directory else None
     if own is None:
         settings = _of_model(base, config, notes)

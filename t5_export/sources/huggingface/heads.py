@@ -5,8 +5,8 @@ an lm_head that differs, calls every T5 tied, and records the scaling in scale_d
 """
 
 from t5_export.sources.formats.json_settings import JsonConfig
-from t5_export.sources.huggingface.config import Config, saver_of
-from t5_export.sources.huggingface.families.family import HEAD, Tensors
+from t5_export.sources.huggingface.config import Config
+from t5_export.sources.huggingface.families.family import HEAD, Tensors, saver_of
 from t5_export.sources.notes import Notes
 
 _TIED, _SCALED = "tie_word_embeddings", "scale_decoder_outputs"

@@ -106,6 +106,7 @@ def merge(base: Tensors, folder: Folder, config: Config, notes: Notes) -> Tensor
     path = next(filter(None, map(folder.find, FILE_NAMES)), None)
     if path is None:
         raise InputError(f"{folder.name} has no {FILE_NAMES[0]}.\nCopy the whole adapter directory.")
+    renamed = config.family.renamed
     modules: dict[str, Tensors] = {}
     saved: Tensors = {}  # Whole modules that were trained, or resized, beside the adapter.
     for name, tensor in hf_weights.read_file(path).items():
@@ -113,14 +114,15 @@ def merge(base: Tensors, folder: Folder, config: Config, notes: Notes) -> Tensor
         if part := _PART.fullmatch(name):
             modules.setdefault(part[1], {})[part[2]] = tensor
         else:
-            saved[_WRAPPER.sub(".", name).removeprefix(_INNER_MODEL)] = tensor
+            saved[renamed(_WRAPPER.sub(".", name)).removeprefix(_INNER_MODEL)] = tensor
     if not modules:
         raise InputError(f"{path} holds no LoRA matrices.\nSave the adapter again with save_pretrained().")
 
     copied = settings.take("modules_to_save", [])
     if not isinstance(copied, list):
         raise settings.refuse("modules_to_save", "a list of names")
-    tables = _tables(base, saved, tuple(map(str, copied)), config, is_head_adapted="lm_head" in modules)
+    is_head_adapted = "lm_head" in map(renamed, modules)
+    tables = _tables(base, saved, tuple(renamed(str(name)) for name in copied), config, is_head_adapted)
     tensors = {name: x for name, x in (base | saved).items() if name not in _TABLES and _FROZEN not in name}
     tensors |= tables
     if HEAD_BIAS in base and EMBEDDING in tables and HEAD_BIAS not in saved:
@@ -136,7 +138,7 @@ def merge(base: Tensors, folder: Folder, config: Config, notes: Notes) -> Tensor
                 f"{path} adapts {module}, which gives the one embedding table different values in "
                 "different places.\nMerge it with PEFT's merge_and_unload(), save the model, and export that."
             )
-        name = f"{module.removeprefix(_INNER_MODEL)}.weight"
+        name = renamed(f"{module}.weight").removeprefix(_INNER_MODEL)
         if (target := tensors.get(name)) is None or len(target.shape) != 2:
             continue
         down, up = ("embedding_A", "embedding_B") if is_table else ("A", "B")

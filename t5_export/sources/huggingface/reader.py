@@ -72,11 +72,13 @@ def _read(
     architecture = config.architecture(tensors, notes)
     if not architecture.decoder_layers:
         tensors.pop(HEAD, None)
-    neutral = hf_weights.to_neutral(tensors, config.family, architecture, overlay or base.name)
+    neutral = hf_weights.to_neutral(tensors, config, architecture, overlay or base.name)
 
     folders = [folder for folder in (overlay_folder, base) if folder]
     settings = generation_file.in_force(base, overlay_folder, config, notes)
-    values = config.values | {"eos_token_id": settings.values.get("eos_token_id", config.take("eos_token_id"))}
+    values = config.values | {
+        "eos_token_id": settings.values.get("eos_token_id", config.take("eos_token_id"))
+    }
     vocabulary, vocabulary_location = _vocabulary(request, folders, values, notes)
     vocabulary = hf_vocabulary.without_spare_token(vocabulary, architecture.vocab_size, notes)
     _check_vocabularies_fit(vocabulary, architecture, vocabulary_location)

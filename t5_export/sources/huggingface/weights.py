@@ -14,6 +14,7 @@ from t5_export.runtime.description.architecture import Architecture, Role
 from t5_export.sources.formats import safetensors_file, torch_file
 from t5_export.sources.formats.folder import Folder
 from t5_export.sources.huggingface import other_frameworks
+from t5_export.sources.huggingface.config import Config
 from t5_export.sources.huggingface.families.family import (
     DECODER_EMBEDDING,
     EMBEDDING,
@@ -74,7 +75,7 @@ def _shards(folder: Folder, index: str) -> list[str]:
 
 def without_prefix(tensors: Tensors, family: Family, where: str) -> Tensors:
     """Drops what the modules around the model, such as `module.` or `model.`, put before each name."""
-    tensors = {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
+    tensors = {family.renamed(_WRAPPERS.sub("", name)): tensor for name, tensor in tensors.items()}
     prefixes = [
         name.removesuffix(family.first_query) for name in tensors if name.endswith(family.first_query)
     ]
@@ -147,6 +148,8 @@ class _Converted:
             assert stored.if_absent
             return stored.if_absent(self.shape)
         values = self.original.load()[stored.unused_rows :]
+        if stored.added:
+            values = np.asarray(values, np.float32) + np.float32(stored.added)
         if stored.scale != 1:
             values = np.asarray(values, np.float32) * np.float32(stored.scale)
         return np.ascontiguousarray(values.T if stored.transposed else values).reshape(self.shape)
@@ -160,10 +163,10 @@ def transposed(tensor: LazyTensor) -> LazyTensor:
 
 
 def to_neutral(
-    tensors: Mapping[str, LazyTensor], family: Family, architecture: Architecture, where: str
+    tensors: Mapping[str, LazyTensor], config: Config, architecture: Architecture, where: str
 ) -> Tensors:
     specs = {name: spec for name, spec in architecture.tensors().items() if spec.role is not Role.POOLING}
-    places = {name: family.stored(spec, architecture) for name, spec in specs.items()}
+    places = {name: config.stored(spec, architecture) for name, spec in specs.items()}
     tensor_checks.check_tensors(
         where,
         {x.name: x.shape for x in places.values() if x.name in tensors or not x.if_absent},

@@ -18,7 +18,7 @@ from t5_export.models.text import Seq2SeqModel
 from t5_export.reference.transformer import NumpyTransformer
 from t5_export.runtime.api.languages import UNTAGGED
 from t5_export.runtime.api.limits import MAX_LENGTH
-from t5_export.runtime.api.options import CUTS, ONNX_ONLY, TABLE, Policy
+from t5_export.runtime.api.options import CUTS, ONNX_ONLY, TABLE
 from t5_export.runtime.text.tokenizer import bytes_read
 from t5_export.verification.oracles import transformers_loading, transformers_text, transformers_tokenizer
 from t5_export.verification.oracles.question import Answer, Answers, OraclePrompt, Question, worth_searching
@@ -88,13 +88,13 @@ class TransformersAsker:
             location = transformers_tokenizer.location_of(source)
             saved = transformers_loading.read_json(location, "tokenizer_config.json")
             self._cleans_up = transformers_text.asks_for_clean_up(self._tokenizer, saved)
-        self._text = transformers_text.decoder(self._tokenizer, self._cleans_up)
         self._languages: Fields = {}
         self._pooling = NumpyTransformer(model.architecture, lambda name: model.tensors[name].read())
         self._is_untagged = False
         if self._generates:
             self._settle()
-            transformers_tokenizer.name_languages(self._tokenizer, self.network)
+            transformers_tokenizer.name_openings_and_stops(self._tokenizer, self.network)
+        self._text = transformers_text.decoder(self._tokenizer, self._cleans_up)
 
     def _settle(self) -> None:
         """Version 4 settles which file its settings come from when it is first asked."""
@@ -205,7 +205,7 @@ class TransformersAsker:
         length = chosen.max_input_length or self._sentence_length()
         if not (length if chosen.truncate is None else chosen.truncate):
             return None
-        return length or getattr(self.network.config, "max_position_embeddings", Policy.max_input_length)
+        return length or self._positions(self._policy.max_input_length)
 
     def _sentence_length(self) -> int | None:
         source = self._model.source
@@ -262,8 +262,6 @@ class TransformersAsker:
         ]
 
     def _generate(self, inputs: Fields, **settings: Any) -> Any:
-        config = self.network.config
-        depth = getattr(config, "num_decoder_layers", None) or config.decoder_layers
         return self.network.generate(
             **inputs,
             **self._languages,
@@ -271,9 +269,26 @@ class TransformersAsker:
             do_sample=False,
             num_return_sequences=1,
             return_dict_in_generate=True,
-            # 4.57 sizes the decoder's cache by the encoder's depth, and fails where that is too few.
-            use_cache=depth <= config.num_hidden_layers,
+            use_cache=self._has_sound_cache(inputs["attention_mask"].shape[1]),
         )
+
+    def _has_sound_cache(self, input_length: int) -> bool:
+        config = self.network.config
+        if "gemma" in config.model_type:  # Some releases let the window cut cross-attention's cache too.
+            return input_length < (config.decoder.sliding_window or MAX_LENGTH)
+        # 4.57 sizes the decoder's cache by the encoder's depth, and fails where that is too few.
+        return (
+            getattr(config, "num_decoder_layers", None) or config.decoder_layers
+        ) <= config.num_hidden_layers
+
+    def _positions(self, default: int) -> int:
+        config = self.network.config
+        stacks = (
+            [config.decoder, getattr(config.encoder, "text_config", config.encoder)]
+            if "gemma" in config.model_type
+            else [config]
+        )
+        return min(getattr(stack, "max_position_embeddings", default) for stack in stacks)
 
     def _greedy(self, given: Fields, length: int) -> list[Fields]:
         if not length:
@@ -316,7 +331,7 @@ class TransformersAsker:
 
     def _own_length(self) -> int:
         length = self._saved_length()
-        return min(length, getattr(self.network.config, "max_position_embeddings", length))
+        return min(length, self._positions(length))
 
     def _search(self, prompts: Sequence[OraclePrompt]) -> list[str]:
         chosen = self._model.chosen

@@ -7,6 +7,7 @@ one that saved them, going by the files alone and never by what the reader made 
 import glob
 import json
 import os
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -19,13 +20,13 @@ from t5_export.verification.oracles import transformers_conversion
 
 LOCAL = {"local_files_only": True, "trust_remote_code": False}
 IS_VERSION_5 = int(transformers.__version__.partition(".")[0]) >= 5
-_T5_TYPES = ("t5", "mt5", "umt5")
-_FIRST_QUERIES = (
-    "encoder.block.0.layer.0.SelfAttention.q.weight",
+_T5_TYPES = {"t5": "T5", "mt5": "MT5", "umt5": "UMT5", "longt5": "LongT5"}
+_LANDMARKS = (
+    "encoder.block.0.layer.1.DenseReluDense.wo.weight",
     "model.encoder.layers.0.self_attn.q_proj.weight",
 )
-_HEAD = "lm_head.weight"
-_TABLES = (_HEAD, "shared.weight", "embed_tokens.weight")
+_HEADS = ("lm_head.weight", "lm_head.out_proj.weight")
+_TABLES = (*_HEADS, "shared.weight", "embed_tokens.weight")
 _TIED, _SCALED = "tie_word_embeddings", "scale_decoder_outputs"
 _OLD_FLAG = "force_bos_token_to_be_generated"
 _GENERATION_CONFIG = "generation_config.json"
@@ -39,9 +40,7 @@ def read_json(directory: str, name: str) -> dict[str, Any]:
 
 
 def saved_by_version_5(directory: str) -> bool:
-    return (
-        int(str(read_json(directory, "config.json").get("transformers_version") or 4).partition(".")[0]) >= 5
-    )
+    return _release(read_json(directory, "config.json").get("transformers_version")) >= (5,)
 
 
 def load(source: Source, has_decoder: bool, ignored: Collection[str]) -> Any:
@@ -58,6 +57,8 @@ def load(source: Source, has_decoder: bool, ignored: Collection[str]) -> Any:
         config.update({key: usual[key] for key, value in saved.items() if value is None and key in usual})
     is_called_tied = saved.get(_TIED, config.model_type != "mt5") and _TIED not in ignored
     config.tie_word_embeddings = bool(is_called_tied) or (IS_VERSION_5 and config.model_type in _T5_TYPES)
+    if config.model_type == "t5gemma":
+        _as_saved_t5gemma(config, saved)
     base = source.directory if is_adapted else weights
     network, has_two_heads = _network(config, base, source.directory, has_decoder, bool(is_called_tied))
     if is_adapted:
@@ -71,7 +72,28 @@ def load(source: Source, has_decoder: bool, ignored: Collection[str]) -> Any:
             heeds_setting = is_from_5 or has_two_heads or not saved.get("transformers_version")
             is_scaled = saved.get(_SCALED, is_called_tied) if heeds_setting else is_called_tied
             _scale_logits(network, bool(is_scaled) and not (is_from_5 and config.model_type == "mt5"))
+    if config.model_type == "t5gemma":
+        # Without a cache, and only then, the decoder would not attend to a pad token that it has written.
+        network.get_decoder().config.pad_token_id = -1
     return network.eval()
+
+
+def _release(version: Any) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", str(version or 4))[:2]))
+
+
+def _as_saved_t5gemma(config: Any, saved: dict[str, Any]) -> None:
+    """From 5.4, the encoder's window reaches one token farther. Each version has its own keys for rotation."""
+    saver = _release(saved.get("transformers_version"))
+    if config.encoder.sliding_window:
+        config.encoder.sliding_window += (saver >= (5, 4)) - (_release(transformers.__version__) >= (5, 4))
+    for stack, own in ((config.encoder, saved["encoder"]), (config.decoder, saved["decoder"])):
+        if saver >= (5,) and not IS_VERSION_5 and (rope := own.get("rope_parameters")):
+            stack.rope_theta, stack.rope_scaling = rope.get("rope_theta", stack.rope_theta), rope
+        elif saver < (5,) and IS_VERSION_5 and "rope_theta" in own:
+            scaling = own.get("rope_scaling") or {}
+            kind = scaling.get("type", "default")
+            stack.rope_parameters = {"rope_type": kind, **scaling, "rope_theta": own["rope_theta"]}
 
 
 def _network(
@@ -81,21 +103,23 @@ def _network(
     if has_decoder:
         network_class = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)]
     else:
-        network_class = getattr(transformers, f"{config.model_type.upper()}EncoderModel")
+        network_class = getattr(transformers, f"{_T5_TYPES[config.model_type]}EncoderModel")
     state = _state_of_directory(weights) if os.path.isdir(weights) else {}
     if not (is_for_torch := bool(state)):
         state = transformers_conversion.state_of(weights, network_class, config) or _state_of_file(weights)
-    ends = ("shared.weight", "decoder.embed_tokens.weight", "embed_tokens.weight", _HEAD)
+    ends = ("shared.weight", "decoder.embed_tokens.weight", "embed_tokens.weight", *_HEADS)
     table = next(value for end in ends for name, value in state.items() if name.endswith(end))
     if weights != home and getattr(config, "share_encoder_decoder_embeddings", True):
         config.vocab_size = len(table)
     options = {"config": config, "dtype": torch.float32, "output_loading_info": True, "weights_only": True}
+    if "gemma" in config.model_type:
+        options["attn_implementation"] = "eager"  # The default leaves out the cap on attention's scores.
     if is_for_torch:
         loader = transformers.AutoModelForSeq2SeqLM if has_decoder else network_class
         network, loaded = loader.from_pretrained(weights, local_files_only=True, **options)
     else:
         network, loaded = network_class.from_pretrained(None, state_dict=dict(state), **options)
-    excused = ("embed_tokens.weight", "shared.weight", *([_HEAD] if is_called_tied else []))
+    excused = ("embed_tokens.weight", "shared.weight", *(_HEADS if is_called_tied else ()))
     if missing := [name for name in loaded["missing_keys"] if not name.endswith(excused)]:
         raise ValueError(f"it would leave {min(missing)} at random values")
     if config.model_type in _T5_TYPES and "shared.weight" not in state:
@@ -108,13 +132,16 @@ def _network(
         for stack in ("encoder", "decoder"):
             if f"model.{stack}.embed_tokens.weight" not in state:
                 getattr(network.model, stack).embed_tokens.weight = torch.nn.Parameter(table.float())
-    has_two_heads = has_decoder and is_called_tied and not torch.equal(state.get(_HEAD, table), table)
+    head = next((state[name] for name in _HEADS if name in state), table)
+    has_two_heads = has_decoder and is_called_tied and not torch.equal(head, table)
     if has_two_heads:
         # Version 4 then goes by the embedding, and version 5 by the head. A state_dict() used its head.
         beside = read_json(weights, "config.json")
         keeps_head = not beside or saved_by_version_5(weights) or _SCALED in beside
         if keeps_head != IS_VERSION_5:
-            network.lm_head.weight = torch.nn.Parameter((state[_HEAD] if keeps_head else table).float())
+            network.get_output_embeddings().weight = torch.nn.Parameter(
+                (head if keeps_head else table).float()
+            )
     return network, has_two_heads
 
 
@@ -218,8 +245,8 @@ def _state_of_file(path: str) -> dict[str, Any]:
     content = safetensors.torch.load_file(path) if path.endswith(".safetensors") else _unpickled(path)
     candidates = [content.get("state_dict"), content.get("model_state_dict"), content, *content.values()]
     for state in (candidate for candidate in candidates if isinstance(candidate, Mapping)):
-        for query in _FIRST_QUERIES:
-            for prefix in (name.removesuffix(query) for name in state if str(name).endswith(query)):
+        for known in _LANDMARKS:
+            for prefix in (name.removesuffix(known) for name in state if str(name).endswith(known)):
                 return {name.removeprefix(prefix): value for name, value in state.items()}
     raise ValueError(f"{path} has no tensors by transformers' names")
 

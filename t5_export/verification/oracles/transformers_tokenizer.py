@@ -25,7 +25,14 @@ from t5_export.verification.oracles.transformers_loading import (
 _NAMED_TOKENS = ("pad_token", "eos_token", "unk_token", "bos_token")
 _KEPT_SETTINGS = ("add_prefix_space", "truncation_side", "split_special_tokens")
 _PIECE_FILES = ("spiece.model", "sentencepiece.bpe.model")
-_VOCABULARY_FILES = ("tokenizer.json", *_PIECE_FILES, "merges.txt", "source.spm", "vocab.txt")
+_VOCABULARY_FILES = (
+    "tokenizer.json",
+    *_PIECE_FILES,
+    "merges.txt",
+    "tokenizer.model",
+    "source.spm",
+    "vocab.txt",
+)
 
 
 def location_of(source: Source) -> str:
@@ -72,16 +79,20 @@ def with_languages(tokenizer: Any, network: Any, source: str, target: str) -> di
     return {"forced_bos_token_id": token}
 
 
-def name_languages(tokenizer: Any, network: Any) -> None:
+def name_openings_and_stops(tokenizer: Any, network: Any) -> None:
     """A special token that a translator's outputs open with is a language, however it is spelled."""
     own = network.generation_config
     opening = {own.decoder_start_token_id, own.forced_bos_token_id} & set(tokenizer.all_special_ids)
     tokenizer.opening_ids = opening - {getattr(tokenizer, f"{name}_id") for name in _NAMED_TOKENS}
+    tokenizer.stop_ids = set(own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id])
 
 
 def silent_ids(tokenizer: Any) -> set[int | None]:
     """Those that an export does not write: what skip_special_tokens drops, less sentinels and the like."""
     silent = {getattr(tokenizer, f"{name}_id") for name in _NAMED_TOKENS} | set(tokenizer("")["input_ids"])
+    if tokenizer.is_fast:
+        special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        silent |= special & vars(tokenizer).get("stop_ids", set())
     is_bert = hasattr(tokenizer, "do_lower_case") and tokenizer.eos_token is None
     if is_bert or _has_languages(tokenizer):
         silent |= {tokenizer.cls_token_id, tokenizer.mask_token_id}
@@ -127,7 +138,7 @@ def _as_trained(source: Source) -> Any:
     """The fast tokenizer, unless training had the slow one and converting that loses something."""
     location = location_of(source)
     pieces = _file_in(location, _PIECE_FILES) if os.path.isdir(location) else location
-    if pieces is None or pieces.endswith(".json"):
+    if pieces is None or pieces.endswith(".json") or _is_gemma(source.directory):
         return as_saved(source, is_slow=False)
     was_slow = not _file_in(location, ["tokenizer.json"])
     if was_slow:
@@ -139,6 +150,11 @@ def _as_trained(source: Source) -> Any:
     if fast.is_fast and (erased_token(fast) or (was_slow and _loses_added_token(fast, location))):
         return as_saved(source, is_slow=True)
     return fast
+
+
+def _is_gemma(model_directory: str) -> bool:
+    """Its fast tokenizer keeps the fallback to bytes."""
+    return "gemma" in str(read_json(model_directory, "config.json").get("model_type"))
 
 
 def _loses_added_token(fast: Any, location: str) -> bool:
@@ -226,11 +242,13 @@ def _of_one_file(path: str, model_directory: str, is_slow: bool) -> Any:
     is_json = path.endswith(".json")
     if not is_json and not os.path.exists(os.path.join(beside, "tokenizer_config.json")):
         beside = model_directory
-    if IS_VERSION_5 and not is_json:
+    if IS_VERSION_5 and not is_json and not _is_gemma(model_directory):
         _require_usual_t5(path, read_json(beside, "tokenizer_config.json"), is_slow)
     is_slow = is_slow and not is_json
     named = {"tokenizer_file": path} if is_json else {"vocab_file": path, "from_slow": not is_slow}
     if not os.path.exists(os.path.join(beside, "tokenizer_config.json")):
+        if _is_gemma(model_directory):
+            return transformers.GemmaTokenizerFast(**named)
         # Unlike from_pretrained(), the constructor puts no space before the first word unless it is told to.
         return _t5_class(is_slow)(**named, add_prefix_space=None if is_json else True)
     return transformers.AutoTokenizer.from_pretrained(beside, use_fast=not is_slow, **named, **LOCAL)

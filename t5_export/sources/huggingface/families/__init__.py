@@ -4,13 +4,15 @@ import re
 
 from t5_export.errors import InputError
 from t5_export.sources.formats.json_settings import JsonConfig
-from t5_export.sources.huggingface.families import bart, m2m, marian, mbart, pegasus, t5
+from t5_export.sources.huggingface.families import bart, longt5, m2m, marian, mbart, pegasus, t5, t5gemma
 from t5_export.sources.huggingface.families.family import Family
 
 _BY_MODEL_TYPE = {
     "t5": t5.T5,
     "mt5": t5.MT5,
     "umt5": t5.UMT5,
+    "longt5": longt5.LONG_T5,
+    "t5gemma": t5gemma.T5_GEMMA,
     "bart": bart.BART,
     "pegasus": pegasus.PEGASUS,
     "marian": marian.MARIAN,
@@ -18,8 +20,8 @@ _BY_MODEL_TYPE = {
     "m2m_100": m2m.M2M_100,
 }
 SUPPORTED = (
-    "T5 (with Flan-T5, ByT5, CodeT5, MADLAD, sentence-T5 and GTR), mT5, UMT5, BART, Pegasus, Marian, "
-    "mBART, M2M-100 and NLLB-200"
+    "T5 (with Flan-T5, ByT5, CodeT5, MADLAD, sentence-T5 and GTR), mT5, UMT5, LongT5, T5Gemma, "
+    "BART, Pegasus, Marian, mBART, M2M-100 and NLLB-200"
 )
 
 

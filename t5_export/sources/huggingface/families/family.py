@@ -1,6 +1,7 @@
 """What a family of models has to say for itself."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -32,6 +33,7 @@ class Stored:
     name: str
     shape: Shape
     transposed: bool = False
+    added: float = 0.0  # Before the scale.
     scale: float = 1.0
     unused_rows: int = 0  # At its start.
     if_absent: Callable[[Shape], np.ndarray] | None = None  # For what transformers makes anew as it loads.
@@ -48,6 +50,15 @@ class Family:
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Other names of config keys.
     unread_keys: tuple[str, ...] = ()  # Old configs have them, and transformers does not look at them.
     starts_with_last_label: bool = False  # In training, the decoder's first input is the target's last token.
+    # Patterns in the names of tensors and modules, and what the reader calls them instead.
+    renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # For a factor that no `Architecture` holds, and that is folded into this tensor.
+    folded_scale: Callable[[JsonConfig, WeightSpec], float] | None = None
+
+    def renamed(self, name: str) -> str:
+        for pattern, replacement in self.renames.items():
+            name = re.sub(pattern, replacement, name)
+        return name
 
 
 def activation(config: JsonConfig, name: str) -> str:
@@ -89,6 +100,10 @@ def is_tied(config: JsonConfig, tensors: Tensors, notes: Notes) -> bool:
     return config.flag("tie_word_embeddings") and HEAD not in tensors
 
 
+def saver_of(settings: JsonConfig) -> tuple[int, ...]:
+    """The major and minor version of the transformers that wrote the file. Empty if it does not say."""
+    return tuple(map(int, re.findall(r"\d{1,9}", str(settings.take("transformers_version", "")))[:2]))
+
+
 def is_from_version_5(config: JsonConfig) -> bool:
-    major = str(config.take("transformers_version", "")).partition(".")[0]
-    return major.isdecimal() and int(major) >= 5
+    return saver_of(config) >= (5,)

@@ -116,7 +116,9 @@ def _bpe(description: Json, reads_bytes: bool, unknown: int) -> ConvertedModel:
     if description.get("byte_fallback") and BYTE_PIECES.keys() & ids.keys():
         # The first Gemmas have a tab in the place of its byte, which no text then needs.
         ids = ids | {
-            piece: unknown for piece, byte in BYTE_PIECES.items() if piece not in ids and byte < 0x80 and chr(byte) in ids
+            piece: unknown
+            for piece, byte in BYTE_PIECES.items()
+            if piece not in ids and byte < 0x80 and chr(byte) in ids
         }
     scores = description.get("scores") or _scores_of_merges(description)
     falls_back = description.get("byte_fallback") and BYTE_PIECES.keys() <= ids.keys()

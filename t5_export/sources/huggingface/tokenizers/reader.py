@@ -24,7 +24,13 @@ from t5_export.system import files
 _FAIRSEQ_PIECES = "sentencepiece.bpe.model"
 _PIECE_FILES = {T5: "spiece.model", PEGASUS: "spiece.model", classes.GEMMA: "tokenizer.model"}
 _PIECE_FILES |= dict.fromkeys((*classes.FAIRSEQ, classes.BARTHEZ), _FAIRSEQ_PIECES)
-_TELLING_FILES = ("tokenizer.json", *dict.fromkeys(_PIECE_FILES.values()), "merges.txt", "source.spm", "vocab.txt")
+_TELLING_FILES = (
+    "tokenizer.json",
+    *dict.fromkeys(_PIECE_FILES.values()),
+    "merges.txt",
+    "source.spm",
+    "vocab.txt",
+)
 
 
 def has_tokenizer(folder: Folder, config: Mapping[str, Any]) -> bool:
@@ -56,7 +62,11 @@ def read(
 def without_spare_token(vocabulary: Vocabulary, embedding_rows: int, notes: list[str]) -> Vocabulary:
     """BART's summarizers and Gemma 3 have no row for their tokenizer's last token. transformers fails on it."""
     spare = ("<mask>" if vocabulary.reads_bytes else "<image_soft_token>", embedding_rows)
-    if not vocabulary.piece_ids or vocabulary.size != embedding_rows + 1 or spare not in vocabulary.added_tokens:
+    if (
+        not vocabulary.piece_ids
+        or vocabulary.size != embedding_rows + 1
+        or spare not in vocabulary.added_tokens
+    ):
         return vocabulary
     notes.append(f"The embedding has no row for {spare[0]}, so in a text it counts as unknown.")
     unknown = vocabulary.special.unknown
