@@ -35,13 +35,25 @@ CHAT_TEMPLATE = """\
 {% endif %}
 """
 _ENCODER = {
-    **{"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "sliding_window": 6},
-    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "query_pre_attn_scalar": 6},
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 3,
+    "sliding_window": 6,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "query_pre_attn_scalar": 6,
     "max_position_embeddings": 300,
 }
 _DECODER = _ENCODER | {
-    **{"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "sliding_window": 4},
-    **{"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 12, "query_pre_attn_scalar": 9},
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "sliding_window": 4,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "head_dim": 12,
+    "query_pre_attn_scalar": 9,
 }
 
 
@@ -56,9 +68,19 @@ def gemma_pieces():
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(CORPUS.splitlines() * 4),
         model_writer=model,
-        **{"model_type": "bpe", "vocab_size": 480, "byte_fallback": True, "character_coverage": 1.0},
-        **{"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "eos_piece": "<eos>", "bos_piece": "<bos>"},
-        **{"add_dummy_prefix": False, "remove_extra_whitespaces": False, "split_digits": True},
+        model_type="bpe",
+        vocab_size=480,
+        byte_fallback=True,
+        character_coverage=1.0,
+        pad_id=0,
+        eos_id=1,
+        bos_id=2,
+        unk_id=3,
+        eos_piece="<eos>",
+        bos_piece="<bos>",
+        add_dummy_prefix=False,
+        remove_extra_whitespaces=False,
+        split_digits=True,
         normalization_rule_name="identity",
         user_defined_symbols=symbols,
         num_threads=1,

@@ -20,9 +20,16 @@ from t5_export.sources.notes import Notes
 SLIDING, FULL = "sliding_attention", "full_attention"
 # transformers' defaults for a stack. A null switches a window or a cap off.
 STACK_DEFAULTS: Mapping[str, Any] = {
-    **{"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "rms_norm_eps": 1e-6},
-    **{"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256},
-    **{"hidden_activation": "gelu_pytorch_tanh", "sliding_window": 4096},
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "rms_norm_eps": 1e-6,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "sliding_window": 4096,
 }
 _OWN_DEFAULTS = {"max_position_embeddings": 8192, "attn_logit_softcapping": 50, "final_logit_softcapping": 30}
 _REFUSED = {"attention_bias": False, "use_bidirectional_attention": False, "is_causal": True}  # Unless so.
@@ -156,8 +163,11 @@ T5_GEMMA = Family(
     title="T5Gemma",
     first_query="encoder.layers.0.self_attn.q_proj.weight",
     defaults={
-        **{"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2},
-        **{"tie_word_embeddings": True, "share_encoder_decoder_embeddings": False},
+        "pad_token_id": 0,
+        "eos_token_id": 1,
+        "bos_token_id": 2,
+        "tie_word_embeddings": True,
+        "share_encoder_decoder_embeddings": False,
     },
     architecture=_architecture,
     stored=stored,

@@ -35,7 +35,7 @@ def replacement(text: str) -> str:
 
 
 def any_of(texts: Iterable[str]) -> str:
-    """The longest that matches. Python tries alternatives in turn, so thousands are grouped by their start."""
+    """The longest that matches. Python tries each in turn, so thousands are grouped by their start."""
     ordered = sorted(texts, key=len, reverse=True)
     if len(ordered) <= _MOST_ALTERNATIVES:
         return "|".join(map(literal, ordered))

@@ -60,7 +60,7 @@ def read(
 
 
 def without_spare_token(vocabulary: Vocabulary, embedding_rows: int, notes: list[str]) -> Vocabulary:
-    """BART's summarizers and Gemma 3 have no row for their tokenizer's last token. transformers fails on it."""
+    """BART's summarizers and Gemma 3 have no row for their last token, on which transformers fails."""
     spare = ("<mask>" if vocabulary.reads_bytes else "<image_soft_token>", embedding_rows)
     if (
         not vocabulary.piece_ids
