@@ -69,7 +69,7 @@ def choose(model: Seq2SeqModel, wanted: str) -> Oracle:
         also = ", flax and orbax-checkpoint" if model.source.t5x else " (and peft, for an adapter)"
         excuse = f"With the `torch` extra{also}, transformers would be the oracle."
         return Oracle(numpy_oracle.answer, memory, excuse=excuse)
-    if not model.mesh and (outdated := transformers_oracle.outdated()):
+    if not model.mesh and (outdated := transformers_oracle.outdated(model)):
         raise InputError(f"verification needs {outdated}.\nUpgrade it, or {_WEAKER_CHECK}.")
     if oracle.memory > (free := resources.available_memory()):
         raise InputError(

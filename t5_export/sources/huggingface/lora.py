@@ -109,7 +109,7 @@ def merge(base: Tensors, folder: Folder, config: Config, notes: Notes) -> Tensor
     renamed = config.family.renamed
     modules: dict[str, Tensors] = {}
     saved: Tensors = {}  # Whole modules that were trained, or resized, beside the adapter.
-    for name, tensor in hf_weights.read_file(path).items():
+    for name, tensor in config.family.without_left_out(hf_weights.read_file(path), notes).items():
         name = name.removeprefix("base_model.model.")
         if part := _PART.fullmatch(name):
             modules.setdefault(part[1], {})[part[2]] = tensor

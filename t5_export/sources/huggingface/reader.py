@@ -141,9 +141,12 @@ def _tensors(
     else:
         tensors = hf_weights.read_folder(base if adapter or not folder else folder)
     where = overlay if overlay and not adapter else base.name
-    tensors = hf_weights.without_copies(
-        hf_weights.without_prefix(tensors, config.family, where), config.says_tied, config.says_stacks_share
-    )
+    tensors = hf_weights.without_prefix(config.family.without_left_out(tensors, notes), config.family, where)
+    tensors = hf_weights.without_copies(tensors, config.says_tied, config.says_stacks_share)
+    if config.says_tied:
+        tensors = {
+            copy: tensors[x] for copy, x in config.family.tied_tensors.items() if x in tensors
+        } | tensors
     saved_with: Config | None = config
     if overlay and not adapter:
         path = folder.find(CONFIG_NAME) if folder else None

@@ -23,6 +23,8 @@ IS_VERSION_5 = int(transformers.__version__.partition(".")[0]) >= 5
 _T5_TYPES = {"t5": "T5", "mt5": "MT5", "umt5": "UMT5", "longt5": "LongT5"}
 _LANDMARKS = (
     "encoder.block.0.layer.1.DenseReluDense.wo.weight",
+    "model.encoder.text_model.norm.weight",
+    "model.encoder.norm.weight",
     "model.encoder.layers.0.self_attn.q_proj.weight",
 )
 _HEADS = ("lm_head.weight", "lm_head.out_proj.weight")
@@ -83,7 +85,7 @@ def _release(version: Any) -> tuple[int, ...]:
 
 
 def _as_saved_t5gemma(config: Any, saved: dict[str, Any]) -> None:
-    """From 5.4, the encoder's window reaches one token farther. Each version has its own keys for rotation."""
+    """From 5.4, the encoder's window reaches one token farther. Each version has its own rotary keys."""
     saver = _release(saved.get("transformers_version"))
     if config.encoder.sliding_window:
         config.encoder.sliding_window += (saver >= (5, 4)) - (_release(transformers.__version__) >= (5, 4))

@@ -9,6 +9,7 @@ from typing import Any
 from t5_export.models.text import Seq2SeqModel
 from t5_export.runtime.api.limits import MAX_LENGTH
 from t5_export.runtime.api.options import Policy
+from t5_export.runtime.description.architecture import Feature
 from t5_export.system import packages
 from t5_export.verification.oracles.question import Answers, Question
 
@@ -19,11 +20,13 @@ def is_installed() -> bool:
     return all(map(importlib.util.find_spec, _OLDEST))
 
 
-def outdated() -> str:
+def outdated(model: Seq2SeqModel) -> str:
     """What is installed but too old to be asked, or nothing."""
+    is_t5gemma_2 = Feature.MERGED_ATTENTION in model.architecture.features()
+    needed = _OLDEST | ({"transformers": (5, 0)} if is_t5gemma_2 else {})
     return " and ".join(
         f"{name} {oldest[0]}.{oldest[1]} or later, not {packages.version(name)}"
-        for name, oldest in _OLDEST.items()
+        for name, oldest in needed.items()
         if () < packages.release(name) < oldest
     )
 

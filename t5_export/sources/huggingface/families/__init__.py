@@ -4,7 +4,17 @@ import re
 
 from t5_export.errors import InputError
 from t5_export.sources.formats.json_settings import JsonConfig
-from t5_export.sources.huggingface.families import bart, longt5, m2m, marian, mbart, pegasus, t5, t5gemma
+from t5_export.sources.huggingface.families import (
+    bart,
+    longt5,
+    m2m,
+    marian,
+    mbart,
+    pegasus,
+    t5,
+    t5gemma,
+    t5gemma2,
+)
 from t5_export.sources.huggingface.families.family import Family
 
 _BY_MODEL_TYPE = {
@@ -13,6 +23,7 @@ _BY_MODEL_TYPE = {
     "umt5": t5.UMT5,
     "longt5": longt5.LONG_T5,
     "t5gemma": t5gemma.T5_GEMMA,
+    "t5gemma2": t5gemma2.T5_GEMMA_2,
     "bart": bart.BART,
     "pegasus": pegasus.PEGASUS,
     "marian": marian.MARIAN,
@@ -21,7 +32,7 @@ _BY_MODEL_TYPE = {
 }
 SUPPORTED = (
     "T5 (with Flan-T5, ByT5, CodeT5, MADLAD, sentence-T5 and GTR), mT5, UMT5, LongT5, T5Gemma, "
-    "BART, Pegasus, Marian, mBART, M2M-100 and NLLB-200"
+    "T5Gemma 2, BART, Pegasus, Marian, mBART, M2M-100 and NLLB-200"
 )
 
 

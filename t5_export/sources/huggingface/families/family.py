@@ -54,6 +54,18 @@ class Family:
     renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # For a factor that no `Architecture` holds, and that is folded into this tensor.
     folded_scale: Callable[[JsonConfig, WeightSpec], float] | None = None
+    # Where the config ties, a file may lack each of these, and hold only the tensor that it names.
+    tied_tensors: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    left_out: tuple[str, str] | None = None  # A pattern for a part that no export has, and a note on it.
+
+    def without_left_out(self, tensors: Tensors, notes: Notes) -> Tensors:
+        if not self.left_out:
+            return tensors
+        pattern, note = self.left_out
+        kept = {name: tensor for name, tensor in tensors.items() if not re.search(pattern, name)}
+        if len(kept) < len(tensors) and note not in notes:
+            notes.append(note)
+        return kept
 
     def renamed(self, name: str) -> str:
         for pattern, replacement in self.renames.items():
