@@ -213,8 +213,8 @@ def test_an_inherited_length_is_cut_to_the_table(bart):
     ("changes", "message"),
     [
         (
-            {"model_type": "longt5"},
-            "'longt5' model, which cannot be exported.\nThese can: .*Pegasus, Marian",
+            {"model_type": "prophetnet"},
+            "'prophetnet' model, which cannot be exported.\nThese can: .*Pegasus, Marian",
         ),
         ({"architectures": ["BartForSequenceClassification"]}, "head for SequenceClassification"),
         ({"decoder_attention_heads": 2}, "differ in nothing but depth"),

@@ -182,7 +182,7 @@ def test_a_missing_decoder_does_not_make_an_encoder(directory):
     ("changes", "message"),
     [
         ({"model_type": "bert"}, "a 'bert' model, which cannot be exported"),
-        ({"model_type": "longt5"}, "These can: T5.*BART, Pegasus, Marian"),
+        ({"model_type": "switch_transformers"}, "These can: T5.*BART, Pegasus, Marian"),
         ({"architectures": ["T5ForSequenceClassification"]}, "head for SequenceClassification"),
         ({"quantization_config": {}}, "quantized already"),
         ({"num_layers": 1}, "left over: encoder.block.1"),
