@@ -92,6 +92,7 @@ EVERYWHERE = [
     "fsspec>=2024.12",
     "gin-config==0.5.0",
     "huggingface-hub>=0.26",
+    "jinja2>=3.1.6",  # Earlier releases have holes in their sandbox.
     "ml-dtypes>=0.3",
     "msgspec>=0.19",
     "numpy>=1.26,<3",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from t5_export.errors import InputError
 from t5_export.models import language_names
+from t5_export.runtime.api.chat import ChatTemplate
 from t5_export.runtime.api.errors import OptionError
 from t5_export.runtime.api.languages import Languages
 from t5_export.runtime.api.limits import MAX_CHOICES, MAX_LENGTH
@@ -123,6 +124,8 @@ def resolve(decoding: Decoding, max_positions: int | None = None) -> Policy:
         raise InputError(f"clean_up_spaces must be True or False, not {policy.clean_up_spaces!r}.")
     if policy.beam_scoring not in tuple(_DEFAULT_LENGTH_PENALTY):
         raise InputError(f"beam_scoring must be 'mesh' or 'transformers', not {policy.beam_scoring!r}.")
+    if not isinstance(policy.chat, ChatTemplate | None):
+        raise InputError("a model's chat template comes from its checkpoint.\nEdit its chat_template.jinja.")
     if not isinstance(policy.languages, Languages):
         raise InputError(
             "a model's languages come from its checkpoint.\nSet source_language and target_language."

@@ -1,5 +1,6 @@
 """The text side of the ONNX model: a call's rows become tasks, and finished tasks become results."""
 
+import dataclasses
 import functools
 import itertools
 import threading
@@ -46,14 +47,19 @@ class Processor:
 
         return RuleBook(self._vocabulary, self._vocabulary_size)
 
+    @functools.cached_property
+    def _bare_tokenizer(self) -> Tokenizer:
+        return Tokenizer(dataclasses.replace(self._vocabulary, opening=(), closing=(), doubles_end=True))
+
     def input_ids(self, row: Row, direction: Direction) -> tuple[list[int], bool]:
         """With whether they were cut."""
         text = row.text.encode(errors="replace") if isinstance(row.text, str) else row.text
         text, limit = direction.prefix.encode() + text, self.policy.max_input_length
+        tokenizer = self._bare_tokenizer if row.is_bare else self.tokenizer
         if row.options.truncate:
-            return self.tokenizer.encode(text, limit, frame=direction.source)
+            return tokenizer.encode(text, limit, frame=direction.source)
         try:
-            return self.tokenizer.encode_whole(text, limit, frame=direction.source), False
+            return tokenizer.encode_whole(text, limit, frame=direction.source), False
         except OptionError as error:
             raise OptionError(f"{error}{self.policy.advice_on_length(row.options, text)}") from None
 

@@ -84,6 +84,11 @@ class SavedModel(LoadedModel):
         self.session.check_process()
         if call.kind is Kind.TENSORS:
             return self._batcher.submit(call, [self._tensors_plan(call, row) for row in call.rows], self._run)
+        if any(row.is_bare for row in call.rows):
+            raise OptionError(
+                "a SavedModel puts tokens around every input that this chat template leaves out: "
+                "export with --target=onnx for chat"
+            )
         distinct = {id(row.options): row.options for row in call.rows}
         plans = {key: self._plan(call, options) for key, options in distinct.items()}
         return self._batcher.submit(call, [plans[id(row.options)] for row in call.rows], self._run)

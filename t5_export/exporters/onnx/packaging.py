@@ -24,6 +24,7 @@ _ON_A_GPU = ("torch>=2.9", "triton>=3.5")
 TORCH_FOR_CUDA_12 = "torch==2.10.*"
 _TO_SERVE = (
     "aiohttp>=3.9,<4",
+    "jinja2>=3.1.6",
     "prometheus-client>=0.17",
     "pyromark>=0.10",
     "sentencex>=1.0.32,<2",

@@ -31,6 +31,7 @@ class Row(NamedTuple):
     options: Options = Options()  # From `Model.options`. Rows that share the object share its preparation.
     targets: Sequence[Text] = ()
     tensors: Arrays | None = None  # For Kind.TENSORS: the inputs of one whole request.
+    is_bare: bool = False  # The text spells its own special tokens, as a chat's does, and gets no others.
 
 
 class TopToken(NamedTuple):

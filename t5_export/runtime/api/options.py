@@ -11,6 +11,7 @@ import unicodedata
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from .chat import ChatTemplate
 from .errors import OptionError, UnknownAdapter
 from .languages import Languages
 from .limits import MAX_BANNED_WORDS, MAX_SEED, USE_SUMMARIZE, USE_TRANSLATE
@@ -239,6 +240,7 @@ class Policy:
     # Each is added to the score of its last id, wherever an output ends in its other ids.
     sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()
     languages: Languages = Languages()
+    chat: ChatTemplate | None = None
     adapters: tuple[Options, ...] = ()  # The defaults of each, among which is its name.
 
     @classmethod

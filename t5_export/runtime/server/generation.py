@@ -41,6 +41,7 @@ class Prompt(NamedTuple):
     text: str
     chosen: Chosen
     stops: str | Sequence[str] = ()
+    is_bare: bool = False  # As in `Row`.
 
 
 class Completion(NamedTuple):
@@ -118,7 +119,7 @@ class Generation:
             key: [_for_copy(chosen.options, copy) for copy in range(copies)]
             for key, chosen in cancellable(distinct.items())
         }
-        self._rows = [Row(prompt.text, own) for prompt in prompts for own in options[id(prompt.chosen)]]
+        self._rows = [Row(x.text, own, is_bare=x.is_bare) for x in prompts for own in options[id(x.chosen)]]
         self._progress = [_Progress(StopFilter(x, keeps_stop)) for x in stops for _ in range(copies)]
 
     def call(

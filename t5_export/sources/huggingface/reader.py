@@ -27,6 +27,7 @@ from t5_export.sources.huggingface import weights as hf_weights
 from t5_export.sources.huggingface.config import Config
 from t5_export.sources.huggingface.families.family import EMBEDDING, HEAD, Tensors
 from t5_export.sources.huggingface.locations import CONFIG_NAME, TRAINER_STEP, WEIGHT_FILES, is_file
+from t5_export.sources.huggingface.tokenizers import chat_template
 from t5_export.sources.huggingface.tokenizers import reader as hf_vocabulary
 from t5_export.sources.notes import Notes
 from t5_export.sources.request import SourceRequest
@@ -88,6 +89,7 @@ def _read(
         inherited.decoding,
         clean_up_spaces=vocabulary.cleans_up_spaces or None,
         summary_prefix=config.summary_prefix,
+        chat=chat_template.read(folders[-1], values, vocabulary, notes),
     )
     spoken, vocabulary = languages.read(folders[-1], config, vocabulary, notes)
     decoding = decoding_rules.overlay(spoken, decoding)

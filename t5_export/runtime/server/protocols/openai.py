@@ -13,6 +13,8 @@ from msgspec import Meta, Struct
 
 from ...api.calls import Call, Kind, Result, Row, Token, TopToken
 from ...api.cancellation import cancellable
+from ...api.chat import ChatTemplate
+from ...api.errors import OptionError
 from .. import generation, parameters, wire
 from ..context import Job, RequestContext, Route
 from ..generation import Completion, Finish, Generation, Prompt
@@ -171,9 +173,10 @@ def parse_chat(fields: Fields, context: RequestContext) -> Job:
     if body.top_logprobs and not body.logprobs:
         raise BadRequest("top_logprobs needs logprobs to be true", "top_logprobs")
     with wire.within("messages"):
-        text = "\n".join(text for message in cancellable(body.messages) for text in _texts_of(message))
+        messages = [_message(message) for message in cancellable(body.messages)]
+        text, is_bare = _conversation(messages, context.model.policy.chat)
     reply = _Reply(_ChatShape(), context, body.top_logprobs if body.logprobs else None, None)
-    return reply.job(body, chosen, [text], body.n)
+    return reply.job(body, chosen, [text], body.n, is_bare)
 
 
 def _read(fields: Fields, kind: type[_Text], context: RequestContext) -> tuple[_Text, parameters.Chosen]:
@@ -183,11 +186,25 @@ def _read(fields: Fields, kind: type[_Text], context: RequestContext) -> tuple[_
     return body, parameters.read(fields, context.model, names=_OPTIONS, derived=rule)
 
 
-def _texts_of(fields: Fields) -> list[str]:
+def _message(fields: Fields) -> dict[str, str]:
     # A client sends an earlier reply back whole, with its empty fields.
     filled = {name: value for name, value in fields.items() if value or name in _Message.__struct_fields__}
-    content = wire.typed(filled, _Message, "send only text").content
-    return [content] if isinstance(content, str) else [part.text for part in content]
+    message = wire.typed(filled, _Message, "send only text")
+    content = message.content
+    text = content if isinstance(content, str) else "\n".join(part.text for part in content)
+    return {"role": message.role, "content": text} | ({"name": str(message.name)} if message.name else {})
+
+
+def _conversation(messages: list[dict[str, str]], template: ChatTemplate | None) -> tuple[str, bool]:
+    """The model's input, and whether it must get no special tokens."""
+    if template is None:
+        return "\n".join(message["content"] for message in messages), False
+    try:
+        text = template.render(messages)
+    except OptionError as error:
+        raise BadRequest(str(error)) from None
+    unframed = template.unframed(text)  # Every target can read that.
+    return (text, True) if unframed is None else (unframed, False)
 
 
 class _Reply:
@@ -213,8 +230,12 @@ class _Reply:
             "system_fingerprint": f"version-{context.version.number}-{context.version.identity}".rstrip("-"),
         }
 
-    def job(self, body: _TextBody, chosen: parameters.Chosen, texts: list[str], copies: int) -> Job:
-        work = Generation([Prompt(x, chosen, body.stop) for x in texts], copies, False, self._context.model)
+    def job(
+        self, body: _TextBody, chosen: parameters.Chosen, texts: list[str], copies: int, is_bare: bool = False
+    ) -> Job:
+        work = Generation(
+            [Prompt(x, chosen, body.stop, is_bare) for x in texts], copies, False, self._context.model
+        )
         asked = wire.typed(
             wire.supported(body.stream_options, {"include_obfuscation": (False,)}), _StreamOptions
         )

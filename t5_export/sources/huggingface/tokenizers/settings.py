@@ -22,18 +22,18 @@ from t5_export.sources.huggingface.tokenizers.patterns import Json
 from t5_export.sources.notes import Notes
 
 # In the order in which transformers numbers those that are new.
-_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _MOST_SENTINELS = 2**16
 _LANGUAGE_TOKEN = re.compile(r"[a-z]{2,3}_([A-Z]{2}|[A-Z][a-z]{3})|__[a-z]{2,3}__")
 _CLEANS_UP_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 _APPLIED = {
-    *_ROLES,
+    *ROLES,
     *("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens"),
     *("added_tokens_decoder", "extra_ids", "mask_token_sent", "offset", "separate_vocabs"),
     *("tokenizer_class", "backend", "legacy", "add_prefix_space", "split_special_tokens", "truncation_side"),
     *("clean_up_tokenization_spaces", _CLEANS_UP_BPE, "source_lang", "target_lang", "src_lang", "tgt_lang"),
-    *("legacy_behaviour", "language_codes", "tokenize_chinese_chars", "strip_accents"),
+    *("chat_template", "legacy_behaviour", "language_codes", "tokenize_chinese_chars", "strip_accents"),
 }
 _HARMLESS = {
     "says where the files came from": (
@@ -142,7 +142,7 @@ class TokenizerSettings:
     def _roleless(self) -> set[str]:
         """The special tokens that are not the end, the mask or the like."""
         special = [*self.listed_special, *(token for token in self.declared.values() if token.special)]
-        return {token.content for token in special} - set(map(self.content, _ROLES))
+        return {token.content for token in special} - set(map(self.content, ROLES))
 
     def is_language(self, content: str, opens_outputs: bool = False) -> bool:
         """Fine-tuning adds languages as special tokens. One in brackets counts if outputs start with it."""
@@ -169,7 +169,7 @@ class TokenizerSettings:
         return [AddedToken.from_json(entry, special=True) for entry in entries]
 
     def special_tokens(self) -> list[AddedToken]:
-        named = {role: self.values[role] for role in _ROLES if self.values.get(role)}
+        named = {role: self.values[role] for role in ROLES if self.values.get(role)}
         takes_space = self.kind in (BART, classes.BARTHEZ, classes.BARTPHO, *classes.FAIRSEQ)
         if takes_space and isinstance(named.get("mask_token"), str):
             named["mask_token"] = {
@@ -206,10 +206,6 @@ class TokenizerSettings:
         for key, why in _NOT_APPLIED.items():
             if values.pop(key, None):
                 notes.cannot_apply(self.where, [key], why)
-        if values.pop("chat_template", None):
-            notes.append(
-                "An input is read as tokenizer(text) reads it, so apply the chat_template beforehand."
-            )
         known = _APPLIED.union(*_HARMLESS.values())
         if others := sorted(key for key, value in values.items() if key not in known and value is not None):
             notes.append(

@@ -63,8 +63,8 @@ def test_what_would_change_the_ids_stops_the_export_unless_it_is_overruled(copy,
 def test_the_other_settings_change_no_id_in_transformers_either(copy):
     harmless = {"do_lower_case": True, "model_max_length": 3, "padding_side": "left", "stride": 0}
     edit(copy / "tokenizer_config.json", **harmless, keep_accents=False, chat_template="<{{ messages }}>")
-    template, unknown = notes_of(copy)
-    assert "chat_template" in template and "sets keep_accents, which" in unknown
+    (unknown,) = notes_of(copy)
+    assert "sets keep_accents, which" in unknown
     assert_follows_transformers(copy, ["The house is schön"])
 
 
