@@ -22,6 +22,7 @@ from t5_export.runtime.api.options import (
 )
 
 _DEFAULT_LENGTH_PENALTY = {"mesh": 0.6, "transformers": 1.0}
+_DOCUMENT_LENGTH = 16_384  # The longest input that LongT5 was trained on.
 _POLICY_RANGES = {
     "max_input_length": (1, MAX_LENGTH),
     "decode_length_constant": (0, MAX_LENGTH),
@@ -102,7 +103,7 @@ def overruled(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str,
     return {name: value for name, value in changes.items() if name not in later}
 
 
-def resolve(decoding: Decoding, max_positions: int | None = None) -> Policy:
+def resolve(decoding: Decoding, max_positions: int | None = None, reads_documents: bool = False) -> Policy:
     """Fills the remaining gaps with the built-in defaults and checks the whole."""
     fixed = given(decoding)
     per_row = {name: fixed.pop(name) for name in TABLE if name in fixed}
@@ -119,7 +120,8 @@ def resolve(decoding: Decoding, max_positions: int | None = None) -> Policy:
         )
         per_row |= {"source_language": labels.pairs[0].source, "target_language": labels.pairs[0].target}
     choices = fixed.pop("choices", ())
-    policy = Policy(**(_fitting(decoding, max_positions) if max_positions else {}) | fixed)
+    lengths = {"max_input_length": _DOCUMENT_LENGTH} if reads_documents else {}
+    policy = Policy(**lengths | (_fitting(decoding, max_positions) if max_positions else {}) | fixed)
     if not isinstance(policy.clean_up_spaces, bool):
         raise InputError(f"clean_up_spaces must be True or False, not {policy.clean_up_spaces!r}.")
     if policy.beam_scoring not in tuple(_DEFAULT_LENGTH_PENALTY):
@@ -153,7 +155,7 @@ def resolve(decoding: Decoding, max_positions: int | None = None) -> Policy:
 
 
 def _fitting(decoding: Decoding, max_positions: int) -> dict:
-    """The default limits of a model that has a table of positions. Refuses lengths beyond the table."""
+    """The default limits of a model that reads only so many tokens. Refuses lengths beyond that."""
     for name in ("max_input_length", "max_decode_length", "min_decode_length", "decode_length_limit"):
         length = getattr(decoding, name)
         if isinstance(length, int | float) and length > max_positions:

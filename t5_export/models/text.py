@@ -44,12 +44,8 @@ class TextModel(SourceModel):
     declined_settings: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
 
     @property
-    def max_positions(self) -> int | None:
-        return None
-
-    @property
     def policy(self) -> Policy:
-        return decoding_rules.resolve(self.decoding, self.max_positions)
+        return decoding_rules.resolve(self.decoding)
 
     def with_decoding(self, decoding: Decoding) -> Self:
         combined = decoding_rules.overlay(decoding, self.decoding)
@@ -91,8 +87,9 @@ class Seq2SeqModel(TextModel):
     draft: "Seq2SeqModel | None" = dataclasses.field(default=None, kw_only=True)
 
     @property
-    def max_positions(self) -> int | None:
-        return self.architecture.max_positions
+    def policy(self) -> Policy:
+        reads_documents = all(layer.window for layer in self.architecture.encoder.layers)
+        return decoding_rules.resolve(self.decoding, self.architecture.max_positions, reads_documents)
 
     def with_decoding(self, decoding: Decoding) -> Self:
         if decoding.choices and not self.architecture.decoder_layers:

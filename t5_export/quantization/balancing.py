@@ -2,8 +2,8 @@
 
 A few of T5's channels are far larger than the rest, and would use up a row's 8 bits. Dividing a
 channel by a factor and multiplying the matrix's row by it shares that burden between the two
-(SmoothQuant, Xiao et al., 2023). The division is folded into whatever made the channel. A norm that
-also makes the residual cannot take it, so there the graph multiplies by a vector of its own.
+(SmoothQuant, Xiao et al., 2023). The division is folded into whatever made the channel. Where that has
+another use, as a norm that also makes the residual has, the graph multiplies by a vector of its own.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ import numpy as np
 from t5_export.models.base import LazyTensor
 from t5_export.models.text import Seq2SeqModel
 from t5_export.quantization import calibration
-from t5_export.runtime.description.architecture import Architecture, WeightSpec, bias_of
+from t5_export.runtime.description.architecture import WeightSpec, bias_of
 
 _LARGEST_FACTOR = 32
 
@@ -45,9 +45,9 @@ def balance(model: Seq2SeqModel) -> Balanced:
     def note(name: str, x: np.ndarray, matrix: np.ndarray) -> None:
         if bias_of(name) in specs:
             medians[name] = np.median(x, axis=0)
-        if maker := _maker(architecture, name, specs[name]):
+        if maker := _maker(name, specs[name]):
             readers[name] = maker
-            activations[maker] = np.abs(x).max(axis=0)
+            activations[maker] = np.maximum(activations.get(maker, 0), np.abs(x).max(axis=0))
             # Each column has its own scale, so a weight is large or small only beside its column.
             relative = np.abs(matrix) / (np.sqrt(np.mean(np.square(matrix), axis=0)) + 1e-20)
             weights[maker] = np.maximum(weights.get(maker, 0), np.sqrt(np.mean(np.square(relative), axis=1)))
@@ -74,10 +74,10 @@ def balance(model: Seq2SeqModel) -> Balanced:
     return Balanced(dataclasses.replace(model, tensors=tensors), typical)
 
 
-def _maker(architecture: Architecture, name: str, spec: WeightSpec) -> str | None:
+def _maker(name: str, spec: WeightSpec) -> str | None:
     """The tensor that is to take the division of a matrix's input."""
     # Which channels are loud after an activation changes with the text, so factors there do harm.
-    if spec.fed_by or architecture.norm_first or spec.part == "wo":
+    if spec.fed_by or spec.part == "wo":
         return spec.fed_by
     return balancer_of(spec.fused_into or name)
 

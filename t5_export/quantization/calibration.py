@@ -18,7 +18,8 @@ def observe(model: Seq2SeqModel, observer: Observer) -> None:
     class Observed(NumpyTransformer):
         def multiply(self, x: np.ndarray, name: str) -> np.ndarray:
             matrix = self.weight(name)
-            observer(name, x, matrix)
+            if len(x):  # A short text makes no global tokens.
+                observer(name, x, matrix)
             return x @ matrix
 
     architecture, tokenizer = model.architecture, Tokenizer(model.vocabulary)

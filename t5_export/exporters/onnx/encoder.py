@@ -1,14 +1,19 @@
 """The graph of `encoder.onnx`."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
+from onnx import TensorProto
 
 from t5_export.exporters.onnx.graph import Graph
-from t5_export.exporters.onnx.layers import Layers
+from t5_export.exporters.onnx.layers import THE_END, Layers
 from t5_export.runtime.description import wiring
 from t5_export.runtime.description.architecture import Architecture
 
 _LONGEST_AT_ONCE = 2048
 _SCORES_AT_ONCE = 2**23
+_WINDOWED_QUERIES = 128  # At once. They meet the keys of all their windows together.
 
 
 class Encoder(Layers):
@@ -23,55 +28,121 @@ class Encoder(Layers):
         # The token in each cell of the batch. Padding repeats the last real one.
         self._tokens = op("Reshape", op("Sub", op("CumSum", flat, 0), 1), op("Shape", mask))
         self._padding_bias = self.padding_bias(mask)
-        self._biases = self._biases_of(op("Range", 0, self._length, 1))
+        self._biases: dict[str, str] = {}
+        self.positions = self._positions()
 
     def build(self) -> None:
         states, _ = wiring.run_stack(self, self.architecture, "encoder")
         unbalanced = self.unbalanced(states, "encoder.final_norm")
         self.graph.output("states", unbalanced, np.float32, ["tokens", self.architecture.encoder.d_model])
-        for layer, kv in enumerate(wiring.project_memory(self.project, self.architecture, states)):
-            pair = [self.by_head(half) for half in self.split(self.op("Gather", kv, self._tokens), 2)]
+        for layer, kv in enumerate(wiring.project_memory(self, self.architecture, states)):
+            attention = self.architecture.attention("decoder", layer)
+            halves = self.split(self.op("Gather", kv, self._tokens), "kv", attention)
+            pair = [self.by_head(half, attention) for half in halves]
             self.cache_outputs(f"memory.{layer}", pair, "batch", "length")
 
     def embed(self) -> str:
-        op, ids, cells = self.op, self._ids, self._real_cells
-        if (positionless := self.architecture.positionless_id) is None:
-            positions = op("Mod", cells, self._length)
-        else:
-            counts = op("Where", op("Equal", ids, positionless), 0, 1)
-            positions = op("Gather", op("Reshape", op("CumSum", counts, 1, exclusive=1), [-1]), cells)
-        return self.look_up("encoder", op("Gather", op("Reshape", ids, [-1]), cells), positions)
+        return self.look_up(self.op("Gather", self.op("Reshape", self._ids, [-1]), self._real_cells))
 
     def self_attend(self, qkv: str, layer: int) -> str:
-        q, k, v = self.split(self.op("Gather", qkv, self._tokens), 3)
-        k, v, table = self.by_head(k), self.by_head(v), self.architecture.position_bias_name("encoder", layer)
-        if self._attends_in_blocks:
-            return self._attend_in_blocks(q, k, v, table)
-        context = self.attend(q, k, v, self._biases.get(table, self._padding_bias))
-        return self.op("Gather", context, self._real_cells)
+        return self.attend_with_global_tokens(qkv, None, layer)
 
-    def _biases_of(self, queries: str) -> dict[str, str]:
-        """Each table's bias for the queries at those positions, with the padding masked."""
-        biases = self.position_biases("encoder", self.offsets(queries, self._length))
-        return {name: self.op("Add", bias, self._padding_bias) for name, bias in biases.items()}
+    def sum_blocks(self, x: str, size: int) -> str:
+        """As many for each row as the longest could have, and at least one."""
+        op, (real_counts, count) = self.op, self._global_counts
+        is_real = op("Cast", op("Unsqueeze", self._mask, [2]), to=TensorProto.FLOAT)
+        missing = op("Sub", op("Mul", op("Add", count, 1), size), self._length)
+        pads = op("Concat", [0], op("Unsqueeze", missing, [0]), axis=0)
+        cells = op("Pad", op("Mul", op("Gather", x, self._tokens), is_real), pads, 0.0, [1])
+        width = self.architecture.encoder.d_model
+        sums = op("ReduceSum", op("Reshape", cells, [0, -1, size, width]), [2], keepdims=0)
+        own, following = op("Slice", sums, [0], [-1], [1]), op("Slice", sums, [1], [THE_END], [1])
+        is_last = op("Unsqueeze", op("Equal", op("Range", 1, op("Add", count, 1), 1), real_counts), [2])
+        return op("Reshape", op("Add", own, op("Where", is_last, following, 0.0)), [-1, width])
 
-    def _attend_in_blocks(self, q: str, k: str, v: str, table: str) -> str:
+    def attend_with_global_tokens(self, qkv: str, global_qkv: str | None, layer: int) -> str:
+        op, attention = self.op, self.architecture.attention("encoder", layer)
+        q, *pair = self.split(op("Gather", qkv, self._tokens), "qkv", attention)
+        k, v = (self.by_head(half, attention) for half in pair)
+        if not self._attends_in_blocks and not attention.window:
+            if (table := self.architecture.position_bias_name("encoder", layer)) not in self._biases:
+                positions = op("Range", 0, self._length, 1)
+                self._biases[table] = self._bias(layer, positions, positions, self._padding_bias)
+            return op(
+                "Gather", self.attend(q, k, v, self._biases[table], attention).context, self._real_cells
+            )
+        if global_qkv:
+            shape = op(
+                "Concat", op("Shape", self._mask, end=1), [-1], op("Shape", global_qkv, start=1), axis=0
+            )
+            _, *pair = self.split(op("Reshape", global_qkv, shape), "qkv", attention)
+            global_k, global_v = (self.by_head(half, attention) for half in pair)
+
+        def attend(queries: str) -> str:
+            first, end, seen = op("Identity", 0), self._length, (k, v, self._padding_bias)
+            if attention.window:
+                first = op("Max", op("Sub", op("Gather", queries, 0), attention.window[0]), 0)
+                end = op("Min", op("Add", op("Gather", queries, -1), attention.window[1] + 1), end)
+                span = op("Unsqueeze", first, [0]), op("Unsqueeze", end, [0])
+                seen = (
+                    op("Slice", k, *span, [2]),
+                    op("Slice", v, *span, [2]),
+                    op("Slice", seen[2], *span, [3]),
+                )
+            some, bias = (
+                op("Gather", q, queries, axis=1),
+                self._bias(layer, queries, op("Range", first, end, 1), seen[2]),
+            )
+            near = self.attend(some, seen[0], seen[1], bias, attention)
+            if not global_qkv:
+                return near.context
+            return self.merged(
+                near, self.attend(some, global_k, global_v, self._global_bias(layer, queries), attention)
+            )
+
+        if attention.window:
+            count = op("Div", op("Add", self._length, _WINDOWED_QUERIES - 1), _WINDOWED_QUERIES)
+        else:
+            scores = op("Mul", op("Size", self._mask), self._length)
+            count = op("Add", op("Div", scores, _SCORES_AT_ONCE // attention.num_heads), 1)
+        return self._in_blocks(count, attend, attention.num_heads * attention.head_size)
+
+    def _positions(self) -> str:
+        op = self.op
+        if (positionless := self.architecture.positionless_id) is None:
+            return op("Mod", self._real_cells, self._length)
+        counts = op("Where", op("Equal", self._ids, positionless), 0, 1)
+        return op("Gather", op("Reshape", op("CumSum", counts, 1, exclusive=1), [-1]), self._real_cells)
+
+    def _bias(self, layer: int, queries: str, keys: str, padding_bias: str) -> str:
+        """For the queries and keys at those positions."""
+        biases = self.position_biases(layer, self.offsets(queries, keys))
+        return functools.reduce(functools.partial(self.op, "Add"), biases, padding_bias)
+
+    @functools.cached_property
+    def _global_counts(self) -> tuple[str, str]:
+        """Each row's global tokens as [batch, 1], and how many places every row has for them."""
+        op, size = self.op, self.architecture.attention("encoder").global_block
+        return op("Div", op("ReduceSum", self._mask, [1]), size), op("Max", op("Div", self._length, size), 1)
+
+    def _global_bias(self, layer: int, queries: str) -> str:
+        op, (real_counts, count) = self.op, self._global_counts
+        size, blocks = self.architecture.attention("encoder", layer).global_block, op("Range", 0, count, 1)
+        own_blocks = op("Min", op("Div", queries, size), op("Sub", real_counts, 1))
+        bias = self.bucket_bias(layer, op("Sub", blocks, op("Unsqueeze", own_blocks, [2])), "global_bias")
+        return op("Add", bias, self.padding_bias(op("Less", blocks, real_counts)))
+
+    def _in_blocks(self, count: str, attend: Callable[[str], str], width: int) -> str:
         """Some of the queries at a time, so that memory grows with the length and not with its square."""
         op, length = self.op, self._length
-        count = op(
-            "Add", op("Div", op("Mul", op("Size", self._mask), length), _SCORES_AT_ONCE // self.heads), 1
-        )
         size = op("Div", op("Add", length, op("Sub", count, 1)), count)
 
         def block(number: str) -> str:
             # All blocks have one size, so the last one repeats the last query.
-            queries = op(
-                "Min", op("Add", op("Range", 0, size, 1), op("Mul", number, size)), op("Sub", length, 1)
-            )
-            bias = self._biases_of(queries).get(table, self._padding_bias)
-            return self.attend(op("Gather", q, queries, axis=1), k, v, bias)
+            queries = op("Add", op("Range", 0, size, 1), op("Mul", number, size))
+            return attend(op("Min", queries, op("Sub", length, 1)))
 
-        blocks = op("Reshape", self.graph.stacked(count, block), [-1, self.inner_size])
+        blocks = op("Reshape", self.graph.stacked(count, block), [-1, width])
         row, position = op("Div", self._real_cells, length), op("Mod", self._real_cells, length)
         line = op("Add", op("Mul", op("Div", position, size), self.size_of(self._mask, 0)), row)
         return op("Gather", blocks, op("Add", op("Mul", line, size), op("Mod", position, size)))

@@ -9,6 +9,7 @@ from t5_export import quantization
 from t5_export.exporters.onnx.graph import WeightFile
 from t5_export.models import fusion
 from t5_export.models.text import Seq2SeqModel
+from t5_export.quantization.balancing import balancer_of
 from t5_export.runtime.description.architecture import Architecture, Role, WeightSpec, bias_of
 from t5_export.runtime.description.weights import INT4_BLOCK
 from t5_export.system import progress
@@ -49,8 +50,11 @@ def write(
                 file.add(name, values + drifts.get(name, 0))
             case _:
                 assert_never(spec.role)
-    for name in sorted(model.tensors.keys() - architecture.tensors().keys()):  # What balancing has added.
-        file.add(name, model.tensors[name].read())
+    specs = architecture.tensors()
+    by_head = {balancer_of(name): spec for name, spec in specs.items() if spec.heads_axis == 0}
+    for name in sorted(model.tensors.keys() - specs.keys()):  # What balancing has added.
+        values = model.tensors[name].read()
+        file.add(name, _with_padded_heads(architecture, by_head[name], values) if name in by_head else values)
 
 
 def _with_padded_heads(architecture: Architecture, spec: WeightSpec, values: np.ndarray) -> np.ndarray:

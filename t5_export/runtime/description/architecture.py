@@ -126,10 +126,16 @@ class AttentionSpec:
             raise InvalidSpec(f"a window cannot be {self.window}")
         if self.global_block is not None and (self.global_block < 1 or not self.buckets or not self.window):
             raise InvalidSpec("global tokens need a positive block size, buckets and a window")
+        if self.global_block and (self.rotary or self.head_norms):
+            raise InvalidSpec("global tokens cannot have rotary positions, or norms on their keys")
 
     @property
     def sizes(self) -> tuple[int, int, int]:
         return self.num_heads, self.kv_heads, self.d_kv
+
+    def head_counts(self, parts: str) -> list[int]:
+        """Of a fused matrix's parts, such as "qkv"."""
+        return [self.num_heads if part == "q" else self.kv_heads for part in parts]
 
     @property
     def head_size(self) -> int:

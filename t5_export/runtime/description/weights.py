@@ -9,7 +9,8 @@ Tensors have `Architecture.tensors`' names, fused as its specs say, with heads p
 | `NAME.int4` | [out, in / 32, 16]: levels plus 8, two to a byte, the low one first. `NAME.scales` is [out x in / 32] |
 | `NAME.balance` | multiplies the matrix's input |
 | `NAME.unbalance` | multiplies a token's vector, or the encoder's states where they leave the model |
-| `...position_bias` | [2 x reach + 1, heads], by key position less query position. The decoder's future is masked |
+| `...position_bias` | [2 x reach + 1, heads], by key position less query position. The decoder's future is masked, and no window is |
+| `...global_bias` | the same, by global token less the query's block |
 
 The logit scale is part of `decoder.final_norm`.
 """  # noqa: E501

@@ -4,15 +4,20 @@ Each of them supplies a few coarse operations, and fuses what it can inside them
 [tokens, width] with no padding; only attention sees a batch.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from typing import Protocol, TypeVar, runtime_checkable
 
-from .architecture import Architecture, Block, Stack
+from .architecture import Architecture, AttentionSpec, Block, Stack
 
 Value = TypeVar("Value")
 
 
-class Operations(Protocol[Value]):
+class Products(Protocol[Value]):
+    def project(self, x: Value, name: str) -> Value:
+        """The product with a matrix, plus its bias if it has one."""
+
+
+class Operations(Products[Value], Protocol):
     """One pass over one stack. It holds that pass's ids, positions, masks and caches."""
 
     def embed(self) -> Value:
@@ -20,9 +25,6 @@ class Operations(Protocol[Value]):
 
     def add_and_norm(self, x: Value, change: Value | None, name: str, replaces: bool) -> tuple[Value, Value]:
         """The new residual, and the sum after the norm `name`. A norm that `replaces` is both."""
-
-    def project(self, x: Value, name: str) -> Value:
-        """The product with a matrix, plus its bias if it has one."""
 
     def self_attend(self, qkv: Value, layer: int) -> Value:
         """Within the layer's window. A merged layer attends to the encoder's keys as well."""
@@ -35,18 +37,42 @@ class DecoderOperations(Operations[Value], Protocol):
     def cross_attend(self, q: Value, layer: int) -> Value: ...
 
 
+@runtime_checkable
+class HeadOperations(Protocol[Value]):
+    """Only for rotary positions, and for norms on queries and keys."""
+
+    def split(self, fused: Value, parts: str, attention: AttentionSpec) -> list[Value]:
+        """`parts` is "qkv" or "kv"."""
+
+    def join(self, parts: Sequence[Value]) -> Value: ...
+
+    def norm_heads(self, x: Value, name: str, attention: AttentionSpec) -> Value: ...
+
+    def rotate(self, x: Value, attention: AttentionSpec) -> Value: ...
+
+
+@runtime_checkable
+class GlobalOperations(Protocol[Value]):
+    """Only for transient global tokens."""
+
+    def sum_blocks(self, x: Value, size: int) -> Value:
+        """A sum for each whole block of a sequence. Leftover tokens join the last."""
+
+    def attend_with_global_tokens(self, qkv: Value, global_qkv: Value, layer: int) -> Value: ...
+
+
 def run_stack(operations: Operations[Value], architecture: Architecture, stack: Stack) -> tuple[Value, Value]:
     """The stack's final states, twice: as a residual, and as a product's input, which may be narrower."""
     x = normed = operations.embed()
     change = None
     if architecture.embedding_norm:
         x, normed = operations.add_and_norm(x, None, f"{stack}.embedding_norm", True)
-    for layer in range(len(architecture.stack(stack).layers)):
+    for layer, attention in enumerate(architecture.stack(stack).layers):
         for block in architecture.blocks(stack, layer):
             name = f"{stack}.{layer}.{block}"
             if architecture.norm_first:
                 x, normed = operations.add_and_norm(x, change, f"{name}.norm", False)
-            change = _run_block(operations, normed, name, layer, block)
+            change = _run_block(operations, normed, name, layer, block, attention)
             if architecture.output_norms:
                 change, _ = operations.add_and_norm(change, None, f"{name}.output_norm", True)
             if not architecture.norm_first:
@@ -56,20 +82,48 @@ def run_stack(operations: Operations[Value], architecture: Architecture, stack: 
     return x, normed
 
 
-def project_memory(
-    project: Callable[[Value, str], Value], architecture: Architecture, states: Value
-) -> list[Value]:
+def project_memory(products: Products[Value], architecture: Architecture, states: Value) -> Iterator[Value]:
     """For each decoder layer, the keys and values of the encoder's states, side by side."""
-    layers = range(architecture.decoder_layers)
-    return [project(states, f"decoder.{layer}.cross_attention.kv") for layer in layers]
+    for layer, attention in enumerate(architecture.decoder.layers):
+        name = f"decoder.{layer}.cross_attention"
+        kv = products.project(states, f"{name}.kv")
+        if attention.merged and attention.head_norms:
+            assert isinstance(products, HeadOperations)
+            k, v = products.split(kv, "kv", attention)
+            kv = products.join([products.norm_heads(k, f"{name}.k_norm", attention), v])
+        yield kv
 
 
-def _run_block(operations: Operations[Value], x: Value, name: str, layer: int, block: Block) -> Value:
+def _run_block(
+    operations: Operations[Value], x: Value, name: str, layer: int, block: Block, attention: AttentionSpec
+) -> Value:
     if block == "feed_forward":
         return operations.feed_forward(x, name)
-    if block == "self_attention":
-        context = operations.self_attend(operations.project(x, f"{name}.qkv"), layer)
-    else:
+    if block == "cross_attention":
         assert isinstance(operations, DecoderOperations)
         context = operations.cross_attend(operations.project(x, f"{name}.q"), layer)
+    elif attention.global_block:
+        assert isinstance(operations, GlobalOperations)
+        sums = operations.sum_blocks(x, attention.global_block)
+        _, tokens = operations.add_and_norm(sums, None, f"{name}.global_norm", True)
+        qkv, global_qkv = (operations.project(own, f"{name}.qkv") for own in (x, tokens))
+        context = operations.attend_with_global_tokens(qkv, global_qkv, layer)
+    else:
+        context = operations.self_attend(_queries_keys_and_values(operations, x, name, attention), layer)
     return operations.project(context, f"{name}.o")
+
+
+def _queries_keys_and_values(
+    products: Products[Value], x: Value, name: str, attention: AttentionSpec
+) -> Value:
+    qkv = products.project(x, f"{name}.qkv")
+    if not attention.head_norms and not attention.rotary:
+        return qkv
+    assert isinstance(products, HeadOperations)
+    q, k, v = products.split(qkv, "qkv", attention)
+    if attention.head_norms:
+        q = products.norm_heads(q, f"{name}.q_norm", attention)
+        k = products.norm_heads(k, f"{name}.k_norm", attention)
+    if attention.rotary:
+        q, k = products.rotate(q, attention), products.rotate(k, attention)
+    return products.join([q, k, v])

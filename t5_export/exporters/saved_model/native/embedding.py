@@ -11,10 +11,8 @@ from t5_export.runtime.description.architecture import bias_of
 
 def embed(prompts: Prompts, weights: GraphWeights, wanted: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
     """The output of `embed`, and each row's error."""
-    d_model, pooling = (
-        prompts.transformer.architecture.encoder.d_model,
-        prompts.transformer.architecture.pooling,
-    )
+    architecture = prompts.transformer.architecture
+    d_model, pooling = architecture.encoder.d_model, architecture.pooling
     sizes = pooling.sizes(d_model)
 
     def answer(rows: tf.Tensor) -> tf.Tensor:

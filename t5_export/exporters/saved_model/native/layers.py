@@ -1,17 +1,25 @@
 """TensorFlow's back end of `wiring`. Attention sees [batch, heads, length, d_kv]."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from t5_export.exporters.saved_model.native import loops
 from t5_export.exporters.saved_model.native.weights import GraphWeights
 from t5_export.models.fusion import MASKED
-from t5_export.runtime.description.architecture import LOGIT_BIAS, Architecture, Stack, bias_of
+from t5_export.runtime.description.architecture import (
+    LOGIT_BIAS,
+    Architecture,
+    AttentionSpec,
+    Rotary,
+    Stack,
+    bias_of,
+)
 
 KeysAndValues = tuple[tuple[tf.Tensor, tf.Tensor], ...]  # One pair for each decoder layer.
 
 ATTENTION_FLOATS = 2**24  # Of one row's attention scores at a time. That is 1,024 tokens in 16 heads.
+_WINDOWED_QUERIES = 128  # At once. They meet the keys of all their windows together.
 
 _ACTIVATIONS = {
     "relu": tf.nn.relu,
@@ -34,17 +42,22 @@ class Memory(NamedTuple):
     padding_bias: tf.Tensor  # [batch, 1, 1, length]
 
 
+class _Keys(NamedTuple):
+    """What some queries attend to."""
+
+    keys: tf.Tensor
+    values: tf.Tensor
+    bias: tf.Tensor
+
+
 class Layers:
     """What both stacks do alike."""
 
-    def __init__(self, architecture: Architecture, weights: GraphWeights) -> None:
-        self._architecture = architecture
-        self._weights = weights
-        self._head_shape = [
-            architecture.attention("encoder").num_heads,
-            architecture.attention("encoder").d_kv,
-        ]
-        self._inner_size = self._head_shape[0] * self._head_shape[1]
+    _positions: tf.Tensor  # Of each token.
+
+    def __init__(self, architecture: Architecture, weights: GraphWeights, stack: Stack) -> None:
+        self._architecture, self._weights, self._stack = architecture, weights, stack
+        self._turns: dict[Rotary, tuple[tf.Tensor, tf.Tensor]] = {}
 
     def add_and_norm(
         self, x: tf.Tensor, change: tf.Tensor | None, name: str, replaces: bool
@@ -52,9 +65,7 @@ class Layers:
         total = centred = x if change is None else x + change
         if self._architecture.norm == "layer":
             centred = total - tf.reduce_mean(total, axis=1, keepdims=True)
-        mean_square = tf.reduce_mean(tf.square(centred), axis=1, keepdims=True)
-        normed = centred * tf.math.rsqrt(mean_square + self._architecture.norm_epsilon) * self._weights[name]
-        normed = self._with_bias(normed, bias_of(name))
+        normed = self._with_bias(self._rms_norm(centred, name), bias_of(name))
         return normed if replaces else total, normed
 
     def project(self, x: tf.Tensor, name: str) -> tf.Tensor:
@@ -72,46 +83,80 @@ class Layers:
         product = self._weights.matrix(self._architecture.head_name).multiply(
             x * self._architecture.logit_scale
         )
-        return self._with_bias(product, LOGIT_BIAS)
+        return _capped(self._with_bias(product, LOGIT_BIAS), self._architecture.logit_cap)
+
+    def split(self, fused: tf.Tensor, parts: str, attention: AttentionSpec) -> list[tf.Tensor]:
+        return tf.split(fused, [heads * attention.d_kv for heads in attention.head_counts(parts)], axis=-1)
+
+    def join(self, parts: Sequence[tf.Tensor]) -> tf.Tensor:
+        return tf.concat(parts, axis=-1)
+
+    def norm_heads(self, x: tf.Tensor, name: str, attention: AttentionSpec) -> tf.Tensor:
+        heads = tf.reshape(x, [-1, attention.d_kv])
+        return tf.reshape(self._rms_norm(heads, name), tf.shape(x))
+
+    def rotate(self, x: tf.Tensor, attention: AttentionSpec) -> tf.Tensor:
+        rotary = attention.rotary
+        assert rotary is not None
+        if rotary not in self._turns:
+            angles = tf.cast(self._positions, tf.float32)[:, None, None] * rotary.frequencies(attention.d_kv)
+            self._turns[rotary] = tf.cos(angles), tf.sin(angles)
+        (cos, sin), shape = self._turns[rotary], tf.shape(x)
+        a, b = tf.split(tf.reshape(x, [shape[0], -1, attention.d_kv]), 2, axis=-1)
+        return tf.reshape(tf.concat([a * cos - b * sin, b * cos + a * sin], axis=-1), shape)
 
     def split_heads(
-        self, fused: tf.Tensor, rows: tf.Tensor, length: tf.Tensor, count: int
+        self, fused: tf.Tensor, rows: tf.Tensor, length: tf.Tensor, parts: str, attention: AttentionSpec
     ) -> list[tf.Tensor]:
-        by_head = tf.reshape(fused, [rows, length, count, *self._head_shape])
-        return tf.unstack(tf.transpose(by_head, [2, 0, 3, 1, 4]), count)
+        counts = attention.head_counts(parts)
+        if len(set(counts)) == 1:  # Then the parts are views.
+            by_head = tf.reshape(fused, [rows, length, len(parts), counts[0], attention.d_kv])
+            return tf.unstack(tf.transpose(by_head, [2, 0, 3, 1, 4]), len(parts))
+        by_head = tf.reshape(fused, [rows, length, sum(counts), attention.d_kv])
+        return tf.split(tf.transpose(by_head, [0, 2, 1, 3]), counts, axis=1)
+
+    def _rms_norm(self, x: tf.Tensor, name: str) -> tf.Tensor:
+        mean_square = tf.reduce_mean(tf.square(x), axis=1, keepdims=True)
+        return x * tf.math.rsqrt(mean_square + self._architecture.norm_epsilon) * self._weights[name]
 
     def _with_bias(self, x: tf.Tensor, name: str) -> tf.Tensor:
         return x + self._weights[name] if name in self._weights else x
 
-    def _embed(self, stack: Stack, ids: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
-        x = self._weights.matrix(self._architecture.table_name(stack)).columns(ids)
-        if self._architecture.stack(stack).embedding_scale != 1:
-            x *= self._architecture.stack(stack).embedding_scale
-        if not self._architecture.stack(stack).position_table:
+    def _embed(self, ids: tf.Tensor) -> tf.Tensor:
+        architecture, stack = self._architecture, self._stack
+        x = self._weights.matrix(architecture.table_name(stack)).columns(ids)
+        if (scale := architecture.stack(stack).embedding_scale) != 1:
+            x *= scale
+        if architecture.own_vector_id is not None:
+            x = tf.where(
+                tf.equal(ids, architecture.own_vector_id)[:, None], self._weights[f"{stack}.own_vector"], x
+            )
+        if not architecture.stack(stack).position_table:
             return x
-        added = tf.gather(self._weights[f"{stack}.positions"], positions)
-        if self._architecture.positionless_id is None:
+        added = tf.gather(self._weights[f"{stack}.positions"], self._positions)
+        if architecture.positionless_id is None:
             return x + added
-        return tf.where(tf.equal(ids, self._architecture.positionless_id)[:, None], x, x + added)
+        return tf.where(tf.equal(ids, architecture.positionless_id)[:, None], x, x + added)
 
-    def _attend(self, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
-        scores = tf.raw_ops.BatchMatMulV3(x=q, y=k, Tout=tf.float32, adj_y=True) + bias
-        # oneDNN takes over Softmax and BatchMatMulV2 and compiles a kernel for every shape, which here
-        # is new at each step. It leaves these ops alone, and they are five times as fast for it.
-        context = tf.raw_ops.BatchMatMulV3(x=tf.exp(tf.nn.log_softmax(scores)), y=v, Tout=tf.float32)
-        return tf.reshape(tf.transpose(context, [0, 2, 1, 3]), [-1, self._inner_size])
-
-    def _position_bias(self, name: str, offsets: tf.Tensor) -> tf.Tensor:
-        """[heads, queries, keys], for key position less query position."""
-        reach = self._weights[name].shape[1] // 2
-        return tf.gather(self._weights[name], tf.clip_by_value(offsets, -reach, reach) + reach, axis=1)
+    def _bucket_bias(self, layer: int, offsets: tf.Tensor, part: str = "position_bias") -> tf.Tensor:
+        """[heads, ...], for key position less query position."""
+        table = self._weights[self._architecture.position_bias_name(self._stack, layer, part)]
+        reach = table.shape[1] // 2
+        return tf.gather(table, tf.clip_by_value(offsets, -reach, reach) + reach, axis=1)
 
 
 class Encoder(Layers):
     def __init__(
-        self, architecture: Architecture, weights: GraphWeights, ids: tf.Tensor, lengths: tf.Tensor
+        self,
+        architecture: Architecture,
+        weights: GraphWeights,
+        ids: tf.Tensor,
+        lengths: tf.Tensor,
+        is_long: bool,
     ) -> None:
-        super().__init__(architecture, weights)
+        """If inputs may be long, every layer attends a block of queries at a time."""
+        super().__init__(architecture, weights, "encoder")
+        self._lengths, self._is_long = lengths, is_long
         self.is_real = tf.sequence_mask(lengths)
         self._batch, self._length = tf.unstack(tf.shape(self.is_real))
         flat = tf.reshape(self.is_real, [-1])
@@ -120,46 +165,84 @@ class Encoder(Layers):
         self._ids = tf.gather(tf.reshape(ids[:, : self._length], [-1]), self._real_places)
         self._padding_bias = padding_bias(self.is_real)
         self._biases: dict[str, tf.Tensor] = {}
+        self._positions = self._real_places % self._length
+        if architecture.positionless_id is not None:
+            counted = tf.not_equal(tf.gather(self._ids, self.slots), architecture.positionless_id)
+            positions = tf.reshape(tf.cumsum(tf.cast(counted, tf.int32), axis=1, exclusive=True), [-1])
+            self._positions = tf.gather(positions, self._real_places)
 
     def embed(self) -> tf.Tensor:
-        if self._architecture.positionless_id is None:
-            return self._embed("encoder", self._ids, self._real_places % self._length)
-        counted = tf.not_equal(tf.gather(self._ids, self.slots), self._architecture.positionless_id)
-        positions = tf.reshape(tf.cumsum(tf.cast(counted, tf.int32), axis=1, exclusive=True), [-1])
-        return self._embed("encoder", self._ids, tf.gather(positions, self._real_places))
+        return self._embed(self._ids)
 
     def self_attend(self, qkv: tf.Tensor, layer: int) -> tf.Tensor:
-        q, k, v = self.split_heads(tf.gather(qkv, self.slots), self._batch, self._length, 3)
-        return tf.gather(self._attend_all(q, k, v, layer), self._real_places)
+        return self.attend_with_global_tokens(qkv, None, layer)
 
-    def _attend_all(self, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, layer: int) -> tf.Tensor:
-        name = self._architecture.position_bias_name("encoder", layer)
-        if name not in self._biases:
-            self._biases[name] = self._bias(name, tf.range(self._length))
-        return self._attend(q, k, v, self._biases[name])
+    def sum_blocks(self, x: tf.Tensor, size: int) -> tf.Tensor:
+        """As many for each row as the longest could have, and at least one."""
+        rows, count = self._real_places // self._length, tf.maximum(self._length // size, 1)
+        blocks = tf.minimum(
+            self._real_places % self._length // size, tf.gather(self._lengths // size, rows) - 1
+        )
+        return tf.math.unsorted_segment_sum(x, rows * count + tf.maximum(blocks, 0), self._batch * count)
 
-    def _bias(self, name: str, queries: tf.Tensor) -> tf.Tensor:
-        if name not in self._weights:
-            return self._padding_bias
-        return self._position_bias(name, tf.range(self._length) - queries[:, None]) + self._padding_bias
+    def attend_with_global_tokens(
+        self, qkv: tf.Tensor, global_qkv: tf.Tensor | None, layer: int
+    ) -> tf.Tensor:
+        attention, length = self._architecture.attention("encoder", layer), self._length
+        q, k, v = self.split_heads(tf.gather(qkv, self.slots), self._batch, length, "qkv", attention)
+        if not self._is_long and not attention.window:
+            if (table := self._architecture.position_bias_name("encoder", layer)) not in self._biases:
+                self._biases[table] = self._bias(layer, tf.range(length), 0, length)
+            return tf.gather(_attend(q, _Keys(k, v, self._biases[table]), attention), self._real_places)
+        if global_qkv is not None:
+            _, global_k, global_v = self.split_heads(global_qkv, self._batch, -1, "qkv", attention)
+        size = (
+            _WINDOWED_QUERIES
+            if attention.window
+            else tf.maximum(ATTENTION_FLOATS // attention.num_heads // length, 1)
+        )
+        left, right = attention.window or (length, length)
+        width = attention.num_heads * attention.d_kv
 
+        def next_block(start: tf.Tensor, contexts: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
+            end = tf.minimum(start + size, length)
+            first, last = tf.maximum(start - left, 0), tf.minimum(end + right, length)
+            some, queries = q[:, :, start:end], tf.range(start, end)
+            near = _Keys(k[:, :, first:last], v[:, :, first:last], self._bias(layer, queries, first, last))
+            if global_qkv is None:
+                context = _attend(some, near, attention)
+            else:
+                far = _Keys(global_k, global_v, self._global_bias(layer, queries, tf.shape(global_k)[2]))
+                context = _attend_to_both(some, near, some, far, attention)
+            by_position = tf.transpose(tf.reshape(context, [self._batch, -1, width]), [1, 0, 2])
+            return end, contexts.write(start // size, by_position)
 
-class LongEncoder(Encoder):
-    """Attends a block of queries at a time, so that memory grows with the length and not with its square."""
+        empty = tf.TensorArray(
+            tf.float32, (length + size - 1) // size, infer_shape=False, element_shape=[None, None, width]
+        )
+        _, contexts = tf.while_loop(
+            lambda start, _: start < length, next_block, (0, empty), parallel_iterations=1
+        )
+        places = self._real_places % length * self._batch + self._real_places // length
+        return tf.gather(tf.reshape(contexts.concat(), [-1, width]), places)
 
-    def _attend_all(self, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, layer: int) -> tf.Tensor:
-        name, width = self._architecture.position_bias_name("encoder", layer), self._inner_size
-        block = tf.maximum(ATTENTION_FLOATS // self._head_shape[0] // self._length, 1)
+    def _bias(self, layer: int, queries: tf.Tensor, first: tf.Tensor | int, end: tf.Tensor) -> tf.Tensor:
+        """For the queries at those positions, and the keys from `first` to `end`."""
+        attention, offsets = (
+            self._architecture.attention("encoder", layer),
+            tf.range(first, end) - queries[:, None],
+        )
+        bias = self._padding_bias[..., first:end]
+        if attention.window:
+            bias += tf.where((offsets < -attention.window[0]) | (offsets > attention.window[1]), MASKED, 0.0)
+        return bias + self._bucket_bias(layer, offsets) if attention.buckets else bias
 
-        def next_block(context: tf.Tensor) -> tf.Tensor:
-            start = tf.shape(context)[1]
-            end = tf.minimum(start + block, self._length)
-            more = self._attend(q[:, :, start:end], k, v, self._bias(name, tf.range(start, end)))
-            return tf.concat([context, tf.reshape(more, [self._batch, -1, width])], axis=1)
-
-        nothing = tf.zeros([self._batch, 0, width])
-        context = loops.while_loop(lambda context: tf.shape(context)[1] < self._length, next_block, nothing)
-        return tf.reshape(context, [-1, width])
+    def _global_bias(self, layer: int, queries: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+        size = self._architecture.attention("encoder", layer).global_block
+        real_counts = self._lengths[:, None] // size
+        offsets = tf.range(count) - tf.minimum(queries // size, real_counts - 1)[:, :, None]
+        bias = tf.transpose(self._bucket_bias(layer, offsets, "global_bias"), [1, 0, 2, 3])
+        return bias + padding_bias(tf.range(count) < real_counts)
 
 
 class Decoder(Layers):
@@ -171,34 +254,117 @@ class Decoder(Layers):
         cache: KeysAndValues,
         memory: Memory,
     ) -> None:
-        super().__init__(architecture, weights)
+        super().__init__(architecture, weights, "decoder")
         self._ids, self._cache, self._memory = ids, cache, memory
         self.grown_cache: list[tuple[tf.Tensor, tf.Tensor]] = []
         self._rows, self._new = tf.unstack(tf.shape(ids))
-        past = tf.shape(cache[0][0])[2]
-        self._positions = tf.range(past, past + self._new)
-        offsets = tf.range(past + self._new) - self._positions[:, None]
-        names = dict.fromkeys(
-            architecture.position_bias_name("decoder", layer) for layer in range(len(cache))
+        past, attention = tf.shape(cache[0][0])[2], architecture.attention("decoder")
+        positions = tf.range(past, past + self._new)
+        self._positions = tf.tile(positions, [self._rows])
+        self._offsets = tf.range(past + self._new) - positions[:, None]
+        self._biases: dict[object, tf.Tensor] = {}
+        self._cross_shape = tf.stack(
+            [tf.shape(memory.padding_bias)[0], -1, attention.num_heads, attention.d_kv]
         )
-        self._biases = {name: self._position_bias(name, offsets) for name in names if name in weights}
-        self._future_bias = tf.where(offsets > 0, MASKED, 0.0)  # A table of position biases holds it already.
-        self._cross_shape = tf.stack([tf.shape(memory.padding_bias)[0], -1, *self._head_shape])
 
     def embed(self) -> tf.Tensor:
-        return self._embed("decoder", tf.reshape(self._ids, [-1]), tf.tile(self._positions, [self._rows]))
+        return self._embed(tf.reshape(self._ids, [-1]))
 
     def self_attend(self, qkv: tf.Tensor, layer: int) -> tf.Tensor:
-        q, k, v = self.split_heads(qkv, self._rows, self._new, 3)
+        attention = self._architecture.attention("decoder", layer)
+        q, k, v = self.split_heads(qkv, self._rows, self._new, "qkv", attention)
         keys, values = self._cache[layer]
         keys, values = tf.concat([keys, k], axis=2), tf.concat([values, v], axis=2)
         self.grown_cache.append((keys, values))
-        bias = self._biases.get(self._architecture.position_bias_name("decoder", layer), self._future_bias)
-        return self._attend(q, keys, values, bias)
+        own = _Keys(keys, values, self._bias(layer))
+        if not attention.merged:
+            return _attend(q, own, attention)
+        by_input = self._by_input(tf.transpose(q, [0, 2, 1, 3]))
+        return _attend_to_both(q, own, by_input, self._memory_of(layer), attention)
 
     def cross_attend(self, q: tf.Tensor, layer: int) -> tf.Tensor:
-        by_head = tf.transpose(tf.reshape(q, self._cross_shape), [0, 2, 1, 3])
-        return self._attend(by_head, *self._memory.projected[layer], self._memory.padding_bias)
+        return _attend(
+            self._by_input(q), self._memory_of(layer), self._architecture.attention("decoder", layer)
+        )
+
+    def _by_input(self, q: tf.Tensor) -> tf.Tensor:
+        """The queries of an input's beams together, by head."""
+        return tf.transpose(tf.reshape(q, self._cross_shape), [0, 2, 1, 3])
+
+    def _memory_of(self, layer: int) -> _Keys:
+        return _Keys(*self._memory.projected[layer], self._memory.padding_bias)
+
+    def _bias(self, layer: int) -> tf.Tensor:
+        attention, offsets = self._architecture.attention("decoder", layer), self._offsets
+        if (
+            kind := (self._architecture.position_bias_name("decoder", layer), attention.window)
+        ) not in self._biases:
+            # A table masks the future itself.
+            bias = (
+                self._bucket_bias(layer, offsets) if attention.buckets else tf.where(offsets > 0, MASKED, 0.0)
+            )
+            self._biases[kind] = (
+                tf.where(offsets < -attention.window[0], MASKED, bias) if attention.window else bias
+            )
+        return self._biases[kind]
+
+
+def _attend(q: tf.Tensor, seen: _Keys, attention: AttentionSpec) -> tf.Tensor:
+    """[batch x queries, heads x d_kv]"""
+    # oneDNN takes over Softmax and BatchMatMulV2 and compiles a kernel for every shape, which here
+    # is new at each step. It leaves these ops alone, and they are five times as fast for it.
+    shares = tf.exp(tf.nn.log_softmax(_scores(q, seen, attention)))
+    return _by_token(_product(shares, seen.values, attention), attention.num_heads * attention.d_kv)
+
+
+def _attend_to_both(
+    q: tf.Tensor, seen: _Keys, other_q: tf.Tensor, other: _Keys, attention: AttentionSpec
+) -> tf.Tensor:
+    """One softmax over two sets of keys, each with the same queries in a batch of its own shape."""
+    parts = []
+    for queries, own in ((q, seen), (other_q, other)):
+        scores = _scores(queries, own, attention)
+        peak = tf.reduce_max(scores, axis=-1, keepdims=True)
+        weights = tf.exp(scores - peak)
+        total, weighted = (
+            tf.reduce_sum(weights, axis=-1, keepdims=True),
+            _product(weights, own.values, attention),
+        )
+        parts.append(
+            [
+                _by_token(x, attention.num_heads, size)
+                for x, size in ((peak, 1), (total, 1), (weighted, attention.d_kv))
+            ]
+        )
+    (peak, total, weighted), (other_peak, other_total, other_weighted) = parts
+    highest = tf.maximum(peak, other_peak)
+    scale, other_scale = tf.exp(peak - highest), tf.exp(other_peak - highest)
+    context = (weighted * scale + other_weighted * other_scale) / (total * scale + other_total * other_scale)
+    return tf.reshape(context, [-1, attention.num_heads * attention.d_kv])
+
+
+def _scores(q: tf.Tensor, seen: _Keys, attention: AttentionSpec) -> tf.Tensor:
+    return _capped(_product(q, seen.keys, attention, transposed=True), attention.cap) + seen.bias
+
+
+def _product(
+    x: tf.Tensor, cached: tf.Tensor, attention: AttentionSpec, transposed: bool = False
+) -> tf.Tensor:
+    if attention.kv_heads == attention.num_heads:
+        return tf.raw_ops.BatchMatMulV3(x=x, y=cached, Tout=tf.float32, adj_y=transposed)
+    # A group's heads go as one head's queries, so that no key or value is copied.
+    batch, heads, queries, width = tf.unstack(tf.shape(x))
+    grouped = tf.reshape(x, [batch, attention.kv_heads, -1, width])
+    product = tf.raw_ops.BatchMatMulV3(x=grouped, y=cached, Tout=tf.float32, adj_y=transposed)
+    return tf.reshape(product, [batch, heads, queries, -1])
+
+
+def _by_token(by_head: tf.Tensor, *shape: int) -> tf.Tensor:
+    return tf.reshape(tf.transpose(by_head, [0, 2, 1, 3]), [-1, *shape])
+
+
+def _capped(x: tf.Tensor, cap: float | None) -> tf.Tensor:
+    return cap * tf.tanh(x / cap) if cap else x
 
 
 def padding_bias(is_real: tf.Tensor) -> tf.Tensor:

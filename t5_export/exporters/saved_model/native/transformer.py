@@ -19,7 +19,7 @@ class Transformer:
     def __init__(self, architecture: Architecture, weights: GraphWeights, max_input_length: int) -> None:
         self.architecture = architecture
         self._open_weights = weights.bundled()
-        self._encoder = layers.LongEncoder if max_input_length > _LONGEST_AT_ONCE else layers.Encoder
+        self._is_long = max_input_length > _LONGEST_AT_ONCE
         self.token_bytes = 4 * architecture.cached_floats  # In the caches.
         self.cache_tokens = loops.CHUNK_BYTES // max(self.token_bytes, 1)  # For the outputs of one chunk.
         ids, lengths = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.int32)
@@ -32,14 +32,8 @@ class Transformer:
             self.decode = _built_once(self._decode, ids, cache, Memory(cache, by_head))
 
     def empty_cache(self, rows: tf.Tensor) -> KeysAndValues:
-        empty = tf.zeros(
-            [
-                rows,
-                self.architecture.attention("decoder").kv_heads,
-                0,
-                self.architecture.attention("decoder").d_kv,
-            ]
-        )
+        attention = self.architecture.attention("decoder")
+        empty = tf.zeros([rows, attention.kv_heads, 0, attention.d_kv])
         return ((empty, empty),) * self.architecture.decoder_layers
 
     def shortened(self, cache: KeysAndValues, length: tf.Tensor) -> KeysAndValues:
@@ -47,15 +41,18 @@ class Transformer:
         return tf.nest.map_structure(lambda tensor: tf.slice(tensor, origin, sizes), cache)
 
     def _encode(self, ids: tf.Tensor, lengths: tf.Tensor) -> Encoded:
-        encoder = self._encoder(self.architecture, self._open_weights(), ids, lengths)
+        encoder = layers.Encoder(self.architecture, self._open_weights(), ids, lengths, self._is_long)
         states, _ = wiring.run_stack(encoder, self.architecture, "encoder")
         return Encoded(states, encoder.slots, encoder.is_real)
 
     def _project_memory(self, encoded: Encoded) -> Memory:
         batch, length = tf.unstack(tf.shape(encoded.slots))
-        operations, projected = layers.Layers(self.architecture, self._open_weights()), []
-        for kv in wiring.project_memory(operations.project, self.architecture, encoded.states):
-            keys, values = operations.split_heads(tf.gather(kv, encoded.slots), batch, length, 2)
+        operations, projected = layers.Layers(self.architecture, self._open_weights(), "decoder"), []
+        for layer, kv in enumerate(wiring.project_memory(operations, self.architecture, encoded.states)):
+            attention = self.architecture.attention("decoder", layer)
+            keys, values = operations.split_heads(
+                tf.gather(kv, encoded.slots), batch, length, "kv", attention
+            )
             projected.append((keys, values))
         return Memory(tuple(projected), layers.padding_bias(encoded.is_real))
 

@@ -50,10 +50,10 @@ class CudaTransformer:
     def remember(self, ids: np.ndarray, lengths: np.ndarray, places: np.ndarray) -> None:
         """Puts each token's keys and values for cross-attention at its place in the caches."""
         (_, states), at = self._encode(ids, lengths), self._gpu.upload(places)
-        for layer, cache in enumerate(self._caches):
-            cache.index_copy_(
-                0, at, self.project(states, f"decoder.{layer}.cross_attention.kv").to(self.dtype)
-            )
+        for cache, kv in zip(
+            self._caches, wiring.project_memory(self, self.architecture, states), strict=True
+        ):
+            cache.index_copy_(0, at, kv.to(self.dtype))
 
     def read(self, fed: np.ndarray, lengths: np.ndarray, memories: Memories) -> Tensor:
         """The decoder's final states after each token of whole sequences."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from ... import machine
 from ...description import Description
+from ...description.architecture import Feature
 from .. import checks, select
 from ..seam import PAGE, Backend, CacheFull, Choices, Forced, Rows
 from .graphs import Cache, Graphs
@@ -37,6 +38,7 @@ class _Input:
 
 class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
+    features = frozenset(Feature)  # They are in the graphs.
     batch_rows = 32
 
     def __init__(

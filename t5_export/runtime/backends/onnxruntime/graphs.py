@@ -13,7 +13,7 @@ from ...description import Description
 from ...versions import DECODER_FILE, ENCODER_FILE
 from .sessions import Session, open_sessions
 
-Cache = list[np.ndarray]  # Of [rows, heads, tokens, head_size].
+Cache = list[np.ndarray]  # Of [rows, kv_heads, tokens, head_size].
 
 _SURELY_FITS = 2048
 _BYTES_FOR_A_SCORE = 24
