@@ -194,6 +194,8 @@ def test_this_cpu_gets_the_best_set_that_it_has(chosen):
 
 def test_the_thread_pool_has_no_races(tmp_path):
     sources = [SOURCES / "pool.c", PROGRAMS / "pool.c"]
-    output_of("gcc", "-O1", "-g", "-fsanitize=thread", f"-I{SOURCES}", *sources, "-o", tmp_path / "pool")
+    output_of(
+        "gcc", "-O1", "-g", "-fsanitize=thread", f"-I{SOURCES}", *sources, "-lm", "-o", tmp_path / "pool"
+    )
     # The sanitizer's own memory map cannot cope with recent kernels' random addresses.
     assert output_of(needs("setarch"), "-R", tmp_path / "pool") == "workers helped"

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { THREADS = 4, CALLERS = 6, CALLS = 60, ROUNDS = 20, MOST_TASKS = 50 };
+enum { THREADS = 9, CALLERS = 11, CALLS = 60, ROUNDS = 20, MOST_TASKS = 50 };
 
 static Pool *pool;
 // Written without atomics, so the sanitizer reports two tasks that share a thread's number.
@@ -27,7 +27,7 @@ static void *call(void *argument) {
             team_run(team, count, count_task, runs);
             for (int i = 0; i < MOST_TASKS; i++)
                 if (runs[i] != (i < count)) abort();
-            team_recruit(team);
+            team_recruit(team, rand_r(&seed) % 10000);
         }
         team_leave(team);
         if (rand_r(&seed) % 4 == 0)
@@ -38,7 +38,7 @@ static void *call(void *argument) {
 
 int main(void) {
     pool = pool_new(THREADS);
-    for (int count = 1; count <= CALLERS; count += count < 2 ? 1 : 4) {
+    for (int count = 1; count <= CALLERS; count += count < 3 ? 1 : 8) {
         pthread_t callers[CALLERS];
         for (int i = 0; i < count; i++) pthread_create(&callers[i], NULL, call, (void *)(uintptr_t)i);
         for (int i = 0; i < count; i++) pthread_join(callers[i], NULL);

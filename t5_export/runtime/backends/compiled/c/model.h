@@ -69,6 +69,12 @@ INLINE int longest_sequence(const Architecture *a) {
     return a->max_positions ? min(a->max_positions, MAX_LENGTH) : MAX_LENGTH;
 }
 
+// Roughly, of a pass's widest product on one core. A Zen 5 reads 30 weights a nanosecond, and multiplies 300.
+INLINE double product_nanoseconds(const Workspace *work) {
+    const Architecture *a = &work->model->architecture;
+    return (double)a->d_model * hidden_size(a) * (10 + work->tokens) / 300;
+}
+
 Workspace *enter(Model *model);
 void leave(Workspace *work);
 // Empties the pass, and makes room for that many tokens.

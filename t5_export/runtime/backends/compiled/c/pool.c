@@ -1,5 +1,7 @@
 #include "pool.h"
 
+#include <limits.h>
+#include <math.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -18,12 +20,21 @@ enum {
     // A leader that has just left will most likely be back, so its core is not given away.
     ABSENCE_NANOSECONDS = 3 * 1000 * 1000,
     NAP_NANOSECONDS = 20 * 1000,
+    // What a further member adds to a round. On a Zen 5 the first adds 700, in which a cache line changes
+    // cores about six times. The others' lines travel at once, so this is an estimate.
+    MEMBER_NANOSECONDS = 100,
+    SMALLEST_LIMIT = 4,  // Of a team's members, since that estimate is rough.
 };
 
-// The indices that one member starts with. The same thread so meets the same weights at every step.
+// The tasks of a round that one member starts with. The same thread so meets the same weights at every step.
+// A worker watches only its own share, so a round costs nothing to those that have none in it.
 typedef struct {
-    _Alignas(LINE) atomic_int next;
-    int end;
+    _Alignas(LINE) _Atomic uint64_t range;  // The next index in the low half, and the end in the high.
+    atomic_int unfinished;
+    // Only whoever has taken a task, and not yet counted it as finished, may read these.
+    int members;
+    Task *task;
+    const void *context;
 } Share;
 
 typedef struct {
@@ -37,13 +48,10 @@ typedef struct {
 } Worker;
 
 struct Team {
-    _Alignas(LINE) atomic_uint round;  // Odd while its tasks may be taken.
-    Task *task;
-    const void *context;
-    int share_count;
-    Share *shares;
-    _Alignas(LINE) atomic_int helping;  // Workers that are inside the round.
+    _Alignas(LINE) Share *shares;  // By rank.
     _Alignas(LINE) atomic_int size;
+    atomic_int first_asleep;  // The lowest rank of a member that sleeps.
+    int limit;                // Of the members that its work is worth.
     Pool *pool;
     bool is_busy, is_counted;
     pthread_t leader;
@@ -52,13 +60,13 @@ struct Team {
 };
 
 struct Pool {
-    int threads, started;
+    _Alignas(LINE) int threads;
+    int started;
     unsigned forks;
     atomic_bool is_closing;
     Team *teams;
     Worker *workers;
     pthread_cond_t vacated;
-    _Alignas(LINE) atomic_int sleepers;  // Of the workers that have a team.
 };
 
 static pthread_mutex_t shared = PTHREAD_MUTEX_INITIALIZER;
@@ -120,20 +128,45 @@ static bool keep_waiting(Wait *wait) {
     return nanoseconds() - wait->since < SPIN_NANOSECONDS;
 }
 
-static void run_tasks(Team *team, int rank, int thread) {
-    for (int turn = 0; turn < team->share_count; turn++) {
-        Share *share = &team->shares[(rank + turn) % team->share_count];
-        while (atomic_load_explicit(&share->next, memory_order_relaxed) < share->end) {
-            int index = atomic_fetch_add_explicit(&share->next, 1, memory_order_relaxed);
-            if (index < share->end) team->task(team->context, index, thread);
-        }
+static bool has_task(uint64_t range) { return (uint32_t)range < range >> 32; }
+
+// Returns how many tasks it has run. If any, it notes how many shares their round has.
+static int run_share(Share *share, int thread, int *members) {
+    int done = 0;
+    for (; has_task(atomic_load_explicit(&share->range, memory_order_relaxed)); done++) {
+        uint64_t range = atomic_fetch_add_explicit(&share->range, 1, memory_order_acquire);
+        if (!has_task(range)) break;
+        share->task(share->context, (uint32_t)range, thread);
     }
+    if (!done) return 0;
+    *members = share->members;
+    atomic_fetch_sub_explicit(&share->unfinished, done, memory_order_release);
+    return done;
+}
+
+// After its own share a worker helps those of lower rank. It looks at few that are empty, and fewer the less
+// it had to do. The leader comes from the other side, and looks at all.
+static bool help(Team *team, int rank, int thread) {
+    int members, looks = run_share(&team->shares[rank], thread, &members);
+    if (!looks) return false;
+    for (int turn = 1, ignored; turn < members && looks >= 0; turn++) {
+        int done = run_share(&team->shares[(rank + members - turn) % members], thread, &ignored);
+        looks += done ? done : -1;
+    }
+    return true;
+}
+
+static void note_sleepers(Team *team) {
+    int first = INT_MAX;
+    for (Worker *worker = team->pool->workers; worker < team->pool->workers + team->pool->started; worker++)
+        if (worker->is_asleep && worker->team == team) first = min(first, worker->rank);
+    team->first_asleep = first;
 }
 
 static void sleep_until_needed(Worker *worker) {
     lock_shared();
     worker->is_asleep = true;
-    if (worker->team) worker->pool->sleepers++;
+    if (worker->team) note_sleepers(worker->team);
     while (worker->is_asleep && !worker->pool->is_closing) pthread_cond_wait(&worker->woken, &shared);
     unlock_shared();
 }
@@ -141,17 +174,10 @@ static void sleep_until_needed(Worker *worker) {
 static void *work(void *argument) {
     Worker *worker = argument;
     swap_float_mode(OUR_FLOAT_MODE);
-    Team *last_team = NULL;
-    unsigned last_round = 0;
     for (Wait wait = {0}; !worker->pool->is_closing;) {
         Team *team = worker->team;
-        unsigned round = team ? team->round : 0;
-        if (round % 2 && (team != last_team || round != last_round)) {
-            // Either the leader sees this count, or this thread sees that the round has closed.
-            team->helping++;
-            if (team->round == round) run_tasks(team, worker->rank, worker->pool->threads + worker->number);
-            team->helping--;
-            last_team = team, last_round = round, wait = (Wait){0};
+        if (team && help(team, worker->rank, worker->pool->threads + worker->number)) {
+            wait = (Wait){0};
         } else if (!team || !keep_waiting(&wait)) {
             sleep_until_needed(worker);
             wait = (Wait){0};
@@ -160,42 +186,38 @@ static void *work(void *argument) {
     return NULL;
 }
 
-static void count_sleepers(Pool *pool) {
-    int count = 0;
-    for (int i = 0; i < pool->started; i++) count += pool->workers[i].is_asleep && pool->workers[i].team;
-    pool->sleepers = count;
-}
-
-static void wake_members(Team *team) {
+static void wake_members(Team *team, int members) {
     Pool *pool = team->pool;
     lock_shared();
     for (Worker *worker = pool->workers; worker < pool->workers + pool->started; worker++)
-        if (worker->is_asleep && worker->team == team) {
+        if (worker->is_asleep && worker->team == team && worker->rank < members) {
             worker->is_asleep = false;
             pthread_cond_signal(&worker->woken);
         }
-    count_sleepers(pool);
+    note_sleepers(team);
     unlock_shared();
 }
 
 void team_run(Team *team, int count, Task *task, const void *context) {
-    int size = min(team->size, count);
-    if (size <= 1) {
+    int members = min(team_size(team), count), ignored;
+    if (members <= 1) {
         for (int index = 0; index < count; index++) task(context, index, team_number(team));
         return;
     }
-    team->task = task, team->context = context, team->share_count = size;
-    for (int rank = 0; rank < size; rank++) {
-        atomic_store_explicit(&team->shares[rank].next, (int64_t)count * rank / size, memory_order_relaxed);
-        team->shares[rank].end = (int64_t)count * (rank + 1) / size;
+    for (int rank = members - 1; rank >= 0; rank--) {
+        Share *share = &team->shares[rank];
+        uint64_t first = (uint64_t)count * rank / members, end = (uint64_t)count * (rank + 1) / members;
+        share->members = members, share->task = task, share->context = context;
+        atomic_store_explicit(&share->unfinished, end - first, memory_order_relaxed);
+        atomic_store_explicit(&share->range, end << 32 | first, memory_order_release);
     }
-    team->round++;
-    if (team->pool->sleepers) wake_members(team);
-    run_tasks(team, 0, team_number(team));
-    team->round++;
+    if (team->first_asleep < members) wake_members(team, members);
+    for (int rank = 0; rank < members; rank++) run_share(&team->shares[rank], team_number(team), &ignored);
     // A worker that has lost its core in the middle of a task can have this one.
-    for (Wait wait = {0}; team->helping;)
-        if (!keep_waiting(&wait)) nanosleep(&(struct timespec){.tv_nsec = NAP_NANOSECONDS}, NULL);
+    Wait wait = {0};
+    for (int rank = 0; rank < members; rank++)
+        while (atomic_load_explicit(&team->shares[rank].unfinished, memory_order_acquire))
+            if (!keep_waiting(&wait)) nanosleep(&(struct timespec){.tv_nsec = NAP_NANOSECONDS}, NULL);
 }
 
 // If the system refuses a thread, the others do its work. Signals are left to the program's own threads.
@@ -215,10 +237,11 @@ static void start_workers(Pool *pool) {
 // At first, and in a forked child, where no other thread is left.
 static void start_afresh(Pool *pool) {
     pool->forks = forks;
-    pool->sleepers = 0;
     pthread_cond_init(&pool->vacated, NULL);
-    for (Team *team = pool->teams; team < pool->teams + pool->threads; team++)
+    for (Team *team = pool->teams; team < pool->teams + pool->threads; team++) {
         *team = (Team){.pool = pool, .shares = team->shares, .size = 1};
+        for (int rank = 0; rank < pool->threads; rank++) team->shares[rank].range = 0;
+    }
     start_workers(pool);
 }
 
@@ -238,8 +261,10 @@ static void deal_out_workers(Pool *pool) {
         pool->workers[i].team = i < free_cores ? counted[i % teams] : NULL;
         pool->workers[i].rank = 1 + i / teams;
     }
-    for (int i = 0; i < teams; i++) counted[i]->size = 1 + free_cores / teams + (i < free_cores % teams);
-    count_sleepers(pool);
+    for (int i = 0; i < teams; i++) {
+        counted[i]->size = 1 + free_cores / teams + (i < free_cores % teams);
+        note_sleepers(counted[i]);
+    }
 }
 
 // The one that this thread led last, or else the first that nobody is about to come back to.
@@ -259,14 +284,16 @@ Team *team_enter(Pool *pool) {
     if (pool->forks != forks) start_afresh(pool);
     Team *team;
     while (!(team = vacant_team(pool))) pthread_cond_wait(&pool->vacated, &shared);
-    team->is_busy = true, team->leader = pthread_self();
+    team->is_busy = true, team->leader = pthread_self(), team->limit = INT_MAX;
     deal_out_workers(pool);
     unlock_shared();
     team->leaders_float_mode = swap_float_mode(OUR_FLOAT_MODE);
     return team;
 }
 
-void team_recruit(Team *team) {
+// With n members a round takes work / n + n x MEMBER_NANOSECONDS, which is least at this n.
+void team_recruit(Team *team, double round_nanoseconds) {
+    team->limit = fmax(fmin(sqrt(round_nanoseconds / MEMBER_NANOSECONDS), INT_MAX), SMALLEST_LIMIT);
     lock_shared();
     deal_out_workers(team->pool);
     unlock_shared();
@@ -282,7 +309,7 @@ void team_leave(Team *team) {
 
 int team_number(const Team *team) { return team - team->pool->teams; }
 
-int team_size(const Team *team) { return team->size; }
+int team_size(const Team *team) { return min(team->size, team->limit); }
 
 static void *cleared_lines(size_t bytes) {
     void *memory = aligned_alloc(LINE, bytes);

@@ -16,8 +16,9 @@ void pool_free(Pool *pool);
 // Waits while there are as many callers as threads.
 Team *team_enter(Pool *pool);
 void team_leave(Team *team);
-// Takes on the workers that other teams have given up since. Call it between steps.
-void team_recruit(Team *team);
+// Takes on the workers that other teams have given up since, and rests those that its rounds are too short
+// for, given what one thread would take for one. Call it between steps.
+void team_recruit(Team *team, double round_nanoseconds);
 // Below the pool's threads.
 int team_number(const Team *team);
 // The threads that a round would have now.

@@ -148,7 +148,7 @@ void run_stack(Workspace *work, PassKind kind) {
     for_each_row(work, work->tokens, embed_token, &(Embedding){work, stack});
     for (int number = 0; number < stack->depth; number++) {
         const Layer *layer = &stack->layers[number];
-        if (!number || work->tokens > SPAN_TOKENS) team_recruit(work->team);
+        if (!number || work->tokens > SPAN_TOKENS) team_recruit(work->team, product_nanoseconds(work));
         attention_block(work, &layer->self_attention,
                         (Attending){work, &work->own, kind == DECODING ? number : 0, keys, .attends = true,
                                     .is_causal = kind != ENCODING, .position_bias = layer->position_bias});
