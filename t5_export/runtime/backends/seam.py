@@ -68,7 +68,9 @@ class Rows:
     handles: np.ndarray
     slots: np.ndarray
     parents: np.ndarray  # The slot whose past the row continues, as it was before this call.
-    lengths: np.ndarray  # The tokens in that past. Any that the slot holds beyond them are forgotten.
+    # The tokens in that past. Any that the slot holds beyond them are forgotten. If the decoder has a window,
+    # that may be all of them or up to PAGE, and more may raise ValueError.
+    lengths: np.ndarray
     tokens: np.ndarray  # What each row is fed first, at position `lengths`.
     candidates: np.ndarray
     scored: np.ndarray  # 0 lets a writing row go without log-probabilities. It never changes a token.

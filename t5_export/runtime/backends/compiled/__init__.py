@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from ... import machine
+from ...api.limits import MAX_LENGTH
 from ...api.options import CUTS
 from ...description import Description
-from ...description.architecture import Architecture, Buckets
+from ...description.architecture import Architecture, AttentionSpec, Feature, StackSpec
 from .. import checks
 from ..seam import (
     PAGE,
@@ -51,6 +52,7 @@ _ROWS_FOR_A_LANE = 24  # With fewer, a core would wait for the weights more than
 class CompiledBackend(Backend):
     name = "compiled"
     decodes = True
+    features = frozenset(Feature)
     batch_rows = 64
 
     def __init__(
@@ -185,25 +187,47 @@ class _Held(list[Any]):
             raise ValueError(f"an array is {values.dtype} {values.shape}, not {np.dtype(dtype)} {shape}")
         return ffi.from_buffer(_ARRAYS[dtype], values, require_writable=True)
 
-    def architecture(self, architecture: Architecture) -> Any:
-        stack, layer = architecture.encoder, architecture.attention("encoder")
-        special = {
-            "d_model": stack.d_model,
-            "d_ff": stack.d_ff,
-            "embedding_scale": stack.embedding_scale,
-            "encoder_layers": len(stack.layers),
-            "num_heads": layer.num_heads,
-            "head_size": layer.head_size,
-            "position_bias_per_layer": bool(layer.buckets and layer.buckets.per_layer),
-            "position_reach": (layer.buckets or Buckets()).reach,
-            "activation": _constant(architecture.activation),
-            "subtracts_mean": architecture.norm == "layer",
-            "positionless_id": -1 if architecture.positionless_id is None else architecture.positionless_id,
-        }
-        plain = {name: getattr(architecture, name) or 0 for name in _layout("Architecture")[1] - set(special)}
-        if wide := [name for name, value in (plain | special).items() if not -(2**31) <= value < 2**31]:
+    def spec(self, struct: str, source: Any, /, **special: Any) -> Any:
+        """The struct's other fields are the attributes of `source` that have their names."""
+        fields = {name: getattr(source, name) or 0 for name in _layout(struct)[1] - set(special)} | special
+        if wide := [name for name, x in fields.items() if isinstance(x, int) and not -(2**31) <= x < 2**31]:
             raise ValueError(f"{min(wide)} is out of range")
-        return self.struct("Architecture", **plain, **special)
+        return self.struct(struct, **fields)
+
+    def architecture(self, architecture: Architecture) -> Any:
+        ids = {name: getattr(architecture, name) for name in ("positionless_id", "own_vector_id")}
+        return self.spec(
+            "Architecture",
+            architecture,
+            encoder=self.stack(architecture.encoder),
+            decoder=self.stack(architecture.decoder),
+            d_model=architecture.decoder.d_model,
+            activation=_constant(architecture.activation),
+            subtracts_mean=architecture.norm == "layer",
+            **{name: -1 if value is None else value for name, value in ids.items()},
+        )
+
+    def stack(self, stack: StackSpec) -> Any:
+        if not stack.layers:
+            return {}  # Zeros.
+        first, buckets = stack.layers[0], stack.layers[0].buckets
+        self.append(layers := ffi.new("AttentionSpec[]", list(map(self.attention, stack.layers))))
+        return self.spec(
+            "StackSpec",
+            stack,
+            layers=layers,
+            depth=len(layers),
+            has_buckets=bool(buckets),
+            position_bias_per_layer=bool(buckets and buckets.per_layer),
+            position_reach=buckets.reach if buckets else 0,
+            **{name: getattr(first, name) or 0 for name in ("num_heads", "kv_heads", "d_kv", "global_block")},
+        )[0]
+
+    def attention(self, layer: AttentionSpec) -> Any:
+        before, after = (min(side, MAX_LENGTH) for side in layer.window or (MAX_LENGTH, MAX_LENGTH))
+        base, factor = (layer.rotary.base, layer.rotary.factor) if layer.rotary else (0, 0)
+        special = {"before": before, "after": after, "rotary_base": float(base), "rotary_factor": factor}
+        return self.spec("AttentionSpec", layer, **special)[0]
 
     def tensor(self, name: str, values: np.ndarray) -> Any:
         text, content = ffi.new("char[]", name.encode()), ffi.from_buffer(np.ascontiguousarray(values))

@@ -97,6 +97,7 @@ static void inherit(Call *call) {
         *row->past = row->inherited, row->inherited = (Past){0};
         row->parent = call->asked->slots[row->number];
     }
+    for (int i = 0; i < call->count; i++) slide_past(&call->work->model->cache, call->rows[i].past);
 }
 
 static void copy_task(const void *context, int index, int thread) {
@@ -105,10 +106,9 @@ static void copy_task(const void *context, int index, int thread) {
     const Model *model = call->work->model;
     int layers = model->architecture.decoder_layers;
     const Row *row = &call->rows[index / layers];
-    size_t bytes = model->cache.layer_bytes, offset = index % layers * bytes;
     if (row->to_copy)
-        memcpy(row->past->pages[row->past->length / PAGE]->heads + offset, row->to_copy->heads + offset,
-               bytes);
+        copy_layer(&model->cache, row->past->pages[row->past->length / PAGE], row->to_copy, index % layers,
+                   row->past->length % PAGE);
 }
 
 // A row that is about to write into a shared page gets a copy.
@@ -156,7 +156,7 @@ static void add_row(Call *call, Row *row) {
         };
     }
     add_tokens(work, DECODING, row->fed, row->fed_count, past->length, past->pages);
-    add_memory(work, row->fed_count, &row->input->memory);
+    add_memory(work, DECODING, row->fed_count, &row->input->memory);
 }
 
 // How many more tokens the row may write in this call.

@@ -14,10 +14,10 @@ enum {
     STRIDE = 5 * STRIP + PANEL,
     HEAD = 72,
     KEYS = 83,
-    QUERIES = 13,
+    TOKENS = 19,
     REACH = 9
 };
-enum { MOST_RESULTS = 1 << 16 };
+enum { MOST_RESULTS = 1 << 17 };
 
 // Both sets are given the same seeded inputs, and append their results.
 typedef struct {
@@ -110,23 +110,46 @@ static void try_product(Trial *trial, Buffers *b, Precision precision, int depth
         trial->depends_on_parts |= memcmp(b->out[row], b->in_parts[row], COLUMNS * sizeof(float)) != 0;
 }
 
-static void try_attention(Trial *trial, Buffers *b, bool is_half, int causal) {
-    Page *pages[(KEYS + QUERIES + PAGE) / PAGE];
+// The last TOKENS of KEYS attend, with two heads each. Variants add a cap, a window, and further keys by
+// blocks.
+static void try_attention(Trial *trial, Buffers *b, bool is_rounded, bool in_tiles, int variant) {
+    const Kernels *kernels = trial->kernels;
+    int size = in_tiles ? 2 * TILE_KEYS : HEAD;
+    Page *pages[KEYS / PAGE + 2];
     for (int i = 0; i < COUNT_OF(pages); i++)
-        pages[i] = arena_zeros(trial->arena, sizeof(Page) + head_bytes(HEAD, is_half));
+        pages[i] = arena_zeros(trial->arena, sizeof(Page) + head_bytes(size, is_rounded));
     if (trial->arena->has_failed) return;
-    HeadCache cache = {pages, 0, HEAD, is_half};
-    for (int position = 0; position < KEYS + QUERIES; position++) {
-        float *pair = random_floats(trial, b->vectors[0], 2 * HEAD);
-        for (int i = 0; i < 2 * HEAD; i++) pair[i] /= 3;  // So that float16 must round.
-        trial->kernels->floats->store(&cache, position, pair, pair + HEAD);
+    bool has_tiles = in_tiles && kernels->attend_in_tiles;
+    HeadCache cache = {pages, 0, size, is_rounded};
+    for (int position = 0; position < KEYS; position++) {
+        float *pair = random_floats(trial, b->vectors[0], 2 * size);
+        for (int i = 0; i < size; i++) pair[i] /= 4;
+        (has_tiles ? kernels->store_for_tiles : kernels->floats->store)(&cache, position, 1, pair,
+                                                                        pair + size, 0);
     }
-    float *bias = random_floats(trial, b->vectors[1], 2 * (REACH + PAGE) + 1) + REACH + PAGE;
-    for (int i = REACH; i <= REACH + PAGE; i++) bias[i] = bias[REACH], bias[-i] = bias[-REACH];
-    trial->kernels->floats->attend(&(Attention){cache, random_floats(trial, *b->x, QUERIES * STRIDE), *b->out,
-                                                STRIDE, STRIDE, QUERIES, KEYS, causal, KEYS - 1,
-                                                causal ? bias : NULL, REACH});
-    for (int query = 0; query < QUERIES; query++) record(trial, b->out[query], HEAD);
+    float *bias = random_floats(trial, b->vectors[1], 2 * bias_stride(REACH));
+    Attention attention = {{{cache, KEYS, KEYS, KEYS}},
+                           random_floats(trial, *b->x, TOKENS * STRIDE),
+                           *b->out,
+                           STRIDE,
+                           STRIDE,
+                           TOKENS,
+                           2,
+                           KEYS - TOKENS,
+                           variant == 1 ? 5 : 0,
+                           REACH};
+    for (float *middle = bias + PAGE + REACH; middle < bias + 2 * bias_stride(REACH);
+         middle += bias_stride(REACH))
+        for (int i = REACH; i <= REACH + PAGE; i++) middle[i] = middle[REACH], middle[-i] = middle[-REACH];
+    if (variant) attention.keys[0] = (Keys){cache, KEYS, 20, variant == 1 ? 0 : 3, 0, bias};
+    if (variant == 2) attention.keys[1] = (Keys){cache, 19, KEYS, KEYS, 4, bias};
+    if (variant == 1) attention.heads = 1;
+    (has_tiles ? kernels->attend_in_tiles : kernels->floats->attend)(&attention);
+    // A weight may be rounded to another level, and in tiles it has only 8 bits.
+    float leeway = in_tiles ? 128 : is_rounded ? 8 : 1;
+    for (int token = 0; token < TOKENS; token++)
+        for (int i = 0; i < attention.heads * size; i++)
+            record(trial, &(float){b->out[token][i] / leeway}, 1);
 }
 
 static void try_rows(Trial *trial, Buffers *b) {
@@ -140,6 +163,8 @@ static void try_rows(Trial *trial, Buffers *b) {
         floats->activate(variant / 2, variant % 2, x, WIDTH / 2);
         record(trial, x, WIDTH / 2);
     }
+    floats->cap(random_floats(trial, x, STRIP), STRIP, 0.7f);
+    record(trial, x, STRIP);
     random_floats(trial, x, STRIDE);
     uint32_t lines[2 * STRIP / 8][PANEL];
     Rounded rounded = floats->estimate(b->levels, 0.25f, x, weight, 2 * STRIP, (uint8_t *)lines);
@@ -167,7 +192,8 @@ static Trial try_all(const Kernels *kernels, Arena *arena, unsigned seed) {
             try_product(&trial, b, precision, precision < INT8 ? WIDTH : DEPTH, false, is_sparse);
     try_product(&trial, b, INT8, WIDTH, true, false);
     try_product(&trial, b, BFLOAT16, 3 * DEPTH_STEP, false, false);  // Tiles take only whole tiles of these.
-    for (int variant = 0; variant < 4; variant++) try_attention(&trial, b, variant / 2, variant % 2);
+    for (int variant = 0; variant < 9; variant++)
+        try_attention(&trial, b, variant >= 3, variant >= 6, variant % 3);
     try_rows(&trial, b);
     return trial;
 }

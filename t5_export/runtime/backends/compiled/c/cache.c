@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "pool.h"
 
@@ -36,7 +37,7 @@ Page *pop_page(Page **list) {
     Page *page = *list;
     ASSERT(page);  // Or the call took too few.
     *list = page->next;
-    page->references = 1;
+    page->references = 1, page->slid_references = 0, page->trimmed_in = NULL;
     return page;
 }
 
@@ -44,7 +45,9 @@ Status take_pages(Cache *cache, int64_t count, Page **list) {
     *list = NULL;
     if (!count) return T5_OK;
     lock_shared();
-    bool fits = cache->pages_in_use + count <= cache->most_pages;
+    int64_t freed =
+        __atomic_load_n(&cache->trimmed_pages, __ATOMIC_RELAXED) * cache->windowed_bytes / cache->page_bytes;
+    bool fits = cache->pages_in_use - freed + count <= cache->most_pages;
     if (fits) cache->pages_in_use += count;
     for (; fits && count && cache->spare; count--, cache->spare_count--)
         push_page(list, pop_page(&cache->spare));
@@ -91,7 +94,10 @@ void cut_past(Past *past, int length, Page **unused) {
     while (past->page_count > parts_of(length, PAGE)) {
         Page *page = past->pages[--past->page_count];
         ASSERT(page->references > 0);
-        if (!--page->references) push_page(unused, page);
+        if (past->slid > past->page_count) past->slid--, page->slid_references--;
+        if (--page->references) continue;
+        if (page->trimmed_in) __atomic_fetch_sub(page->trimmed_in, 1, __ATOMIC_RELAXED);
+        push_page(unused, page);
     }
 }
 
@@ -99,10 +105,38 @@ void share_past(Past *past, const Past *source, int length) {
     ASSERT(!past->page_count && length <= source->length && parts_of(length, PAGE) <= past->capacity);
     past->length = length, past->page_count = parts_of(length, PAGE);
     for (int i = 0; i < past->page_count; i++) (past->pages[i] = source->pages[i])->references++;
+    past->slid = min(source->slid, past->page_count);
+    for (int i = 0; i < past->slid; i++) past->pages[i]->slid_references++;
 }
 
 bool shares_open_page(const Past *past) {
     return past->length % PAGE && past->pages[past->length / PAGE]->references > 1;
+}
+
+void copy_layer(const Cache *cache, Page *to, const Page *from, int layer, int tokens) {
+    size_t bytes = head_bytes(cache->head_size, cache->is_rounded);
+    for (size_t head = layer * cache->heads; head < (size_t)(layer + 1) * cache->heads; head++)
+        memcpy(to->heads + head * bytes, from->heads + head * bytes,
+               filled_bytes(cache->head_size, cache->is_rounded, tokens));
+}
+
+// The page keeps its addresses, and gets memory for them again when it is next written.
+static void trim_page(Cache *cache, Page *page) {
+    uintptr_t unit = sysconf(_SC_PAGESIZE), end = (uintptr_t)page + cache->page_bytes;
+    uintptr_t start = (end - cache->windowed_bytes + unit - 1) / unit * unit;
+    if (start + unit <= end) madvise((void *)start, (end - start) / unit * unit, MADV_DONTNEED);
+    __atomic_fetch_add(page->trimmed_in = &cache->trimmed_pages, 1, __ATOMIC_RELAXED);
+}
+
+void slide_past(Cache *cache, Past *past) {
+    while (cache->windowed_bytes && (past->slid + 1) * PAGE <= past->length - PAGE - cache->window) {
+        Page *page = past->pages[past->slid++];
+        if (++page->slid_references == page->references) trim_page(cache, page);
+    }
+}
+
+bool can_go_back(const Cache *cache, const Past *past, int position) {
+    return !past->slid || position - cache->window >= past->slid * PAGE;
 }
 
 static Status add_input(Cache *cache, Input *input, int32_t *handle) {

@@ -4,6 +4,7 @@
 // Invariants:
 // - A past has just the pages that its length needs, between steps.
 // - A page's `references` is the number of pasts that list it. Only a page with one is written.
+// - A page is trimmed only when every past that lists it has slid beyond it.
 // - A call takes every page that a step can need before it changes any past.
 // - `pages_in_use` counts the pages of all pasts, and those that calls have taken.
 #pragma once
@@ -13,6 +14,7 @@ typedef struct {
     Page **pages;
     int page_count, capacity;
     int length;  // In tokens.
+    int slid;    // Its window has left this many pages behind.
 } Past;
 
 typedef struct {
@@ -23,9 +25,13 @@ typedef struct {
 } Input;
 
 typedef struct {
-    bool is_half;
-    size_t layer_bytes, page_bytes;
+    int heads, head_size;  // Of a layer.
+    bool is_rounded;
+    size_t page_bytes;
+    size_t windowed_bytes;  // At the end of a page: the layers that look back no further than `window`.
+    int window;
     int64_t pages_in_use, most_pages, spare_count;
+    int64_t trimmed_pages;  // Those in use whose windowed layers are freed.
     Page *spare;
     Input **inputs;  // By handle.
     int input_capacity, first_free;
@@ -46,6 +52,13 @@ void cut_past(Past *past, int length, Page **unused);
 void share_past(Past *past, const Past *source, int length);
 // Whether the page that the next token goes into has other readers.
 bool shares_open_page(const Past *past);
+// Copies one layer of a page, as far as that many tokens fill it.
+void copy_layer(const Cache *cache, Page *to, const Page *from, int layer, int tokens);
+// Frees what no window reaches from a page before the past's end. The past can then go back that far, or to
+// 0.
+void slide_past(Cache *cache, Past *past);
+// Whether a past still has all that a token at that position attends to.
+bool can_go_back(const Cache *cache, const Past *past, int position);
 
 // With pages for its memory, which are not filled yet.
 Status new_input(Cache *cache, const int32_t *ids, int length, int32_t *handle);

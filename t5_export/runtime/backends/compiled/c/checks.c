@@ -71,6 +71,8 @@ static Status check_row(Model *model, const Rows *rows, int row, int width) {
     int held = parent < input->slot_count ? input->slots[parent].length : 0;
     if (length < 0 || length > held)
         return fail(T5_INVALID, "a row's length is %d, but its past has %d tokens", length, held);
+    if (length && !can_go_back(&model->cache, &input->slots[parent], length))
+        return fail(T5_INVALID, "a row's length is %d, but its window has left that behind", length);
     if (length >= longest) return fail(T5_INVALID, "the model has positions for only %d tokens", longest);
     if (rows->candidates[row] < 0 || min(rows->candidates[row], model->architecture.vocab_size) > width)
         return fail(T5_INVALID, "a row cannot have %d candidates", rows->candidates[row]);

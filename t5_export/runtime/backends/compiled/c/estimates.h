@@ -2,7 +2,8 @@
 //
 // A token's exact score is the float state x times its weights w. Its estimate is x' times w', both rounded.
 // By the Cauchy-Schwarz inequality the two differ by at most |x'| |w - w'| + |x - x'| |w|, whatever the model
-// and the text. That bound is kept as a product: a state's reach times a token's error.
+// and the text. That bound is kept as a product: a state's reach times a token's error. A cap on the
+// scores is applied to both, and only brings them nearer.
 //
 // Before they are rounded, both may be balanced, and w may lose the table's center. That changes no score,
 // but on T5-Small it leaves a thirtieth of the tokens in doubt.

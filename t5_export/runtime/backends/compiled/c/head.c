@@ -114,6 +114,8 @@ static void score_task(const void *context, int index, int thread) {
             multiply_strip(group, strip);
         else
             score_exactly(group, strip);
+        for (int row = 0; group->matrix && group->head->cap && row < group->rows; row++)
+            kernels->floats->cap(scores_of(group, row) + strip * STRIP, STRIP, group->head->cap);
         for (int row = 0; row < group->rows; row++)
             group->work->peaks[row * group->strips + strip] =
                 kernels->floats->peak(scores_of(group, row) + strip * STRIP);

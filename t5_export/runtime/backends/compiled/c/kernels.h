@@ -13,6 +13,7 @@ enum {
     BLOCK_LINES = BLOCK / 8,
     NIBBLE_ZERO = 8,
     DEPTH_STEP = 32,  // A product can be cut by depth at multiples of this many lines.
+    TILE_KEYS = 32,   // See isa/amx_attention.h.
     GROUP_LINES = 8,  // See isa/avx2_narrow_sums.h.
 };
 
@@ -83,10 +84,12 @@ INLINE Part whole_strip(const Matrix *matrix, int rows, int strip) {
     return (Part){0, rows, strip * STRIP, STRIP, 0, matrix->lines};
 }
 
-// A page holds, for each layer and head, its keys [head_size][16] and then its values [16][padded head_size].
+// A page holds 16 tokens' keys and values, for each layer and key-value head. See `head_bytes`.
 typedef struct Page {
     struct Page *next;  // While it is in nobody's cache.
     int references;
+    int slid_references;  // Those of them whose window has left it behind.
+    int64_t *trimmed_in;  // The count that it is in, once its windowed layers have been freed. Or NULL.
     int32_t ids[PAGE];
     _Alignas(LINE) char heads[];
 } Page;
@@ -96,29 +99,55 @@ typedef struct {
     Page *const *pages;
     size_t offset;
     int size;
-    bool is_half;  // float16, or else float32.
+    bool is_rounded;  // To levels of 16 bits, with a step for each key and each value. Or else float32.
 } HeadCache;
 
-INLINE size_t head_bytes(int size, bool is_half) {
-    return (size_t)(size + round_up(size, PANEL)) * PAGE * (is_half ? 2 : 4);
+// In floats, a head is keys [size][16] and values [16][padded size]. In levels it is the keys' steps [16],
+// the values' steps [16], keys [size / 2][16][2] and values [8][padded size][2].
+INLINE size_t keys_offset(bool is_rounded) { return is_rounded ? 2 * LINE : 0; }
+INLINE size_t values_offset(int size, bool is_rounded) {
+    return keys_offset(is_rounded) + (size >> is_rounded) * LINE;
 }
+INLINE size_t filled_bytes(int size, bool is_rounded, int tokens) {
+    return values_offset(size, is_rounded) +
+           ((tokens + is_rounded) >> is_rounded) * round_up(size, PANEL) * 4;
+}
+INLINE size_t head_bytes(int size, bool is_rounded) { return filled_bytes(size, is_rounded, PAGE); }
+INLINE char *head_in(const HeadCache *cache, int position) {
+    return cache->pages[position / PAGE]->heads + cache->offset;
+}
+
+// A head's biases go by a key's place less the query's, from -reach - 16 to reach + 16.
+INLINE size_t bias_stride(int reach) { return 2 * (reach + PAGE) + 1; }
 
 typedef struct {
     HeadCache cache;
+    int count;
+    int before, after;  // A query sees this many on each side of its own place.
+    int block;          // If not 0, a key stands for this many positions, and the last for all that are left.
+    const float *bias;  // [head][bias_stride], or NULL.
+} Keys;
+
+// Neighbouring tokens' queries, of the heads that share one key-value head.
+typedef struct {
+    Keys keys[2];  // One softmax covers both. The second may have none.
     const float *queries;
     float *out;
-    size_t query_stride, out_stride;
-    int count;          // Of the queries.
-    int keys;           // How many the first query sees.
-    int causal;         // 1 if each further query sees one more key, and stands one place further.
-    int position;       // Of the first query.
-    const float *bias;  // By key position less query position, from -reach - 16 to reach + 16. Or NULL.
+    size_t query_stride, out_stride;  // From token to token. A token's heads lie side by side.
+    int tokens, heads;
+    int position;  // Of the first token.
+    float cap;     // Of the scores, or 0.
     int reach;
 } Attention;
+
+typedef void Store(const HeadCache *cache, int position, int count, const float *keys, const float *values,
+                   size_t stride);
+typedef void Attend(const Attention *attention);
 
 typedef struct {
     float *weight, *bias;  // A norm with a bias subtracts the mean.
     float epsilon;
+    int width;
 } Norm;
 
 typedef struct {
@@ -132,9 +161,10 @@ typedef struct {
     void (*activate)(Activation activation, bool is_gated, float *x, int width);
     void (*scale)(const float *x, const float *factors, int width, float *out);
     void (*round)(const Matrix *matrix, const Operand *input, int row);
-    void (*store)(const HeadCache *cache, int position, const float *key, const float *value);
-    void (*attend)(const Attention *attention);
-    Multiply *multiply;  // FLOAT32 and BFLOAT16.
+    Store *store;
+    Attend *attend;
+    void (*cap)(float *scores, int count, float cap);  // It leaves alone what is not finite.
+    Multiply *multiply;                                // FLOAT32 and BFLOAT16.
     float (*dot_levels)(const float *x, const int8_t *levels, int width);
     // Writes (levels x scale - center) x factors as one token of an ESTIMATES matrix.
     Rounded (*estimate)(const int8_t *levels, float scale, const float *center, const float *factors,
@@ -166,6 +196,9 @@ typedef struct {
     // If the set reshapes the tile registers: the caller's thread gets its own shapes back.
     void (*save_tiles)(TileConfig *config);
     void (*restore_tiles)(const TileConfig *config);
+    // Or NULL. They round to bfloat16, in a layout of their own, and need a head size that TILE_KEYS divides.
+    Store *store_for_tiles;
+    Attend *attend_in_tiles;
 } Kernels;
 
 extern const Kernels generic_kernels, avx2_kernels, avx_vnni_kernels, avx512_vnni_kernels, amx_kernels,

@@ -9,13 +9,23 @@ enum {
     PASS_TOKENS = 2 * ROWS_AT_ONCE,  // Whole sequences share a pass up to this many tokens.
 };
 
+typedef struct {
+    Page *const *pages;
+    int count;  // Of their tokens.
+} Pages;
+
 // Neighbouring tokens of a pass that attend to the same pages.
 typedef struct {
     int first, count;
     int position;  // Of the first, in its sequence.
-    int keys;      // How many the first sees.
-    Page *const *pages;
+    Pages keys;
+    Pages further;  // The sequence's global tokens or, in the decoder, its input's memory.
 } Span;
+
+// The tokens of a pass that make one global token.
+typedef struct {
+    int first, end;
+} Summed;
 
 typedef struct {
     Span *items;
@@ -35,12 +45,16 @@ typedef struct {
     // The pass that is being run.
     int tokens;
     int32_t *ids, *positions;  // A position of -1 has no vector.
-    Spans own, memory;
+    Spans own, memory, globals;
+    int global_tokens;
+    Summed *summed;
     Choice *choices;
     Page **passing_pages;  // They hold one layer, for passes that keep nothing.
-    int passing_count;
+    int passing_count, passing_capacity;
 
     float *x, *qkv, *mixed;  // [token][...]: the residual stream, and attention's inputs and outputs.
+    float *spare;            // [token][d_model], if the model has output norms or global tokens.
+    float *turns;            // [token][rotation][d_kv]
     float *normed, *hidden, *carried;  // [ROWS_AT_ONCE][...]
     Operand operand;
     float *scores, *peaks;  // [HEAD_ROWS][...]
@@ -64,15 +78,14 @@ struct Model {
 
 // Floats in a row of that width. It has room for whole strips, and neighbouring rows do not evict each other.
 INLINE size_t row_stride(int width) { return round_up(width, STRIP) + PANEL; }
-INLINE int hidden_size(const Architecture *a) { return a->d_ff * (a->gated ? 2 : 1); }
 INLINE int longest_sequence(const Architecture *a) {
     return a->max_positions ? min(a->max_positions, MAX_LENGTH) : MAX_LENGTH;
 }
 
 // Roughly, of a pass's widest product on one core. A Zen 5 reads 30 weights a nanosecond, and multiplies 300.
-INLINE double product_nanoseconds(const Workspace *work) {
-    const Architecture *a = &work->model->architecture;
-    return (double)a->d_model * hidden_size(a) * (10 + work->tokens) / 300;
+INLINE double product_nanoseconds(const Workspace *work, const StackSpec *spec) {
+    return (double)spec->d_model * spec->d_ff * (work->model->architecture.gated ? 2 : 1) *
+           (10 + work->tokens) / 300;
 }
 
 Workspace *enter(Model *model);

@@ -38,7 +38,7 @@ typedef struct {
 static void normalize_row(const void *context, int row) {
     const Preparing *job = context;
     float *x = job->x.values + row * job->x.stride;
-    job->model->kernels->floats->normalize(job->norm, x, job->model->architecture.d_model, x);
+    job->model->kernels->floats->normalize(job->norm, x, job->norm->width, x);
 }
 
 void normalize_rows(const Workspace *work, const Norm *norm, Activations x) {
@@ -101,13 +101,14 @@ void project(const Workspace *work, const Norm *norm, Activations x, const Matri
     }
 }
 
-void feed_forward(const Workspace *work, const Norm *norm, const Block *block, Activations x) {
+void feed_forward(const Workspace *work, const Norm *norm, Activations x, const Block *block,
+                  Activations result, bool adds) {
     Activations hidden = {work->hidden, row_stride(block->in.columns)};
     for (int row = 0, part = even_part(work->tokens, ROWS_AT_ONCE); row < work->tokens; row += part) {
         int rows = min(work->tokens - row, part);
         Preparing in = plainly(work, norm, from_row(x, row), &block->in),
                   out = after_activation(work, hidden, &block->out);
         multiply(work, &in, rows, hidden, false);
-        multiply(work, &out, rows, from_row(x, row), true);
+        multiply(work, &out, rows, from_row(result, row), adds);
     }
 }

@@ -16,5 +16,6 @@ void normalize_rows(const Workspace *work, const Norm *norm, Activations x);
 // out = norm(x) @ matrix, or out += that. `norm` may be NULL.
 void project(const Workspace *work, const Norm *norm, Activations x, const Matrix *matrix, Activations out,
              bool adds);
-// x += activation(norm(x) @ in) @ out
-void feed_forward(const Workspace *work, const Norm *norm, const Block *block, Activations x);
+// Likewise activation(norm(x) @ block->in) @ block->out.
+void feed_forward(const Workspace *work, const Norm *norm, Activations x, const Block *block,
+                  Activations result, bool adds);

@@ -14,9 +14,13 @@ enum { FETCHED_AHEAD = 8 };  // Tokens whose weights are on their way from memor
 
 float exact_score(const Head *head, const FloatKernels *floats, const float *state, int width, int id) {
     int padded = round_up(width, STRIP);
-    return floats->dot_levels(state, head->table.levels + (size_t)id * padded, padded) *
-               head->table.scales[id] +
-           head->bias[id];
+    float score =
+        floats->dot_levels(state, head->table.levels + (size_t)id * padded, padded) * head->table.scales[id] +
+        head->bias[id];
+    if (!head->cap) return score;
+    float vector[PANEL] = {score};
+    floats->cap(vector, 1, head->cap);
+    return *vector;
 }
 
 void set_score(Scores *scores, int id, float value) {
@@ -36,6 +40,7 @@ static void refine_float_strip(Scores *scores, int strip) {
     float exact[STRIP];
     scores->floats->multiply(&(Product){&part, &(Operand){.values = scores->state}, exact, 0, false},
                              whole_strip(&part, 1, 0));
+    if (scores->head->cap) scores->floats->cap(exact, STRIP, scores->head->cap);
     for (int i = 0; i < STRIP; i++)
         if (is_estimated(scores, strip * STRIP + i)) set_score(scores, strip * STRIP + i, exact[i]);
 }
@@ -58,7 +63,7 @@ static void prefetch_levels(const Head *head, int id) {
 
 void refine_down_to(Scores *scores, float floor) {
     const Estimates *estimates = scores->estimates;
-    floor -= fabsf(floor) * 1e-6f;  // Adding a bias rounds, too.
+    floor -= (fabsf(floor) + scores->head->cap) * 1e-6f;  // A bias and a cap round, too.
     int fetched[FETCHED_AHEAD], count = 0;
     for (int strip = 0; estimates && strip * STRIP < scores->count; strip++) {
         if (scores->peaks[strip] + scores->reach * estimates->strip_errors[strip] < floor) continue;

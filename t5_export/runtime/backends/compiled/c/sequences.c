@@ -24,7 +24,7 @@ static bool next_batch(const Sequences *sequences, Batch *batch) {
 
 static void copy_states(const Workspace *work, float *states) {
     const Model *model = work->model;
-    int width = model->architecture.d_model;
+    int width = model->architecture.encoder.d_model;
     for (int token = 0; token < work->tokens; token++) {
         float *x = work->x + token * row_stride(width);
         if (model->weights.encoder.unbalance)
@@ -41,13 +41,14 @@ static Status run_encoder(Workspace *work, const Sequences *inputs, const int32_
             int length = inputs->lengths[i];
             add_tokens(work, ENCODING, inputs->ids + batch.start + work->tokens, length, 0,
                        passing_pages(work, length));
-            if (handles) add_memory(work, length, &input_of(&work->model->cache, handles[i])->memory);
+            if (handles)
+                add_memory(work, ENCODING, length, &input_of(&work->model->cache, handles[i])->memory);
         }
         run_stack(work, ENCODING);
         if (handles)
             project_memory(work);
         else
-            copy_states(work, states + batch.start * work->model->architecture.d_model);
+            copy_states(work, states + batch.start * work->model->architecture.encoder.d_model);
     }
     return T5_OK;
 }
@@ -61,7 +62,7 @@ Status t5_states(Model *model, const Sequences *inputs, float *states) {
 }
 
 Status t5_encode(Model *model, const Sequences *inputs, int32_t *handles) {
-    if (!model->architecture.decoder_layers) return fail(T5_INVALID, "this model has no decoder");
+    if (!model->architecture.decoder.depth) return fail(T5_INVALID, "this model has no decoder");
     TRY(check_sequences(model, inputs, model->weights.encoder.table.tokens));
     Workspace *work = enter(model);
     Status status = T5_OK;
@@ -93,7 +94,7 @@ static Status run_forced(Workspace *work, const int32_t *handles, int32_t start,
             fed[0] = start;
             memcpy(fed + 1, targets->ids + batch.start + work->tokens, (length - 1) * sizeof *fed);
             add_tokens(work, FORCING, fed, length, 0, passing_pages(work, length));
-            add_memory(work, length, &input_of(&work->model->cache, handles[i])->memory);
+            add_memory(work, FORCING, length, &input_of(&work->model->cache, handles[i])->memory);
         }
         for (int64_t i = 0, at = batch.start; i < work->tokens; i++, at++)
             work->choices[i] = (Choice){.is_scored = true,

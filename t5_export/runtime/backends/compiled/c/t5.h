@@ -13,13 +13,27 @@ typedef enum { T5_RELU, T5_GELU, T5_GELU_TANH, T5_SILU } Activation;
 typedef enum { T5_GOING, T5_ENDED, T5_FAILED } Outcome;
 enum { T5_NO_HANDLE = -1 };
 
-// As in description/architecture.py. What that has as None is 0 here, or -1 for an id.
+// These three are as in description/architecture.py. What that has as None is 0 here, or -1 for an id.
 typedef struct {
-    int32_t vocab_size, source_vocab_size, d_model, head_size, num_heads, d_ff, encoder_layers,
-        decoder_layers;
-    int32_t activation, gated, tied, position_bias_per_layer, position_reach, subtracts_mean, norm_first;
-    int32_t max_positions, biases, embedding_norm, positionless_id;
-    float norm_epsilon, embedding_scale;
+    int32_t before, after;  // The window. Without one, they are no less than any sequence's length.
+    int32_t head_norms, merged;
+    float cap, rotary_factor;
+    double rotary_base;
+} AttentionSpec;
+
+typedef struct {
+    int32_t d_model, d_ff, depth, num_heads, kv_heads, d_kv, position_table;
+    int32_t has_buckets, position_bias_per_layer, position_reach, global_block;
+    float embedding_scale;
+    const AttentionSpec *layers;  // [depth]. They are read only during t5_open.
+} StackSpec;
+
+typedef struct {
+    StackSpec encoder, decoder;
+    int32_t d_model, decoder_layers;
+    int32_t vocab_size, source_vocab_size, activation, gated, tied, subtracts_mean, norm_first, output_norms;
+    int32_t max_positions, biases, embedding_norm, positionless_id, own_vector_id;
+    float norm_epsilon, logit_cap;
 } Architecture;
 
 // A tensor of weights.bin, seen as a matrix. It is read only during t5_open.

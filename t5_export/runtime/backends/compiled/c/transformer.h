@@ -12,7 +12,7 @@ typedef enum {
 void add_tokens(Workspace *work, PassKind kind, const int32_t *ids, int count, int position,
                 Page *const *pages);
 // Says whose memory the last `count` tokens read or, in the encoder, make.
-void add_memory(Workspace *work, int count, const Past *memory);
+void add_memory(Workspace *work, PassKind kind, int count, const Past *memory);
 // Pages for a sequence of a pass that keeps none.
 Page *const *passing_pages(Workspace *work, int tokens);
 

@@ -66,11 +66,16 @@ static float *load_optional(Loader *loader, Name owner, const char *suffix, int 
     return find(loader, owner, suffix) ? load_vector(loader, owner, suffix, size) : NULL;
 }
 
-static Norm load_norm(Loader *loader, Name name) {
+static Norm load_norm(Loader *loader, Name name, int width) {
     const Architecture *a = loader->a;
-    float *weight = load_vector(loader, name, "", a->d_model);
-    return (Norm){weight, a->subtracts_mean ? load_vector(loader, name, ".bias", a->d_model) : NULL,
-                  a->norm_epsilon};
+    float *weight = load_vector(loader, name, "", width);
+    return (Norm){weight, a->subtracts_mean ? load_vector(loader, name, ".bias", width) : NULL,
+                  a->norm_epsilon, width};
+}
+
+static Norm load_head_norm(Loader *loader, Name block, const char *suffix, const StackSpec *spec) {
+    return (Norm){load_vector(loader, block, suffix, head_size(spec)), NULL, loader->a->norm_epsilon,
+                  spec->d_kv};
 }
 
 typedef struct {
@@ -120,8 +125,7 @@ static Matrix load_matrix(Loader *loader, Name name, int rows, int columns) {
     return matrix;
 }
 
-static Table load_table(Loader *loader, Name name, int tokens) {
-    int width = loader->a->d_model;
+static Table load_table(Loader *loader, Name name, int tokens, int width) {
     Table table = {.tokens = tokens, .unbalance = load_optional(loader, name, ".unbalance", width)};
     if (!find(loader, name, ".int8")) {
         const float *values = values_of(loader, name, "", T5_FLOAT32, tokens, width);
@@ -143,62 +147,89 @@ static Table load_table(Loader *loader, Name name, int tokens) {
 }
 
 // By head, and with the outermost entries repeated, so that a vector can be read at any offset.
-static float *load_position_bias(Loader *loader, Name name) {
-    const Architecture *a = loader->a;
-    int entries = 2 * a->position_reach + 1;
-    size_t stride = bias_stride(a);
-    const float *values = values_of(loader, name, "", T5_FLOAT32, entries, a->num_heads);
-    float *bias = values ? arena_take(&loader->weights->arena, a->num_heads * stride * sizeof *bias) : NULL;
-    for (int head = 0; head < a->num_heads && is_sound(loader); head++)
+static float *load_position_bias(Loader *loader, Name block, const char *suffix, const StackSpec *spec) {
+    int entries = 2 * spec->position_reach + 1, heads = spec->num_heads;
+    size_t stride = bias_stride(spec->position_reach);
+    const float *values = values_of(loader, block, suffix, T5_FLOAT32, entries, heads);
+    float *bias = values ? arena_take(&loader->weights->arena, heads * stride * sizeof *bias) : NULL;
+    for (int head = 0; head < heads && is_sound(loader); head++)
         for (int i = 0; i < (int)stride; i++)
-            bias[head * stride + i] =
-                values[(size_t)min(max(i - PAGE, 0), entries - 1) * a->num_heads + head];
+            bias[head * stride + i] = values[(size_t)min(max(i - PAGE, 0), entries - 1) * heads + head];
     return bias;
 }
 
-static Block load_block(Loader *loader, Name name, const char *in, int in_columns, const char *out,
+static Block load_block(Loader *loader, Name name, int width, const char *in, int in_columns, const char *out,
                         int out_rows) {
-    Block block = {.norm = load_norm(loader, name_of("%s.norm", name.text))};
-    block.in = load_matrix(loader, name_of("%s.%s", name.text, in), loader->a->d_model, in_columns);
-    block.out = load_matrix(loader, name_of("%s.%s", name.text, out), out_rows, loader->a->d_model);
+    Block block = {.norm = load_norm(loader, name_of("%s.norm", name.text), width)};
+    block.in = load_matrix(loader, name_of("%s.%s", name.text, in), width, in_columns);
+    block.out = load_matrix(loader, name_of("%s.%s", name.text, out), out_rows, width);
+    if (loader->a->output_norms)
+        block.output_norm = load_norm(loader, name_of("%s.output_norm", name.text), width);
     return block;
+}
+
+// Layers that turn alike share their sines and cosines. The rounding is that of `Rotary.frequencies`.
+static int rotation_for(Stack *stack, const Layer *layer) {
+    const AttentionSpec *own = &layer->spec;
+    for (const Layer *other = stack->layers; other < layer; other++)
+        if (other->spec.rotary_base == own->rotary_base && other->spec.rotary_factor == own->rotary_factor)
+            return other->rotation;
+    for (int i = 0, half = stack->spec.d_kv / 2; i < half; i++)
+        stack->frequencies[stack->rotation_count * half + i] =
+            1 / (float)pow(own->rotary_base, (float)(2 * i) / stack->spec.d_kv) / own->rotary_factor;
+    return stack->rotation_count++;
 }
 
 // Matrices lie in the order of their use, so that reading past the end of one fetches the start of the next.
 static void load_layer(Loader *loader, Stack *stack, const char *stack_name, int number) {
-    const Architecture *a = loader->a;
+    const StackSpec *spec = &stack->spec;
     Layer *layer = &stack->layers[number];
-    Name name = name_of("%s.%d", stack_name, number);
-    int inner = inner_size(a);
-    if (number && !a->position_bias_per_layer)
-        layer->position_bias = stack->layers[0].position_bias;
-    else if (!a->max_positions)
-        layer->position_bias =
-            load_position_bias(loader, name_of("%s.self_attention.position_bias", name.text));
-    layer->self_attention =
-        load_block(loader, name_of("%s.self_attention", name.text), "qkv", 3 * inner, "o", inner);
-    if (stack == &loader->weights->decoder)
+    Name name = name_of("%s.%d", stack_name, number), own = name_of("%s.self_attention", name.text);
+    int width = spec->d_model, inner = inner_size(spec);
+    layer->spec = spec->layers[number];
+    if (layer->spec.rotary_base) layer->rotation = rotation_for(stack, layer);
+    if (number && !spec->position_bias_per_layer) {
+        layer->position_bias = stack->layers->position_bias, layer->global_bias = stack->layers->global_bias;
+    } else if (spec->has_buckets) {
+        layer->position_bias = load_position_bias(loader, own, ".position_bias", spec);
+        if (spec->global_block) layer->global_bias = load_position_bias(loader, own, ".global_bias", spec);
+    }
+    if (spec->global_block)
+        layer->global_norm = load_norm(loader, name_of("%s.global_norm", own.text), width);
+    if (layer->spec.head_norms) {
+        layer->query_norm = load_head_norm(loader, own, ".q_norm", spec);
+        layer->key_norm = load_head_norm(loader, own, ".k_norm", spec);
+        if (layer->spec.merged)
+            layer->memory_norm = load_head_norm(loader, name, ".cross_attention.k_norm", spec);
+    }
+    layer->self_attention = load_block(loader, own, width, "qkv", qkv_size(spec), "o", inner);
+    if (stack == &loader->weights->decoder && !layer->spec.merged)
         layer->cross_attention =
-            load_block(loader, name_of("%s.cross_attention", name.text), "q", inner, "o", inner);
-    layer->feed_forward = load_block(loader, name_of("%s.feed_forward", name.text), "wi",
-                                     a->d_ff * (a->gated ? 2 : 1), "wo", a->d_ff);
+            load_block(loader, name_of("%s.cross_attention", name.text), width, "q", inner, "o", inner);
+    layer->feed_forward = load_block(loader, name_of("%s.feed_forward", name.text), width, "wi",
+                                     spec->d_ff * (loader->a->gated ? 2 : 1), "wo", spec->d_ff);
 }
 
-static void load_stack(Loader *loader, Stack *stack, const char *name, int depth) {
+static void load_stack(Loader *loader, Stack *stack, const char *name, const StackSpec *spec) {
     const Architecture *a = loader->a;
     Arena *arena = &loader->weights->arena;
-    if (a->max_positions) {
-        size_t bytes = (size_t)a->max_positions * a->d_model * sizeof(float);
+    int width = spec->d_model;
+    stack->spec = *spec;
+    if (spec->position_table) {
+        size_t bytes = (size_t)a->max_positions * width * sizeof(float);
         const float *values =
-            values_of(loader, name_of("%s.positions", name), "", T5_FLOAT32, a->max_positions, a->d_model);
+            values_of(loader, name_of("%s.positions", name), "", T5_FLOAT32, a->max_positions, width);
         if (values && (stack->positions = arena_take(arena, bytes))) memcpy(stack->positions, values, bytes);
     }
-    if (a->embedding_norm) stack->embedding_norm = load_norm(loader, name_of("%s.embedding_norm", name));
-    if (a->norm_first) stack->final_norm = load_norm(loader, name_of("%s.final_norm", name));
-    stack->unbalance = load_optional(loader, name_of("%s.final_norm", name), ".unbalance", a->d_model);
-    stack->layers = arena_zeros(arena, depth * sizeof(Layer));
-    stack->depth = depth;
-    for (int number = 0; number < depth && is_sound(loader); number++)
+    if (a->own_vector_id >= 0)
+        stack->own_vector = load_vector(loader, name_of("%s", name), ".own_vector", width);
+    if (a->embedding_norm)
+        stack->embedding_norm = load_norm(loader, name_of("%s.embedding_norm", name), width);
+    if (a->norm_first) stack->final_norm = load_norm(loader, name_of("%s.final_norm", name), width);
+    stack->unbalance = load_optional(loader, name_of("%s.final_norm", name), ".unbalance", width);
+    stack->layers = arena_zeros(arena, spec->depth * sizeof(Layer));
+    stack->frequencies = arena_take(arena, spec->depth * (spec->d_kv / 2) * sizeof(float));
+    for (int number = 0; number < spec->depth && is_sound(loader); number++)
         load_layer(loader, stack, name, number);
 }
 
@@ -207,11 +238,14 @@ static void load_decoder(Loader *loader) {
     Weights *weights = loader->weights;
     Head *head = &weights->head;
     Name name = name_of("%s", a->tied ? "embedding" : "lm_head");
-    weights->decoder.table = a->source_vocab_size ? load_table(loader, name_of("embedding"), a->vocab_size)
-                                                  : weights->encoder.table;
-    load_stack(loader, &weights->decoder, "decoder", a->decoder_layers);
-    head->table = a->tied ? weights->decoder.table : load_table(loader, name, a->vocab_size);
-    head->balance = load_optional(loader, name, ".balance", a->d_model);
+    int width = a->decoder.d_model;
+    weights->decoder.table = a->source_vocab_size
+                                 ? load_table(loader, name_of("embedding"), a->vocab_size, width)
+                                 : weights->encoder.table;
+    load_stack(loader, &weights->decoder, "decoder", &a->decoder);
+    head->table = a->tied ? weights->decoder.table : load_table(loader, name, a->vocab_size, width);
+    head->balance = load_optional(loader, name, ".balance", width);
+    head->cap = a->logit_cap;
     int padded = round_up(a->vocab_size, STRIP);
     if (!is_sound(loader)) return;
     head->bias = a->biases ? load_vector(loader, name_of("logits"), ".bias", a->vocab_size)
@@ -221,45 +255,73 @@ static void load_decoder(Loader *loader) {
     if (!is_sound(loader)) return;
     const Stack *decoder = &weights->decoder;
     const Norm *last =
-        a->norm_first ? &decoder->final_norm : &decoder->layers[decoder->depth - 1].feed_forward.norm;
-    add_estimates(head, last, a->d_model, &weights->arena, loader->kernels, loader->team);
-    for (int number = 0; number < a->decoder_layers && is_sound(loader); number++)
-        weights->decoder.layers[number].memory = load_matrix(
-            loader, name_of("decoder.%d.cross_attention.kv", number), a->d_model, 2 * inner_size(a));
+        a->norm_first ? &decoder->final_norm : &decoder->layers[a->decoder.depth - 1].feed_forward.norm;
+    add_estimates(head, last, width, &weights->arena, loader->kernels, loader->team);
+    for (int number = 0; number < a->decoder.depth && is_sound(loader); number++)
+        weights->decoder.layers[number].memory =
+            load_matrix(loader, name_of("decoder.%d.cross_attention.kv", number), a->encoder.d_model,
+                        2 * kv_size(&a->decoder));
 }
 
-static Status check_architecture(const Architecture *a) {
-    const struct {
-        const char *name;
-        int64_t value, least, most;
-    } sizes[] = {
-        {"vocab_size", a->vocab_size, 1, 1 << 24},
-        {"source_vocab_size", a->source_vocab_size, 0, 1 << 24},
-        {"d_model", a->d_model, 1, MAX_WIDTH},
-        {"d_ff", a->d_ff, 1, MAX_WIDTH},
-        {"d_kv", a->head_size % 8 ? 0 : a->head_size, 1, MAX_HEAD},
-        {"num_heads x d_kv", (int64_t)a->num_heads * a->head_size, 1, MAX_WIDTH},
-        {"encoder_layers", a->encoder_layers, 0, 1024},
-        {"decoder_layers", a->decoder_layers, 0, 1024},
-        {"activation", a->activation, T5_RELU, T5_SILU},
-        {"position_max_distance", a->position_reach, 0, MAX_LENGTH},
-        {"max_positions", a->max_positions, 0, 1 << 24},
-    };
-    for (int i = 0; i < COUNT_OF(sizes); i++)
+typedef struct {
+    const char *name;
+    int64_t value, least, most;
+} Bounded;
+
+static Status check_bounds(const Bounded *sizes, int count) {
+    for (int i = 0; i < count; i++)
         if (sizes[i].value < sizes[i].least || sizes[i].value > sizes[i].most)
             return fail(T5_INVALID, "%s must be from %d to %d", sizes[i].name, (int)sizes[i].least,
                         (int)sizes[i].most);
     return T5_OK;
 }
 
+static Status check_stack(const Architecture *a, const StackSpec *spec) {
+    bool is_encoder = spec == &a->encoder;
+    const Bounded sizes[] = {
+        {is_encoder ? "encoder_layers" : "decoder_layers", spec->depth, 1, 1024},
+        {"d_model", spec->d_model, 1, MAX_WIDTH},
+        {"d_ff", spec->d_ff, 1, MAX_WIDTH},
+        {"d_kv", spec->d_kv, 1, MAX_HEAD},
+        {"num_heads x d_kv", (int64_t)spec->num_heads * round_up(min(max(spec->d_kv, 1), MAX_HEAD), 8), 1,
+         MAX_WIDTH},
+        {"kv_heads", spec->kv_heads, 1, spec->num_heads},
+        {"position_max_distance", spec->position_reach, 0, MAX_LENGTH},
+        {"global_block", spec->global_block, 0,
+         is_encoder && spec->has_buckets && a->norm_first ? INT32_MAX : 0},
+        {"max_positions", a->max_positions, !!spec->position_table, 1 << 24},
+    };
+    TRY(check_bounds(sizes, COUNT_OF(sizes)));
+    if (spec->num_heads % spec->kv_heads) return fail(T5_INVALID, "kv_heads must divide num_heads");
+    for (const AttentionSpec *layer = spec->layers; layer < spec->layers + spec->depth; layer++) {
+        const Bounded own[] = {{"a window's left side", layer->before, 0, MAX_LENGTH},
+                               {"a window's right side", layer->after, 0, MAX_LENGTH},
+                               {"merged", layer->merged, 0, !is_encoder}};
+        TRY(check_bounds(own, COUNT_OF(own)));
+    }
+    return T5_OK;
+}
+
+static Status check_architecture(const Architecture *a) {
+    const Bounded sizes[] = {{"vocab_size", a->vocab_size, 1, 1 << 24},
+                             {"source_vocab_size", a->source_vocab_size, 0, 1 << 24},
+                             {"activation", a->activation, T5_RELU, T5_SILU}};
+    TRY(check_bounds(sizes, COUNT_OF(sizes)));
+    TRY(check_stack(a, &a->encoder));
+    if (!a->decoder.depth) return T5_OK;
+    if (!a->source_vocab_size && a->encoder.d_model != a->decoder.d_model)
+        return fail(T5_INVALID, "stacks that share a token table must have one d_model");
+    return check_stack(a, &a->decoder);
+}
+
 Status load_weights(Weights *weights, const Architecture *a, const Tensor *tensors, int tensor_count,
                     const Kernels *kernels, Team *team) {
     TRY(check_architecture(a));
     Loader loader = {a, tensors, tensor_count, weights, kernels, team, T5_OK};
-    weights->encoder.table = a->source_vocab_size
-                                 ? load_table(&loader, name_of("encoder.embedding"), a->source_vocab_size)
-                                 : load_table(&loader, name_of("embedding"), a->vocab_size);
-    load_stack(&loader, &weights->encoder, "encoder", a->encoder_layers);
-    if (a->decoder_layers) load_decoder(&loader);
+    weights->encoder.table =
+        load_table(&loader, name_of(a->source_vocab_size ? "encoder.embedding" : "embedding"),
+                   a->source_vocab_size ? a->source_vocab_size : a->vocab_size, a->encoder.d_model);
+    load_stack(&loader, &weights->encoder, "encoder", &a->encoder);
+    if (a->decoder.depth) load_decoder(&loader);
     return is_sound(&loader) ? T5_OK : loader.status;
 }

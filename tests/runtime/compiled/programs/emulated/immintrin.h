@@ -10,6 +10,7 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512/cvt.h>
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/test.h>
@@ -33,12 +34,9 @@
         memcpy(&out_, results_, sizeof out_);           \
         out_;                                           \
     })
-#undef _mm512_cvtps_ph
 #undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtepi32_epi8
 #define _mm512_cvtps_epi32(x) BY_HALVES(__m512i, __m256i, x, __m256, _mm256_cvtps_epi32(half))
-#define _mm512_cvtph_ps(x) BY_HALVES(__m512, __m256, x, __m128i, _mm256_cvtph_ps(half))
-#define _mm512_cvtps_ph(x, mode) BY_HALVES(__m256i, __m128i, x, __m256, _mm256_cvtps_ph(half, mode))
 #define _mm512_cvtepi8_epi32(x) \
     BY_HALVES(__m512i, __m256i, x, long long, _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(half)))
 #define _mm512_cvtepi32_epi8(x) ((__m128i) __builtin_convertvector((__v16si)(x), __v16qi))

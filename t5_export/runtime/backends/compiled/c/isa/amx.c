@@ -31,6 +31,8 @@ static void configure_tiles(void) {
 
 #include "amx_products.h"
 
+#include "amx_attention.h"
+
 const Kernels amx_kernels = {"amx",
                              &avx512_floats,
                              multiply_int8_in_tiles,
@@ -39,7 +41,9 @@ const Kernels amx_kernels = {"amx",
                              .multiply_bfloat16 = multiply_bfloat16_in_tiles,
                              .split_row = split_into_terms,
                              .save_tiles = save_tiles,
-                             .restore_tiles = restore_tiles};
+                             .restore_tiles = restore_tiles,
+                             .store_for_tiles = store_for_tiles,
+                             .attend_in_tiles = attend_in_tiles};
 #else
 const Kernels amx_kernels = {.name = "amx"};
 #endif

@@ -7,9 +7,10 @@
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(b, a); }
 INLINE Ints nearest(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
-INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
-INLINE void store_halves(void *to, Floats x) {
-    _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+INLINE Ints add_short_dots(Ints sums, Ints a, Ints b) {
+    sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    __asm__("" : "+x"(sums));  // Or GCC regroups a tile's additions, and runs out of registers.
+    return sums;
 }
 INLINE Ints load_bytes(const int8_t *from) {
     return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from));

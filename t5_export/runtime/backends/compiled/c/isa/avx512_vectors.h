@@ -16,9 +16,12 @@ enum { INT8_SPARSE_SIXTEENTHS = 5, INT8_CAN_SATURATE = false, INT8_WEIGHT_OFFSET
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(b, a); }
 INLINE Ints nearest(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
-INLINE Floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
-INLINE void store_halves(void *to, Floats x) {
-    _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+INLINE Ints add_short_dots(Ints sums, Ints a, Ints b) {
+    sums = (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#ifdef __AVX512F__
+    __asm__("" : "+v"(sums));  // Or GCC copies each sum to another register and back.
+#endif
+    return sums;
 }
 INLINE Ints load_bytes(const int8_t *from) {
     return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from));

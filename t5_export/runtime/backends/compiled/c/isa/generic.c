@@ -22,22 +22,9 @@ INLINE Floats larger(Floats a, Floats b) { return where(b > a, b, a); }
 // Adding 1.5 x 2^23 leaves a float no bits for a fraction.
 INLINE Ints nearest(Floats x) { return (Ints)((Words)(x + 0x1.8p23f) - 0x4B400000); }
 
-INLINE Floats load_halves(const void *from) {
-    const uint16_t *halves = from;
-    Words bits = {halves[0], halves[1], halves[2], halves[3]}, size = bits & 0x7FFF;
-    Floats normal = (Floats)((size << 13) + ((127 - 15) << 23)), small = to_floats((Ints)size) * 0x1p-24f;
-    Floats value = where(size < 0x400, small, where(size < 0x7C00, normal, splat(NAN)));
-    return (Floats)((Words)value | (bits & 0x8000) << 16);
-}
-
-INLINE void store_halves(void *to, Floats x) {
-    Floats size = magnitude(x);
-    Words bits = (Words)size, to_even = 0xFFF + (bits >> 13 & 1);
-    Floats normal = (Floats)((bits + to_even - ((127 - 15) << 23)) >> 13),
-           small = (Floats)nearest(size * 0x1p24f);
-    Floats infinite = (Floats)(0x7C00 + (Words){0});
-    Words halves = (Words)where(size < 0x1p-14f, small, where(size < 65520, normal, infinite));
-    UNROLLED (i, LANES) ((uint16_t *)to)[i] = halves[i] | (((Words)x)[i] >> 16 & 0x8000);
+INLINE Ints low_shorts(Ints x) { return (Ints)((Words)x << 16) >> 16; }
+INLINE Ints add_short_dots(Ints sums, Ints a, Ints b) {
+    return (Ints)((Words)sums + (Words)(low_shorts(a) * low_shorts(b)) + (Words)((a >> 16) * (b >> 16)));
 }
 
 INLINE Ints load_bytes(const int8_t *from) { return (Ints){from[0], from[1], from[2], from[3]}; }
@@ -56,9 +43,7 @@ INLINE Shorts unsigned_bytes(Ints x, bool odd) {
 INLINE Shorts signed_bytes(Ints x, bool odd) {
     return (Shorts)(odd ? (UnsignedShorts)x : (UnsignedShorts)x << 8) >> 8;
 }
-INLINE Ints add_partial(Ints sums, Ints partial) {
-    return sums + ((Ints)((Words)partial << 16) >> 16) + (partial >> 16);
-}
+INLINE Ints add_partial(Ints sums, Ints partial) { return sums + low_shorts(partial) + (partial >> 16); }
 
 INLINE Ints add_dots(Ints sums, Ints levels, Ints weights, bool may_saturate) {
     (void)may_saturate;

@@ -20,8 +20,9 @@ enum { INT8_SPARSE_SIXTEENTHS = 7, INT8_CAN_SATURATE = false, INT8_WEIGHT_OFFSET
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats larger(Floats a, Floats b) { return vmaxq_f32(a, b); }
 INLINE Ints nearest(Floats x) { return vcvtnq_s32_f32(x); }
-INLINE Floats load_halves(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
-INLINE void store_halves(void *to, Floats x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
+INLINE Ints add_short_dots(Ints sums, Ints a, Ints b) {
+    return vmlal_s16(vmlal_s16(sums, vmovn_s32(a), vmovn_s32(b)), vshrn_n_s32(a, 16), vshrn_n_s32(b, 16));
+}
 INLINE unsigned nonzero_lanes(Ints x) { return vaddvq_s32((x != 0) & (Ints){1, 2, 4, 8}); }
 
 INLINE Ints load_bytes(const int8_t *from) {

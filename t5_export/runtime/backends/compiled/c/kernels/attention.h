@@ -1,177 +1,258 @@
-// Attention over pages. The softmax is taken a stretch of keys at a time, so memory does not grow with
-// length.
+// Attention over pages, in floats or in levels of 16 bits. Either way keys and values are lines of 4-byte
+// words, and a word of levels holds two that one instruction multiplies and adds.
+//
+// Stretches start at multiples of STRETCH, and a key that a query does not see adds an exact zero. So a
+// query's result does not depend on those that go with it.
 #pragma once
+#include "softmax.h"
 #include "tiles.h"
 
 enum { STRETCH = 32 * PAGE, MOST_QUERIES = 6 };
 
+// In levels: the length of a query, a key or a value, and the sum of a stretch's weights. No sum of products
+// can then pass 31 bits.
+static const float FULL_LEVEL = 32000;
+
+typedef int16_t Levels __attribute__((vector_size(2 * LANES)));
+
 typedef struct {
     const Attention *attention;
-    int query;        // The first of those that go together.
-    int start, keys;  // Of the stretch.
-    float peaks[MOST_QUERIES], totals[MOST_QUERIES];
-    _Alignas(LINE) float weights[MOST_QUERIES][STRETCH];
-    _Alignas(LINE) float mixed[MOST_QUERIES][MAX_HEAD];
+    const Keys *keys;
+    Range stretch;
+    bool is_first;
+    Query queries[MOST_QUERIES];
+    float query_steps[MOST_QUERIES], weight_steps[MOST_QUERIES];
+    const char *heads[STRETCH / PAGE];
+    const char *next[STRETCH / PAGE];  // What is fetched meanwhile: the next stretch, or the next head.
+    _Alignas(LINE) float key_steps[STRETCH], value_steps[STRETCH];
+    _Alignas(LINE) float words[MOST_QUERIES][MAX_HEAD], weights[MOST_QUERIES][STRETCH + PANEL];
+    _Alignas(LINE) float added[MOST_QUERIES][MAX_HEAD], mixed[MOST_QUERIES][MAX_HEAD];
 } Progress;
 
-INLINE Floats load_cached(const char *from, size_t index, bool is_half) {
-    return is_half ? load_halves(from + 2 * index) : load(from + 4 * index);
+INLINE void store_levels(void *to, Floats x) {
+    Levels levels = __builtin_convertvector(nearest(x), Levels);
+    memcpy(to, &levels, sizeof levels);
 }
 
-INLINE char *keys_in(const HeadCache *cache, int position) {
-    return cache->pages[position / PAGE]->heads + cache->offset;
+// From one level to the next. It is not finite if any of the channels is not.
+INLINE float step_for(const float *x, int size) {
+    Floats squares = splat(0);
+    for (int d = 0; d < size; d += LANES)
+        squares = multiply_add(load_part(x, d, size), load_part(x, d, size), squares);
+    return sqrtf(sum_of(squares) + 1e-30f) * (1 / FULL_LEVEL);
 }
 
-INLINE char *values_in(const HeadCache *cache, int position) {
-    return keys_in(cache, position) + cache->size * PAGE * (cache->is_half ? 2 : 4);
+INLINE float round_head(const float *x, int size, void *levels) {
+    float step = step_for(x, size), per_unit = 1 / step;
+    for (int d = 0; d < size; d += LANES) store_levels((int16_t *)levels + d, load(x + d) * per_unit);
+    return step;
 }
 
-static void store_token(const HeadCache *cache, int position, const float *key, const float *value) {
+INLINE void store_token(const HeadCache *cache, int position, const float *key, const float *value,
+                        bool is_rounded) {
     int size = cache->size, padded = round_up(size, PANEL), place = position % PAGE;
-    char *keys = keys_in(cache, position), *values = values_in(cache, position);
-    if (!cache->is_half) {
-        for (int d = 0; d < size; d++) ((float *)keys)[d * PAGE + place] = key[d];
-        for (int d = 0; d < padded; d += LANES)
-            store((float *)values + place * padded + d, load_part(value, d, size));
-        return;
-    }
-    uint16_t halves[MAX_HEAD];
+    float *head = (float *)head_in(cache, position), *keys = head + keys_offset(is_rounded) / 4,
+          *values = head + values_offset(size, is_rounded) / 4 + (place >> is_rounded) * padded;
+    float levels[MAX_HEAD / 2];
+    if (is_rounded) head[place] = round_head(key, size, levels), key = levels;
+    for (int d = 0; d < size >> is_rounded; d += 4)
+        UNROLLED (e, 4) memcpy(keys + (d + e) * PAGE + place, key + d + e, 4);
+    float per_unit = is_rounded ? 1 / (head[PAGE + place] = step_for(value, size)) : 1;
     for (int d = 0; d < padded; d += LANES) {
-        store_halves(halves + d, load(key + d));
-        store_halves((uint16_t *)values + place * padded + d, load_part(value, d, size));
+        Floats words = load_part(value, d, size);
+        if (is_rounded) words = (Floats)nearest(words * per_unit);
+        if (is_rounded && place % 2)
+            words = (Floats)((Words)words << 16 | ((Words)load(values + d) & 0xFFFF));
+        store(values + d, words);
     }
-    for (int d = 0; d < size; d++) ((uint16_t *)keys)[d * PAGE + place] = halves[d];
 }
 
-// Scores `pages` pages of keys, from `key` on within the stretch.
-INLINE void score_tile(Progress *progress, int queries, int pages, int key, bool is_half) {
-    const Attention *a = progress->attention;
-    const float *q = a->queries + progress->query * a->query_stride;
-    size_t stride = a->query_stride, next_head = head_bytes(a->cache.size, is_half);
-    const char *keys[4];
-    UNROLLED (p, pages) keys[p] = keys_in(&a->cache, progress->start + key + p * PAGE);
+static void store_tokens(const HeadCache *cache, int position, int count, const float *keys,
+                         const float *values, size_t stride) {
+    for (int i = 0; i < count; i++)
+        if (cache->is_rounded)
+            store_token(cache, position + i, keys + i * stride, values + i * stride, true);
+        else
+            store_token(cache, position + i, keys + i * stride, values + i * stride, false);
+}
+
+INLINE Floats add_products(Floats sums, const float *word, Floats words, bool is_rounded) {
+    return is_rounded ? (Floats)add_short_dots((Ints)sums, splat_bytes(word), (Ints)words)
+                      : multiply_add(splat(*word), words, sums);
+}
+
+// Few queries wait for memory. More have it in the core's cache after the first.
+INLINE bool fetches_ahead(int queries) { return queries <= 4; }
+
+INLINE void score_tile(Progress *progress, int queries, int pages, int first_page, bool is_rounded) {
+    const char *const *heads = progress->heads + first_page, *const *next = progress->next + first_page;
     Floats sums[MOST_QUERIES][PER_STRIP];
     UNROLLED (r, queries)
         UNROLLED (v, pages * PER_PANEL) sums[r][v] = splat(0);
-    for (size_t d = 0, size = a->cache.size; d < size; d += 2)
-        UNROLLED (e, 2)
-            UNROLLED (p, pages) {
-                if (queries <= 4 && !(is_half && e))
-                    prefetch(keys[p], next_head + (d + e) * PAGE * (is_half ? 2 : 4));
-                Floats k[PER_PANEL];
-                UNROLLED (v, PER_PANEL) k[v] = load_cached(keys[p], (d + e) * PAGE + v * LANES, is_half);
-                UNROLLED (r, queries)
-                    UNROLLED (v, PER_PANEL) {
-                        Floats *sum = &sums[r][p * PER_PANEL + v];
-                        *sum = multiply_add(splat(q[r * stride + d + e]), k[v], *sum);
-                    }
-            }
+    for (size_t d = 0, lines = progress->keys->cache.size >> is_rounded; d < lines; d++)
+        UNROLLED (p, pages) {
+            size_t offset = keys_offset(is_rounded) + d * LINE;
+            if (fetches_ahead(queries)) prefetch(next[p], offset);
+            Floats k[PER_PANEL];
+            UNROLLED (v, PER_PANEL) k[v] = load(heads[p] + offset + v * sizeof *k);
+            UNROLLED (r, queries)
+                UNROLLED (v, PER_PANEL) {
+                    Floats *sum = &sums[r][p * PER_PANEL + v];
+                    *sum = add_products(*sum, &progress->words[r][d], k[v], is_rounded);
+                }
+        }
     UNROLLED (r, queries)
-        UNROLLED (v, pages * PER_PANEL) store(&progress->weights[r][key + v * LANES], sums[r][v]);
+        UNROLLED (v, pages * PER_PANEL)
+            store(&progress->weights[r][first_page * PAGE + v * LANES], sums[r][v]);
 }
 
-// Turns one query's scores into weights, and fades what it has gathered if a larger score has come.
-static void soften(Progress *progress, int r) {
-    const Attention *a = progress->attention;
-    int query = progress->query + r, seen = a->keys + a->causal * query - progress->start;
-    int offset = progress->start - a->position - query;
-    float *weights = progress->weights[r];
-    Floats peaks = splat(progress->peaks[r]), sums = splat(0);
-    for (int i = 0; i < progress->keys; i += LANES) {
-        Floats scores = load(weights + i);
-        if (a->bias) scores += load(a->bias + min(max(offset + i, -a->reach - PAGE), a->reach));
-        if (seen - i < LANES) scores = where(first_lanes(seen - i), scores, splat(-INFINITY));
-        store(weights + i, scores);
-        peaks = larger(peaks, scores);
+// Turns the queries' products into weights. Weights that meet levels take in each value's step, and are
+// rounded.
+INLINE void soften(Progress *progress, int queries, bool is_rounded) {
+    int count = progress->stretch.end - progress->stretch.start;
+    for (int r = 0; r < queries; r++)
+        finish_scores(progress->attention, progress->keys, &progress->queries[r], progress->stretch,
+                      progress->weights[r], is_rounded, progress->key_steps,
+                      is_rounded ? progress->query_steps[r] : 1);
+    for (int r = 0; r < queries; r++) {
+        Query *query = &progress->queries[r];
+        Floats sums = splat(0), scaled_sums = splat(0), peak = splat(query->peak);
+        for (int i = 0; i < count; i += LANES) {
+            Floats x = load(&progress->weights[r][i]) - peak,
+                   weights = is_rounded ? rough_exponential(x) : exponential(x);
+            sums += weights;
+            if (is_rounded) weights *= load(progress->value_steps + i), scaled_sums += weights;
+            store(&progress->weights[r][i], weights);
+        }
+        query->total = query->total * query->fading + sum_of(sums);
+        if (is_rounded) progress->weight_steps[r] = sum_of(scaled_sums) * (1 / FULL_LEVEL) + 1e-30f;
     }
-    float peak = largest_of(peaks);
-    for (int i = 0; i < progress->keys; i += LANES) {
-        Floats weight = exponential(load(weights + i) - peak);
-        store(weights + i, weight);
-        sums += weight;
+    for (int r = 0; is_rounded && r < queries; r++) {
+        float *weights = progress->weights[r], per_unit = 1 / progress->weight_steps[r];
+        for (int i = 0; i < count; i += LANES) store_levels(weights + i / 2, load(weights + i) * per_unit);
     }
-    if (progress->start) {
-        float fading = exponential(splat(progress->peaks[r] - peak))[0];
-        for (int d = 0; d < a->cache.size; d++) progress->mixed[r][d] *= fading;
-        progress->totals[r] *= fading;
-    }
-    progress->peaks[r] = peak;
-    progress->totals[r] += sum_of(sums);
 }
+
+static void soften_floats(Progress *progress, int queries) { soften(progress, queries, false); }
+static void soften_levels(Progress *progress, int queries) { soften(progress, queries, true); }
 
 // Adds the weighted values of the stretch, for `panels` x 16 channels from `channel` on.
-INLINE void mix_tile(Progress *progress, int queries, int panels, int channel, bool is_half) {
-    const HeadCache *cache = &progress->attention->cache;
-    size_t padded = round_up(cache->size, PANEL), bytes = is_half ? 2 : 4,
-           next_head = head_bytes(cache->size, is_half);
+INLINE void mix_tile(Progress *progress, int queries, int panels, int channel, bool is_rounded) {
+    size_t size = progress->keys->cache.size, line_bytes = round_up(size, PANEL) * 4,
+           lines = (progress->stretch.end - progress->stretch.start + is_rounded) >> is_rounded;
     Floats sums[MOST_QUERIES][PER_STRIP];
     UNROLLED (r, queries)
-        UNROLLED (v, panels * PER_PANEL)
-            sums[r][v] = progress->start ? load(&progress->mixed[r][channel + v * LANES]) : splat(0);
-    for (int key = 0; key < progress->keys;) {
-        const char *values = values_in(cache, progress->start + key) + channel * bytes;
-        for (int end = min(key + PAGE, progress->keys); key < end; key++, values += padded * bytes)
-            UNROLLED (p, panels) {
-                if (queries <= 4 && p * PANEL * bytes % LINE == 0)
-                    prefetch(values, next_head + p * PANEL * bytes);
-                Floats value[PER_PANEL];
-                UNROLLED (v, PER_PANEL) value[v] = load_cached(values, p * PANEL + v * LANES, is_half);
-                UNROLLED (r, queries)
-                    UNROLLED (v, PER_PANEL) {
-                        Floats *sum = &sums[r][p * PER_PANEL + v];
-                        *sum = multiply_add(splat(progress->weights[r][key]), value[v], *sum);
-                    }
-            }
+        UNROLLED (v, panels * PER_PANEL) sums[r][v] = splat(0);
+    for (size_t line = 0, per_page = PAGE >> is_rounded; line < lines; line++) {
+        size_t offset = values_offset(size, is_rounded) + channel * 4 + line % per_page * line_bytes;
+        const char *values = progress->heads[line / per_page] + offset;
+        UNROLLED (p, panels) {
+            if (fetches_ahead(queries)) prefetch(progress->next[line / per_page], offset + p * LINE);
+            Floats value[PER_PANEL];
+            UNROLLED (v, PER_PANEL) value[v] = load(values + p * LINE + v * sizeof *value);
+            UNROLLED (r, queries)
+                UNROLLED (v, PER_PANEL) {
+                    Floats *sum = &sums[r][p * PER_PANEL + v];
+                    *sum = add_products(*sum, &progress->weights[r][line], value[v], is_rounded);
+                }
+        }
     }
     UNROLLED (r, queries)
-        UNROLLED (v, panels * PER_PANEL) store(&progress->mixed[r][channel + v * LANES], sums[r][v]);
+        UNROLLED (v, panels * PER_PANEL) store(&progress->added[r][channel + v * LANES], sums[r][v]);
 }
 
-INLINE void attend_to_stretch(Progress *progress, int queries, bool is_half) {
-    int wide = WIDEST(queries), size = progress->attention->cache.size, key = 0, channel = 0;
-    for (; key + (wide - 1) * PAGE < progress->keys; key += wide * PAGE)
-        score_tile(progress, queries, wide, key, is_half);
-    for (; wide > 2 && key + PAGE < progress->keys; key += 2 * PAGE)
-        score_tile(progress, queries, 2, key, is_half);
-    for (; wide > 1 && key < progress->keys; key += PAGE) score_tile(progress, queries, 1, key, is_half);
-    for (int r = 0; r < queries; r++) soften(progress, r);
+static void add_stretch(Progress *progress, int queries) {
+    bool is_rounded = progress->keys->cache.is_rounded, is_first = progress->is_first;
+    for (int r = 0, size = progress->keys->cache.size; r < queries; r++) {
+        Floats step = splat(is_rounded ? progress->weight_steps[r] : 1),
+               fading = splat(progress->queries[r].fading);
+        for (int d = 0; d < size; d += LANES) {
+            Floats added = load(&progress->added[r][d]);
+            if (is_rounded) added = to_floats((Ints)added) * step;
+            store(&progress->mixed[r][d],
+                  is_first ? added : multiply_add(load(&progress->mixed[r][d]), fading, added));
+        }
+    }
+}
+
+INLINE void attend_to_stretch(Progress *progress, int queries, bool is_rounded) {
+    int wide = WIDEST(queries), size = progress->keys->cache.size, page = 0, channel = 0,
+        pages = parts_of(progress->stretch.end - progress->stretch.start, PAGE);
+    for (; page + wide <= pages; page += wide) score_tile(progress, queries, wide, page, is_rounded);
+    for (; wide > 2 && page + 2 <= pages; page += 2) score_tile(progress, queries, 2, page, is_rounded);
+    for (; wide > 1 && page < pages; page++) score_tile(progress, queries, 1, page, is_rounded);
+    (is_rounded ? soften_levels : soften_floats)(progress, queries);
     for (; channel + (wide - 1) * PANEL < size; channel += wide * PANEL)
-        mix_tile(progress, queries, wide, channel, is_half);
-    for (; wide > 1 && channel < size; channel += PANEL) mix_tile(progress, queries, 1, channel, is_half);
+        mix_tile(progress, queries, wide, channel, is_rounded);
+    for (; wide > 1 && channel < size; channel += PANEL) mix_tile(progress, queries, 1, channel, is_rounded);
 }
 
-INLINE void attend_to_stretch_of(Progress *progress, int queries, bool is_half) {
+INLINE void attend_to_stretch_of(Progress *progress, int queries, bool is_rounded) {
     if (queries == 6)
-        attend_to_stretch(progress, 6, is_half);
+        attend_to_stretch(progress, 6, is_rounded);
     else if (queries == 4)
-        attend_to_stretch(progress, 4, is_half);
+        attend_to_stretch(progress, 4, is_rounded);
     else if (queries == 2)
-        attend_to_stretch(progress, 2, is_half);
+        attend_to_stretch(progress, 2, is_rounded);
     else
-        attend_to_stretch(progress, 1, is_half);
+        attend_to_stretch(progress, 1, is_rounded);
+}
+
+// Finds the stretch that starts at `start`, of the keys that are `seen`.
+static void open_stretch(Progress *progress, Range seen, int start) {
+    const HeadCache *cache = &progress->keys->cache;
+    int end = min(seen.end, (start / STRETCH + 1) * STRETCH), first = seen.start / PAGE * PAGE;
+    progress->stretch = (Range){start, end};
+    for (int i = 0; i < end - start; i += PAGE) {
+        const char *head = progress->heads[i / PAGE] = head_in(cache, start + i);
+        progress->next[i / PAGE] =
+            end + i < seen.end ? head_in(cache, end + i)
+                               : head_in(cache, first + i) + head_bytes(cache->size, cache->is_rounded);
+        if (!cache->is_rounded) continue;
+        UNROLLED (line, 2) prefetch(progress->next[i / PAGE], line * LINE);
+        UNROLLED (v, PER_PANEL) {
+            int key = i + v * LANES;
+            store(progress->key_steps + key, load(head + v * sizeof(Floats)));
+            store(progress->value_steps + key,
+                  keep_first(load(head + LINE + v * sizeof(Floats)), end - start - key));
+        }
+    }
+}
+
+static void attend_together(Progress *progress, int first, int queries) {
+    const Attention *a = progress->attention;
+    int size = a->keys->cache.size;
+    bool is_rounded = a->keys->cache.is_rounded;
+    for (int r = 0; r < queries; r++) {
+        const float *values = (progress->queries[r] = query_of(a, first + r)).values;
+        if (is_rounded)
+            progress->query_steps[r] = round_head(values, size, progress->words[r]);
+        else
+            for (int d = 0; d < size; d += LANES) store(&progress->words[r][d], load(values + d));
+    }
+    progress->is_first = true;
+    for (progress->keys = a->keys; progress->keys < a->keys + COUNT_OF(a->keys) && progress->keys->count;
+         progress->keys++) {
+        Range seen = seen_by(progress->keys, &progress->queries[0], &progress->queries[queries - 1]);
+        for (int start = seen.start / PAGE * PAGE; start < seen.end; start = progress->stretch.end) {
+            open_stretch(progress, seen, start);
+            if (is_rounded)
+                attend_to_stretch_of(progress, queries, true);
+            else
+                attend_to_stretch_of(progress, queries, false);
+            add_stretch(progress, queries);
+            progress->is_first = false;
+        }
+    }
+    for (int r = 0; r < queries; r++) finish_query(&progress->queries[r], progress->mixed[r], size);
 }
 
 static void attend(const Attention *a) {
     Progress progress;
     progress.attention = a;
-    for (int query = 0, queries; query < a->count; query += queries) {
-        int left = a->count - query;
+    for (int first = 0, count = a->tokens * a->heads, queries; first < count; first += queries) {
+        int left = count - first;
         queries = left >= 6 && left != 8 ? 6 : left >= 4 ? 4 : min(left, 2);
-        int keys = a->keys + a->causal * (query + queries - 1);
-        progress.query = query;
-        for (int r = 0; r < queries; r++) progress.peaks[r] = -INFINITY, progress.totals[r] = 0;
-        for (progress.start = 0; progress.start < keys; progress.start += STRETCH) {
-            progress.keys = min(keys - progress.start, STRETCH);
-            if (a->cache.is_half)
-                attend_to_stretch_of(&progress, queries, true);
-            else
-                attend_to_stretch_of(&progress, queries, false);
-        }
-        for (int r = 0; r < queries; r++) {
-            // Whole vectors would spill into the next head's channels.
-            float *restrict out = a->out + (query + r) * a->out_stride, share = 1 / progress.totals[r];
-            for (int d = 0; d < a->cache.size; d += 8)
-                UNROLLED (e, 8) out[d + e] = progress.mixed[r][d + e] * share;
-        }
+        attend_together(&progress, first, queries);
     }
 }

@@ -18,8 +18,7 @@ enum { PER_PANEL = PANEL / LANES, PER_STRIP = STRIP / LANES };
 INLINE Floats multiply_add(Floats a, Floats b, Floats c);
 INLINE Floats larger(Floats a, Floats b);
 INLINE Ints nearest(Floats x);
-INLINE Floats load_halves(const void *from);
-INLINE void store_halves(void *to, Floats x);
+INLINE Ints add_short_dots(Ints sums, Ints a, Ints b);  // Each lane of both is two signed numbers of 16 bits.
 INLINE Ints load_bytes(const int8_t *from);
 INLINE void store_low_bytes(void *to, Ints x);
 INLINE unsigned nonzero_lanes(Ints x);  // A bit for each.
@@ -65,10 +64,14 @@ INLINE Floats load_part(const float *row, int at, int width) {
     return keep_first(load(row + at), width - at);
 }
 
+typedef float Four __attribute__((vector_size(16)));
+
+INLINE Four quarter_of(Floats x, int at) { return (Four){x[at], x[at + 1], x[at + 2], x[at + 3]}; }
+
 INLINE float sum_of(Floats x) {
-    float quarters[4] = {0};
-    UNROLLED (i, LANES) quarters[i % 4] = i < 4 ? x[i] : quarters[i % 4] + x[i];
-    return (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
+    Four sums = quarter_of(x, 0);
+    UNROLLED (i, LANES / 4 - 1) sums += quarter_of(x, 4 * i + 4);
+    return (sums[0] + sums[2]) + (sums[1] + sums[3]);
 }
 
 INLINE int32_t sum_of_ints(Ints x) {
@@ -77,11 +80,17 @@ INLINE int32_t sum_of_ints(Ints x) {
     return sum;
 }
 
+INLINE Floats rotated(Floats x, int by) {
+    Floats moved;
+    UNROLLED (i, LANES) moved[i] = x[(i + by) % LANES];
+    return moved;
+}
+
 INLINE float largest_of(Floats x) {
-    float quarters[4] = {x[0], x[1], x[2], x[3]};
-    UNROLLED (i, LANES) quarters[i % 4] = x[i] > quarters[i % 4] ? x[i] : quarters[i % 4];
-    UNROLLED (i, 2) quarters[i] = quarters[i + 2] > quarters[i] ? quarters[i + 2] : quarters[i];
-    return quarters[1] > quarters[0] ? quarters[1] : quarters[0];
+    if (LANES > 8) x = larger(x, rotated(x, 8));
+    if (LANES > 4) x = larger(x, rotated(x, 4));
+    x = larger(x, rotated(x, 2));
+    return larger(x, rotated(x, 1))[0];
 }
 
 // e^x = 2^n e^r with |r| at most ln(2) / 2, where Taylor's series to the 7th power is within a float's
