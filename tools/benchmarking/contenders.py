@@ -319,6 +319,7 @@ _ON_A_CPU = {
     ),
 }
 CONTENDERS = _ON_A_CPU | {
+    "onnx-int8-draft": _ours(target="onnx", quantize="int8", draft="google-t5/t5-small"),
     "sentence-transformers-float32": _sentence_transformers("float32"),
     "sentence-transformers-bfloat16": _sentence_transformers("bfloat16"),
     "cuda-bfloat16": _ours_on_a_gpu("bfloat16"),

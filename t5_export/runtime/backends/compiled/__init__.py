@@ -1,6 +1,7 @@
 """The back end in C. This side only makes sure that each array is as long as the library takes it to be."""
 
 import collections
+import dataclasses
 import functools
 import math
 import os
@@ -143,15 +144,26 @@ class CompiledBackend(Backend):
         cap = os.environ.get(ISA_VARIABLE, "").strip().lower()
         if cap and cap not in INSTRUCTION_SETS:
             raise BackendError(f"{ISA_VARIABLE} cannot be {cap!r}: choose from {', '.join(INSTRUCTION_SETS)}")
-        opened, held = ffi.new("Model **"), _Held()
+        opened, small, held = ffi.new("Model **"), ffi.new("Model **"), _Held()
+
+        def load(architecture: Architecture, arrays: dict[str, np.ndarray], model: Any) -> None:
+            tensors = [held.tensor(name, values)[0] for name, values in arrays.items()]
+            arguments = held.architecture(architecture), tensors, len(tensors), cap.encode()
+            self._check(self._library.t5_open(*arguments, self._threads, model))
+
         try:
             with description.weights.opened() as weights:
-                tensors = [held.tensor(name, values)[0] for name, values in weights.arrays.items()]
-                arguments = held.architecture(description.architecture), tensors, len(tensors), cap.encode()
-                self._check(self._library.t5_open(*arguments, self._threads, opened))
+                load(description.architecture, weights.arrays, opened)
+                if draft := description.draft:
+                    index = dataclasses.replace(description.weights, index=draft.index)
+                    load(draft.architecture, index.views(weights.content), small)
+            if draft:
+                self._check(self._library.t5_take_draft(opened[0], small[0]))
         except BaseException:
-            if opened[0]:  # The file's hash is known only once it is loaded.
-                self._library.t5_close(opened[0])
+            for model in filter(
+                None, (opened[0], small[0])
+            ):  # The file's hash is known only once it is loaded.
+                self._library.t5_close(model)
             raise
         return opened[0]
 

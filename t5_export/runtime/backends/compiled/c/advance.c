@@ -4,7 +4,9 @@
 #include <string.h>
 
 #include "beams.h"
+#include "calls.h"
 #include "checks.h"
+#include "draft_model.h"
 #include "drafts.h"
 #include "head.h"
 #include "transformer.h"
@@ -21,6 +23,7 @@ typedef struct {
     const Page *to_copy;             // Into the page that the row writes next.
     int32_t fed[1 + LONGEST_DRAFT];  // Its next token, and the guesses after it.
     int fed_count;
+    int known;      // How many of those guesses are sure to be right.
     int written;    // In this call.
     int32_t *ids;   // Where its next choice goes,
     float *scores;  // and that one's score.
@@ -38,7 +41,8 @@ typedef struct {
     char *beam_scratch;
     Row *rows;  // Those that are still going.
     int count;
-    Page *pages;  // Taken from the cache, and in no past yet.
+    Page *pages;                 // Taken from the cache, and in no past yet.
+    bool has_draft, is_drafted;  // It has taken the draft model, and that made this step's guesses.
 } Call;
 
 static int candidates_of(const Call *call, int number) {
@@ -174,12 +178,14 @@ static void keep_fed(Call *call, Row *row, int count) {
 
 // Keeps a writing row's tokens for as long as its guesses were right.
 static Outcome accept(Call *call, Row *row) {
-    int kept = 0;
+    int kept = row->known;
+    row->ids += kept, row->scores += kept, row->known = 0;
     Outcome outcome;
     do {
         outcome = isnan(*row->scores++) ? T5_FAILED : is_stop(call->asked, *row->ids) ? T5_ENDED : T5_GOING;
         row->fed[0] = *row->ids++;
     } while (++kept < row->fed_count && !outcome && row->fed[kept] == row->fed[0]);
+    if (call->is_drafted) judge_draft(call->work->model->draft, row->fed_count - 1, kept - 1);
     keep_fed(call, row, kept);
     return outcome;
 }
@@ -235,21 +241,39 @@ static bool follow_searches(Call *call) {
 
 static void guess(Call *call) {
     const Model *model = call->work->model;
+    call->is_drafted = false;
     int most_guesses = model->architecture.source_vocab_size ? 0 : DRAFTED_STEP_TOKENS / call->count - 1;
     for (Row *row = call->rows; row < call->rows + call->count; row++) {
         // Forced tokens lie where the choices after a guess would go.
         bool is_free = !call->asked->candidates[row->number] &&
                        !(call->searches && row->length < call->searches->forced[row->number]);
         int most = is_free ? min(most_guesses, tokens_left(call, row) - 1) : 0;
-        row->fed_count = 1 + (most > 0 ? draft(row->input, row->past, row->fed[0], most, row->fed + 1) : 0);
+        int count = most > 0 ? draft(row->input, row->past, row->fed[0], most, row->fed + 1) : 0;
+        if (call->has_draft && most > 0 && count <= 1) {  // A row that is copying has its guesses for free.
+            Ids stops = {call->asked->stops, call->asked->stop_count};
+            int drafted =
+                ask_draft(call->work, row->input, row->past, row->fed[0], stops, most, row->fed + 1);
+            if ((call->is_drafted = drafted)) count = drafted;
+        }
+        row->fed_count = 1 + count;
     }
+}
+
+// A draft model guesses from the first step on, since a stream's calls have few.
+static Status reserve_first_step(Call *call) {
+    Row *row = call->rows;
+    if (call->has_draft && row->past == &row->input->slots[row->parent] && row->length == row->past->length) {
+        guess(call);
+        if (reserve(call) == T5_OK) return T5_OK;
+        row->fed_count = 1, call->is_drafted = false;
+    }
+    return reserve(call);
 }
 
 // Only the first step's refusal is the call's.
 static Status run_steps(Call *call) {
     int64_t began = nanoseconds();
-    TRY(find_rows(call));
-    TRY(reserve(call));
+    TRY(reserve_first_step(call));
     for (int done = 1;; done++) {
         inherit(call);
         unshare(call);
@@ -268,8 +292,13 @@ static Status run_steps(Call *call) {
 static Status run_call(Model *model, Call *call) {
     if (!(call->rows = calloc(call->count = call->asked->count, sizeof *call->rows)))
         return fail_for_memory();
+    const Rows *asked = call->asked;
+    bool is_greedy = !asked->candidates[0] && !(asked->sampling && asked->sampling->temperatures[0] > 0);
     call->work = enter(model);
-    Status status = run_steps(call);
+    call->has_draft = call->count == 1 && is_greedy && take_draft(model->draft);
+    Status status = find_rows(call);
+    if (status == T5_OK) status = run_steps(call);
+    if (call->has_draft) return_draft(model->draft);
     for (int i = 0; i < call->count; i++) {  // After a refusal, what was shared is given up again.
         cut_past(&call->rows[i].inherited, 0, &call->pages);
         free(call->rows[i].inherited.pages);
@@ -278,6 +307,37 @@ static Status run_call(Model *model, Call *call) {
     free(call->rows);
     leave(call->work);
     return status;
+}
+
+Status write_after(Workspace *work, int32_t handle, int length, Ids known, Ids stops, int *count,
+                   int32_t *written) {
+    int32_t none = 0, token = *known.ids, ids[2 * DRAFTED_STEP_TOKENS], total;
+    float scores[COUNT_OF(ids)];
+    Rows asked = {.handles = &handle,
+                  .slots = &none,
+                  .parents = &none,
+                  .lengths = &length,
+                  .tokens = &token,
+                  .candidates = &none,
+                  .scored = &none,
+                  .stops = stops.ids,
+                  .stop_count = stops.count,
+                  .count = 1};
+    Row row;
+    Call call = {work,         &asked,     known.count - 1 + *count,
+                 .rows = &row, .count = 1, .choices = &(Choices){ids, scores, &total, COUNT_OF(ids)}};
+    TRY(check_ids(known.ids, known.count, work->model->architecture.vocab_size));
+    TRY(check_rows(work->model, &asked, call.steps, COUNT_OF(ids)));
+    TRY(find_rows(&call));
+    if (tokens_left(&call, &row) < known.count) return fail(T5_INVALID, "the draft has no more positions");
+    memcpy(row.fed, known.ids, known.count * sizeof *row.fed);
+    row.fed_count = known.count, row.known = known.count - 1;
+    Status status = run_steps(&call);
+    return_pages(&work->model->cache, call.pages);
+    TRY(status);
+    *count = total - (known.count - 1) - !!isnan(scores[total - 1]);
+    memcpy(written, ids + known.count - 1, *count * sizeof *written);
+    return T5_OK;
 }
 
 Status t5_advance(Model *model, const Rows *asked, int32_t steps, const int32_t *interrupt,

@@ -5,10 +5,6 @@
 // The longer the match, the likelier it is that the copying goes on.
 static const int GUESSES_BY_MATCH[] = {0, 1, 3, 3, LONGEST_DRAFT};
 
-static int32_t id_at(const Past *past, int position) {
-    return past->pages[position / PAGE]->ids[position % PAGE];
-}
-
 int draft(const Input *input, const Past *past, int32_t token, int most, int32_t *guesses) {
     int best = 0, best_end = 0, longest = min(COUNT_OF(GUESSES_BY_MATCH) - 1, past->length + 1);
     for (int end = 0; end + 1 < input->memory.length && best < longest; end++) {

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "choose.h"
+#include "draft_model.h"
 
 enum {
     MOST_THREADS = 1024,
@@ -89,6 +90,7 @@ Status t5_open(const Architecture *architecture, const Tensor *tensors, int32_t 
 
 void t5_close(Model *model) {
     pool_free(model->pool);
+    free_draft(model->draft);
     for (int i = 0; model->workspaces && i < model->threads; i++) arena_free(&model->workspaces[i].arena);
     free_cache(&model->cache);
     arena_free(&model->weights.arena);
@@ -100,7 +102,7 @@ const char *t5_instruction_set(const Model *model) { return model->kernels->name
 const char *t5_instruction_set_note(const Model *model) { return model->note.text; }
 
 Sizes t5_sizes(const Model *model) {
-    return (Sizes){.weights = model->weights.arena.size,
+    return (Sizes){.weights = model->weights.arena.size + draft_bytes(model->draft),
                    .workspaces = model->threads * (model->workspace_bytes + 2 * model->scratch_bytes),
                    .token = (model->cache.page_bytes + PAGE - 1) / PAGE};
 }
@@ -111,17 +113,22 @@ void t5_set_capacity(Model *model, int64_t tokens) {
     unlock_shared();
 }
 
-Workspace *enter(Model *model) {
-    Team *team = team_enter(model->pool);
+Workspace *join(Model *model, Team *team) {
     Workspace *work = &model->workspaces[team_number(team)];
     work->model = model, work->team = team;
     if (model->kernels->save_tiles) model->kernels->save_tiles(&work->callers_tiles);
     return work;
 }
 
-void leave(Workspace *work) {
+void part(Workspace *work) {
     if (work->model->kernels->restore_tiles) work->model->kernels->restore_tiles(&work->callers_tiles);
     if (work->arena.size > KEPT_WORKSPACE_BYTES) empty(work);
+}
+
+Workspace *enter(Model *model) { return join(model, team_enter(model->pool)); }
+
+void leave(Workspace *work) {
+    part(work);
     team_leave(work->team);
 }
 

@@ -34,6 +34,7 @@ typedef struct {
 } Spans;
 
 typedef struct Choice Choice;
+typedef struct DraftModel DraftModel;
 
 typedef struct {
     Model *model;
@@ -73,6 +74,7 @@ struct Model {
     char *scratch;          // For choosing a token: `scratch_bytes` for each thread.
     size_t scratch_bytes;
     size_t workspace_bytes;  // Of one, with room for a full pass.
+    DraftModel *draft;       // Or NULL.
     Tally tally;
 };
 
@@ -90,5 +92,8 @@ INLINE double product_nanoseconds(const Workspace *work, const StackSpec *spec) 
 
 Workspace *enter(Model *model);
 void leave(Workspace *work);
+// The same, with a team that the caller leads already.
+Workspace *join(Model *model, Team *team);
+void part(Workspace *work);
 // Empties the pass, and makes room for that many tokens.
 Status begin_pass(Workspace *work, int tokens);

@@ -1,7 +1,9 @@
 // The calls that take whole sequences: encoding and teacher forcing.
 #include <string.h>
 
+#include "calls.h"
 #include "checks.h"
+#include "draft_model.h"
 #include "head.h"
 #include "transformer.h"
 
@@ -61,10 +63,10 @@ Status t5_states(Model *model, const Sequences *inputs, float *states) {
     return status;
 }
 
-Status t5_encode(Model *model, const Sequences *inputs, int32_t *handles) {
+Status encode(Workspace *work, const Sequences *inputs, int32_t *handles) {
+    Model *model = work->model;
     if (!model->architecture.decoder.depth) return fail(T5_INVALID, "this model has no decoder");
     TRY(check_sequences(model, inputs, model->weights.encoder.table.tokens));
-    Workspace *work = enter(model);
     Status status = T5_OK;
     int made = 0;
     for (const int32_t *ids = inputs->ids; made < inputs->count; ids += inputs->lengths[made++])
@@ -74,13 +76,22 @@ Status t5_encode(Model *model, const Sequences *inputs, int32_t *handles) {
         free_input(&model->cache, handles[i]);
         handles[i] = T5_NO_HANDLE;
     }
+    return status;
+}
+
+Status t5_encode(Model *model, const Sequences *inputs, int32_t *handles) {
+    Workspace *work = enter(model);
+    Status status = encode(work, inputs, handles);
     leave(work);
     return status;
 }
 
 Status t5_release(Model *model, const int32_t *handles, int32_t count) {
     TRY(check_handles(model, handles, count));
-    for (int i = 0; i < count; i++) free_input(&model->cache, handles[i]);
+    for (int i = 0; i < count; i++) {
+        forget_input(model->draft, input_of(&model->cache, handles[i]));
+        free_input(&model->cache, handles[i]);
+    }
     return T5_OK;
 }
 

@@ -131,6 +131,7 @@ typedef struct {
     int64_t passes;
     int64_t rows, exact_scores;                // A row is one token of a pass.
     int64_t coarse_rows, coarse_exact_scores;  // The part of those that went by estimates in 4 bits.
+    int64_t guesses;                           // Of a draft model.
 } Tally;
 
 // Why the last call on this thread failed.
@@ -139,6 +140,8 @@ T5_API const char *t5_error(void);
 // `cap` names the best instruction set that may be used, or is empty.
 T5_API Status t5_open(const Architecture *architecture, const Tensor *tensors, int32_t tensor_count,
                       const char *cap, int32_t threads, Model **model);
+// Has `small`, which is open with as many threads, guess for `model`, which then owns it.
+T5_API Status t5_take_draft(Model *model, Model *small);
 T5_API void t5_close(Model *model);
 T5_API const char *t5_instruction_set(const Model *model);
 // Why each better set that the CPU has was passed over, or empty.
