@@ -41,7 +41,7 @@ COMMANDS = {
         Command("inspect", inspect, "describe a checkpoint or a SavedModel, and check it against a platform"),
         Command("repair", repair, "rewrite anyone's SavedModel so that servers accept it"),
         Command("verify", verify, "check an export's files, and compare it with its checkpoint again"),
-        Command("serve", serve, "answer HTTP requests", path_variable=serve.PATH_VARIABLE),
+        Command("serve", serve, "answer HTTP requests", Paths.SEVERAL, serve.PATH_VARIABLE),
         Command("upload", upload, "copy an export to a bucket and register it with Vertex AI"),
     )
 }

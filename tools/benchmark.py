@@ -37,7 +37,7 @@ from tools.benchmarking.worker import ENVIRONMENT, Worker, contender_of, prepare
 _SETTLE_SECONDS = 0.25
 _FILE_ROWS = {"cpu": 512, "cuda": 2000}
 _USUAL_COLUMNS = ["short", "long", "batch", "beam", "file", "file_beams", "load", "start"]
-_ONLY_OURS = ["rank", "score", "alone", "beside", "after"]
+_ONLY_OURS = ["rank", "score", "alone", "beside", "after", "models", "servers"]
 
 
 def _cpu_name() -> str:

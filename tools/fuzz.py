@@ -179,6 +179,7 @@ def _read_request(parse: Callable[[wire.Fields, Any], Job], content: bytes) -> N
     context = types.SimpleNamespace(
         request=request, model=model, version=Version(model), settings=Settings(), id="fuzzed"
     )
+    context.name, context.choose = "t5", lambda _: None
     with contextlib.suppress(wire.BadRequest, OptionError):
         job = parse(wire.load(content), context)
         for row in job.call.rows if isinstance(job.call, Call) else ():

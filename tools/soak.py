@@ -2,12 +2,12 @@
 
 python -m tools.soak exports/t5 --input_file=english.txt --prefix='translate English to German: '
 
-Each answer must be exactly the one that `load()` gives. Exits with 1 if a check fails.
+Given several exports, it serves them together and reloads each, while one more comes and goes. It asks
+every adapter too. Each answer must be exactly the one that `load()` gives. Exits with 1 if a check fails.
 """
 
 import argparse
 import asyncio
-import collections
 import contextlib
 import json
 import os
@@ -19,8 +19,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import numpy as np
@@ -33,25 +34,38 @@ from tools.soak_traffic import HANG_UP_ROUTES, TRANSLATE, Case, Traffic
 
 _START_SECONDS = 300
 _MAX_GROWTH = 1.1
+_VISITOR = "visitor"
+
+
+def _by_name(exports: Sequence[str]) -> dict[str, str]:
+    return {f"m{number}" if len(exports) > 1 else "t5": path for number, path in enumerate(exports)}
 
 
 class Server:
-    """`python -m t5_runtime.serve --reload`, on a copy of the export."""
+    """`python -m t5_runtime.serve --reload`, on copies of the exports."""
 
-    def __init__(self, export: str, directory: Path) -> None:
-        self._export, self._directory = export, directory
+    def __init__(self, exports: Sequence[str], directory: Path) -> None:
+        self.exports, self._directory = _by_name(exports), directory
         self.log = directory / "log"
         self.url = ""
         self.publish(1)
+        first = directory / "models" / next(iter(self.exports)) / "1"
+        path = "../.." if len(exports) > 1 else "."
         flags = ["--host=127.0.0.1", "--port=0", "--reload", "--log_requests", "--request_timeout=120"]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "t5_runtime.serve", ".", *flags], cwd=directory / "1", stderr=log
+                [sys.executable, "-m", "t5_runtime.serve", path, *flags], cwd=first, stderr=log
             )
 
     def publish(self, version: int) -> None:
-        shutil.copytree(self._export, self._directory / "staged")
-        os.rename(self._directory / "staged", self._directory / str(version))
+        """Of several models, the second version brings a visitor, and the third takes it away."""
+        exports, models = dict(self.exports), self._directory / "models"
+        if len(exports) > 1 and version == 2:
+            exports[_VISITOR] = exports["m0"]
+        shutil.rmtree(models / _VISITOR, ignore_errors=True)
+        for name, export in exports.items():
+            shutil.copytree(export, self._directory / "staged")
+            os.renames(self._directory / "staged", models / name / str(version))
 
     async def ready(self) -> None:
         async with asyncio.timeout(_START_SECONDS):
@@ -61,21 +75,23 @@ class Server:
                 await asyncio.sleep(0.1)
         self.url = found[1]
 
-    async def metrics(self, session: aiohttp.ClientSession) -> collections.Counter:
-        """By name, and by name and labels."""
+    async def metrics(self, session: aiohttp.ClientSession) -> Callable[..., int]:
+        """Takes a name and any labels, and adds up the samples that have them."""
         async with session.get(f"{self.url}/metrics") as response:
             families = text_string_to_metric_families(await response.text())
-        found: collections.Counter = collections.Counter()
-        for sample in (sample for family in families for sample in family.samples):
-            found[sample.name] += sample.value  # type: ignore[assignment]
-            found[sample.name, *sample.labels.values()] += sample.value  # type: ignore[assignment]
-        return found
+        samples = [sample for family in families for sample in family.samples]
+
+        def total(name: str, **labels: Any) -> int:
+            wanted = {(label, str(value)) for label, value in labels.items()}
+            return int(sum(x.value for x in samples if x.name == f"t5_{name}" and wanted <= x.labels.items()))
+
+        return total
 
 
 @contextlib.asynccontextmanager
-async def serving(export: str) -> AsyncIterator[Server]:
+async def serving(*exports: str) -> AsyncIterator[Server]:
     with tempfile.TemporaryDirectory() as directory:
-        server = Server(export, Path(directory))
+        server = Server(exports, Path(directory))
         try:
             await server.ready()
             yield server
@@ -117,7 +133,7 @@ async def _soak(server: Server, traffic: Traffic, clients: int, seconds: float) 
 
 
 def _checks(
-    server: Server, traffic: Traffic, metrics: collections.Counter, memory: list[int]
+    server: Server, traffic: Traffic, total: Callable[..., int], memory: list[int]
 ) -> dict[str, bool]:
     log = server.log.read_text().splitlines()
     logged = [json.loads(line) for line in log if line.startswith("{")]
@@ -129,27 +145,36 @@ def _checks(
         499: len(traffic.abandoned) - len(finished),
         **traffic.refused,
     }
-    counted: collections.Counter = collections.Counter()
-    for key, count in metrics.items():
-        if isinstance(key, tuple) and key[0] == "t5_requests_total":
-            counted[int(key[-1])] += int(count)
-    tokens = (sum(case.input_tokens for case in answered), sum(case.output_tokens for case in answered))
-    # What a document's sentences take is known only to the server.
-    counted_tokens = tuple(
-        int(metrics[f"t5_{name}_total"]) - sum(x.get(name, 0) for x in logged if x["route"] == TRANSLATE)
-        for name in ("input_tokens", "output_tokens")
-    )
-    busy = [metrics[name] for name in ("t5_requests_in_flight", "t5_queue_depth", "t5_slots_in_use")]
+    counted = {status: total("requests_total", status=status) for status in sent}
+    by_model = {}
+    for model in server.exports:
+        label = {"model": model} if len(server.exports) > 1 else {}
+        cases = [case for case in answered if case.name.partition(":")[0] == model]
+        # What a document's sentences take is known only to the server.
+        documents = [x for x in logged if x["route"] == TRANSLATE and label.items() <= x.items()]
+        tokens = [
+            (
+                sum(getattr(x, name) for x in cases),
+                total(f"{name}_total", **label) - sum(x.get(name, 0) for x in documents),
+            )
+            for name in ("input_tokens", "output_tokens")
+        ]
+        reloads = total("reloads_total", result="switched", **label)
+        by_model[f"{model}: {reloads} reloads; tokens in and out, expected and counted: {tokens}"] = (
+            reloads == 2 and all(expected == found for expected, found in tokens)
+        )
+    if len(server.exports) > 1:
+        visit = [f"Now serving version 2 of {_VISITOR}", f"No longer serving {_VISITOR}"]
+        by_model["another model came and went"] = all(line in log for line in visit)
+    busy = [total(name) for name in ("requests_in_flight", "queue_depth", "slots_in_use")]
     before, after = (statistics.median(part) / 1e6 for part in (memory[20:33], memory[87:]))
     peak, faults = max(memory) / 1e6, f"{len(traffic.faults)} faults {traffic.faults[:3]}"
     return {
         f"{len(traffic.answered) + traffic.translated} good requests, {faults}": not traffic.faults,
-        f"by status, sent {sent} and counted {dict(counted)}": counted == collections.Counter(sent),
-        f"{len(logged)} lines in the log": len(logged) == sum(sent.values()),
+        f"by status, sent {sent} and counted {counted}": counted == sent,
+        f"{len(logged)} lines in the log": len(logged) == sum(sent.values()) == total("requests_total"),
         "no traceback in the log": not any(line.startswith("Traceback") for line in log),
-        f"tokens in and out, expected {tokens} and counted {counted_tokens}": tokens == counted_tokens,
-        f"{metrics['t5_reloads_total', 'switched']:.0f} reloads": metrics["t5_reloads_total", "switched"]
-        == 2,
+        **by_model,
         f"in flight, waiting and running at the end: {busy}": not any(busy),
         f"memory {before:.0f} MB before the reloads, {after:.0f} MB at the end, {peak:.0f} MB at most": (
             after <= before * _MAX_GROWTH
@@ -157,10 +182,10 @@ def _checks(
     }
 
 
-async def run(export: str, cases: list[Case], given: argparse.Namespace) -> bool:
+async def run(exports: list[str], cases: list[Case], given: argparse.Namespace) -> bool:
     connector = aiohttp.TCPConnector(limit=0)
-    async with serving(export) as server, aiohttp.ClientSession(connector=connector) as session:
-        traffic = Traffic(session, server.url, cases, given.prefix)
+    async with serving(*exports) as server, aiohttp.ClientSession(connector=connector) as session:
+        traffic = Traffic(session, server.url, cases, given.prefix, len(exports) > 1)
         print("| clients | requests a second | median, ms | 99th percentile, ms |\n|---|---|---|---|")
         for clients in (1, 16, 64):
             await _time_clients(traffic, clients, given.timing_seconds)
@@ -174,23 +199,32 @@ async def run(export: str, cases: list[Case], given: argparse.Namespace) -> bool
     return all(checks.values())
 
 
-def _cases(export: str, given: argparse.Namespace) -> list[Case]:
+def _cases(exports: list[str], given: argparse.Namespace) -> list[Case]:
     lines = Path(given.input_file).read_text("utf-8-sig").splitlines()
     lines = [line for line in lines if line.strip()][: given.texts]
-    model, texts = t5_export.load(export), [given.prefix + line for line in lines]
-    rows, translations = model.generate(texts), model.translate(lines, prefix=given.prefix)
-    print(f"{len(texts)} texts, with {len({row['outputs'][0] for row in rows})} different answers")
-    return [
-        Case(text, row["outputs"][0], row["input_tokens"], row["output_tokens"], translation)
-        for text, row, translation in zip(texts, rows, translations, strict=True)
-    ]
+    texts, cases = [given.prefix + line for line in lines], []
+    for name, export in _by_name(exports).items():
+        with contextlib.closing(t5_export.load(export)) as model:
+            for adapter in ("", *model.adapters):
+                rows = model.generate(texts, adapter=adapter)
+                translations = model.translate(lines, prefix=given.prefix, adapter=adapter)
+                asked = f"{name}:{adapter}" if adapter else name
+                cases += [
+                    Case(
+                        asked, text, row["outputs"][0], row["input_tokens"], row["output_tokens"], translation
+                    )
+                    for text, row, translation in zip(texts, rows, translations, strict=True)
+                ]
+    names, answers = {case.name for case in cases}, {case.answer for case in cases}
+    print(f"{len(texts)} texts for each of {', '.join(sorted(names))}, with {len(answers)} different answers")
+    return cases
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("export", help="an ONNX export's directory")
+    parser.add_argument("exports", nargs="+", help="an ONNX export's directory")
     parser.add_argument("--input_file", required=True, help="one text a line")
     parser.add_argument("--prefix", default="", help="goes before each line")
     parser.add_argument("--texts", type=int, default=256, help="how many of the lines to use")
@@ -198,5 +232,5 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=600, help="of mixed traffic")
     parser.add_argument("--timing_seconds", type=float, default=20, help="for each of 1, 16 and 64 clients")
     arguments = parser.parse_args()
-    found_export = loading.find_version(arguments.export)
-    sys.exit(not asyncio.run(run(found_export, _cases(found_export, arguments), arguments)))
+    found = [loading.find_version(export) for export in arguments.exports]
+    sys.exit(not asyncio.run(run(found, _cases(found, arguments), arguments)))

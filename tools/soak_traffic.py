@@ -23,12 +23,14 @@ _MALFORMED = (
     ("/v1/completions", b"[" * 5000, 400),
     ("/v1/chat/completions", b'{"messages": [{"role": "user", "content": "a"}], "top_logprobs": 5}', 400),
     ("/translate", b"source=en", 400),
+    ("/generate", b'{"inputs": "a", "parameters": {"adapter_id": "nobody"}}', 404),
     ("/nowhere", b"{}", 404),
 )
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
+    name: str  # NAME or NAME:ADAPTER.
     text: str
     answer: str
     input_tokens: int
@@ -37,7 +39,10 @@ class Case:
 
 
 class Traffic:
-    def __init__(self, session: aiohttp.ClientSession, url: str, cases: list[Case], prefix: str) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, cases: list[Case], prefix: str, has_several: bool
+    ) -> None:
+        self._has_several = has_several
         self._session, self._url, self._prefix = session, url, prefix
         self.cases = cases
         self.answered: list[Case] = []
@@ -52,7 +57,8 @@ class Traffic:
             if kind < 0.1:
                 await self._hang_up(case, chooser)
             elif kind < 0.2:
-                await self._malformed(*chooser.choice(_MALFORMED))
+                route, body, status = chooser.choice(_MALFORMED)
+                await self._malformed(self._path(case, route), body, status)
             else:
                 whole = (
                     self.predict,
@@ -67,39 +73,47 @@ class Traffic:
             self.faults.append(repr(error))
 
     async def predict(self, case: Case) -> None:
-        reply = json.loads(await self._post(_PREDICT, {"instances": [case.text]}))
+        reply = json.loads(await self._post(f"/v1/models/{case.name}:predict", {"instances": [case.text]}))
         self._compare(case, reply["predictions"][0]["outputs"])
 
     async def _tgi(self, case: Case) -> None:
         self._compare(
-            case, json.loads(await self._post("/generate", {"inputs": case.text}))["generated_text"]
+            case,
+            json.loads(await self._post(self._path(case, "/generate"), {"inputs": case.text}))[
+                "generated_text"
+            ],
         )
 
     async def _tgi_stream(self, case: Case) -> None:
-        events = _events(await self._post("/generate_stream", {"inputs": case.text}))
+        events = _events(await self._post(self._path(case, "/generate_stream"), {"inputs": case.text}))
         self._compare(case, "".join(event["token"]["text"] for event in events))
 
     async def _completion(self, case: Case) -> None:
         self._compare(
-            case, json.loads(await self._post("/v1/completions", {"prompt": case.text}))["choices"][0]["text"]
+            case,
+            json.loads(await self._post("/v1/completions", {"model": case.name, "prompt": case.text}))[
+                "choices"
+            ][0]["text"],
         )
 
     async def _chat_stream(self, case: Case) -> None:
-        body = {"messages": [{"role": "user", "content": case.text}], "stream": True}
+        body = {"model": case.name, "messages": [{"role": "user", "content": case.text}], "stream": True}
         events = _events(await self._post("/v1/chat/completions", body))
         self._compare(case, "".join(event["choices"][0]["delta"]["content"] for event in events))
 
     async def _task(self, case: Case) -> None:
-        [reply] = json.loads(await self._post("/pipeline/translation", {"inputs": case.text}))
+        [reply] = json.loads(
+            await self._post(self._path(case, "/pipeline/translation"), {"inputs": case.text})
+        )
         self._compare(case, reply["translation_text"])
 
     async def _invocation(self, case: Case) -> None:
-        reply = json.loads(await self._post("/invocations", {"instances": [case.text]}))
+        reply = json.loads(await self._post(self._path(case, "/invocations"), {"instances": [case.text]}))
         self._compare(case, reply["predictions"][0]["outputs"])
 
     async def _document(self, case: Case) -> None:
         body = {"q": case.text.removeprefix(self._prefix), "prefix": self._prefix}
-        translation = json.loads(await self._post(TRANSLATE, body))["translatedText"]
+        translation = json.loads(await self._post(self._path(case, TRANSLATE), body))["translatedText"]
         self.translated += 1
         if translation != case.translation:
             self.faults.append(f"{translation!r} is not {case.translation!r}")
@@ -108,7 +122,7 @@ class Traffic:
         """In mid-stream, or a moment after asking."""
         name, streams = f"gone-{len(self.abandoned)}", chooser.random() < 0.5
         self.abandoned[name] = case
-        path = HANG_UP_ROUTES[0] if streams else HANG_UP_ROUTES[1]
+        path = self._path(case, HANG_UP_ROUTES[0] if streams else HANG_UP_ROUTES[1])
         body = json.dumps({"inputs": case.text, "stream": True} if streams else {"instances": [case.text]})
         address = urllib.parse.urlsplit(self._url)
         reader, writer = await asyncio.open_connection(address.hostname, address.port)
@@ -122,6 +136,9 @@ class Traffic:
         async with self._session.post(self._url + path, data=body) as response:
             if response.status != status or not (await response.json())["error"]:
                 self.faults.append(f"{body[:60]!r} got status {response.status}")
+
+    def _path(self, case: Case, route: str) -> str:
+        return f"/models/{case.name}{route}" if self._has_several or ":" in case.name else route
 
     async def _post(self, path: str, body: dict[str, Any]) -> str:
         async with self._session.post(self._url + path, json=body, raise_for_status=True) as response:

@@ -25,6 +25,7 @@ from .description import Description
 from .description.architecture import Role
 from .processing import CallState, Processor
 from .scheduling.scheduler import Limits, Scheduler
+from .scheduling.sharing import Resources, Share
 from .scheduling.submissions import Submission
 from .text.tokenizer import Vocabulary
 
@@ -47,6 +48,9 @@ class LoadedModel(Model):
     backend: str  # What does the arithmetic.
     instruction_set: str | None
     instruction_set_note: str  # Why a better one was passed over.
+
+    def share(self, resources: Resources) -> None:
+        """For a server of several models, before any call. TensorFlow has threads and memory of its own."""
 
     def translate(
         self,
@@ -175,6 +179,9 @@ class OnnxT5(LoadedModel):
 
     def activity(self) -> Activity:
         return self._own_scheduler().activity()
+
+    def share(self, resources: Resources) -> None:
+        self._scheduler.share = Share(resources, self._backend, bool(self._placement.cache_tokens))
 
     def close(self) -> None:
         scheduler, was_closed = self._own_scheduler(), self._is_closed

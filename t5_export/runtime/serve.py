@@ -1,4 +1,4 @@
-"""`python -m t5_runtime.serve [PATH] [FLAGS]`: the server of `t5-export serve`, without t5_export."""
+"""`python -m t5_runtime.serve [PATH...] [FLAGS]`: the server of `t5-export serve`, without t5_export."""
 
 import argparse
 import contextlib
@@ -21,11 +21,12 @@ def _parser() -> argparse.ArgumentParser:
         "python -m t5_runtime.serve", description=settings.SUMMARY, allow_abbrev=False
     )
     parser.add_argument(
-        "path",
-        nargs="?",
+        "paths",
+        nargs="*",
         metavar="PATH",
-        help=f"An ONNX export, or its versions. Default: {settings.PATH_VARIABLE}, or else this export. "
-        f"SageMaker passes `{_SAGEMAKER_ARGUMENT}`, for its port and the model in {_SAGEMAKER_MODEL}.",
+        help=f"An ONNX export, its versions, or a folder of models. Default: {settings.PATH_VARIABLE}, or "
+        f"else this export. SageMaker passes `{_SAGEMAKER_ARGUMENT}`, for its port and the model in "
+        f"{_SAGEMAKER_MODEL}.",
     )
     for name, kind, default, text in settings.FLAGS:
         if kind is not bool:
@@ -62,18 +63,17 @@ def _import_the_rest() -> None:
 
 
 def main(arguments: Sequence[str]) -> int:
-    options = vars(_parser().parse_args(arguments))
-    given = options.pop("path")
-    in_sagemaker = given == _SAGEMAKER_ARGUMENT and not os.path.isdir(given)
-    path = (
-        _sagemakers_model() if in_sagemaker else given or os.environ.get(settings.PATH_VARIABLE)
-    ) or _OWN_EXPORT
+    options = vars(_parser().parse_intermixed_args(arguments))
+    given = options.pop("paths")
+    in_sagemaker = given == [_SAGEMAKER_ARGUMENT] and not os.path.isdir(_SAGEMAKER_ARGUMENT)
+    implied = _sagemakers_model() if in_sagemaker else os.environ.get(settings.PATH_VARIABLE)
+    paths = [os.path.expanduser(path) for path in ([] if in_sagemaker else given) or [implied or _OWN_EXPORT]]
     try:
         from .server import loading, process
 
         if options["reload"]:
             _import_the_rest()
-        process.serve(os.path.expanduser(path), settings.from_flags(options, in_sagemaker), loading.Loader())
+        process.serve(paths, settings.from_flags(options, in_sagemaker), loading.Loader())
     except ModuleNotFoundError as error:
         say(f"error: {error.name} is not installed.\nRun `pip install -r requirements.txt`.")
         return 2

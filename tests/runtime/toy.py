@@ -118,9 +118,12 @@ class Toy(Backend):
         logits[END] += 2.5
         return logits * np.nan if len(self.inputs[handle]) == self.spoiled else logits
 
-    def _require(self, tokens):
+    def cached(self):
         held = [*self.inputs.values(), *(past for own in self._pasts.values() for past in own.values())]
-        if sum(_pages(len(ids)) for ids in held) + tokens > self.capacity:
+        return sum(_pages(len(ids)) for ids in held)
+
+    def _require(self, tokens):
+        if self.cached() + tokens > self.capacity:
             self.refusals += 1
             raise CacheFull
 

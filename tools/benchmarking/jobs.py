@@ -3,12 +3,14 @@
 import concurrent.futures
 import functools
 import http.client
+import itertools
 import json
 import os
 import queue
 import re
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -19,7 +21,7 @@ from tools.benchmarking.contenders import Contender
 Requests = list[list[str]]
 Timed = tuple[float, list[str]]
 
-_CLIENTS = 16
+_CLIENTS, _MODELS = 16, 4
 _CHOICES = [
     "politics",
     "sport",
@@ -41,11 +43,31 @@ def _timed(work: Callable[[], list[str]]) -> Timed:
     return time.perf_counter() - start, outputs
 
 
+def _predicted(connection: http.client.HTTPConnection, route: str, request: list[str]) -> str:
+    connection.request("POST", route, json.dumps({"instances": request}).encode())
+    return json.load(connection.getresponse())["predictions"][0]["outputs"]
+
+
+def _spread(requests: Requests, models: list[tuple[str, str]]) -> Timed:
+    """Each client keeps to one model, which is an address and a route."""
+    own, turns = threading.local(), itertools.cycle(models)
+
+    def connect() -> None:
+        address, own.route = next(turns)
+        own.connection = http.client.HTTPConnection(address)
+
+    if len(requests) == 1:  # The warm-up, which must reach every model.
+        requests = requests * _CLIENTS
+    with concurrent.futures.ThreadPoolExecutor(_CLIENTS, initializer=connect) as clients:
+        return _timed(lambda: list(clients.map(lambda x: _predicted(own.connection, own.route, x), requests)))
+
+
 class Jobs:
     def __init__(self, contender: Contender, directory: str, threads: int) -> None:
         self._contender, self._directory, self._threads = contender, directory, threads
         self._answer = contender.load(directory, threads)
         self._own = threading.local()
+        self._logs: list[Any] = []  # Kept open for the servers that write them.
 
     def in_turn(self, requests: Requests, beams: int | None) -> Timed:
         return _timed(lambda: [text for request in requests for text in self._answer(request, beams)])
@@ -76,6 +98,13 @@ class Jobs:
                 requests = requests * _CLIENTS
             return _timed(lambda: list(clients.map(ask, requests)))
 
+    def on_several_models(self, requests: Requests, beams: int | None) -> Timed:
+        address = self._server_of_several
+        return _spread(requests, [(address, f"/models/m{number}/predict") for number in range(_MODELS)])
+
+    def on_several_servers(self, requests: Requests, beams: int | None) -> Timed:
+        return _spread(requests, [(address, "/predict") for address in self._servers])
+
     def served_alone(self, requests: Requests, beams: int | None) -> Timed:
         return _timed(lambda: list(map(self._over_http, requests)))
 
@@ -98,24 +127,36 @@ class Jobs:
 
     @functools.cached_property
     def _address(self) -> str:
+        return self._serve(self._directory)
+
+    @functools.cached_property
+    def _servers(self) -> list[str]:
+        return [self._serve(self._directory) for _ in range(_MODELS)]
+
+    @functools.cached_property
+    def _server_of_several(self) -> str:
+        """Each name loads weights of its own, as different fine-tunes would."""
+        with tempfile.TemporaryDirectory() as folder:
+            for number in range(_MODELS):
+                os.symlink(self._directory, os.path.join(folder, f"m{number}"))
+            return self._serve(folder)
+
+    def _serve(self, path: str) -> str:
         flags = ["--host=127.0.0.1", "--port=0", f"--threads={self._threads}"]
         flags += [f"--{name}={value}" for name, value in self._contender.placement]
         server = subprocess.Popen(
-            [sys.executable, "-P", "-m", "t5_export.main", "serve", self._directory, *flags],
+            [sys.executable, "-P", "-m", "t5_export.main", "serve", path, *flags],
             stderr=subprocess.PIPE,
             text=True,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         )
-        self._log = server.stderr or ()
-        return next(
-            found[1] for line in self._log if (found := re.search(r"http://(127\.0\.0\.1:\d+)", line))
-        )
+        self._logs.append(log := server.stderr or ())
+        return next(found[1] for line in log if (found := re.search(r"http://(127\.0\.0\.1:\d+)", line)))
 
     def _over_http(self, request: list[str]) -> str:
         if not hasattr(self._own, "connection"):
             self._own.connection = http.client.HTTPConnection(self._address)
-        self._own.connection.request("POST", "/predict", json.dumps({"instances": request}).encode())
-        return json.load(self._own.connection.getresponse())["predictions"][0]["outputs"]
+        return _predicted(self._own.connection, "/predict", request)
 
     def _start_a_heavy_request(self, request: list[str]) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection(self._address)

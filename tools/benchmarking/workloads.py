@@ -37,6 +37,7 @@ def build(text_file: str | None, document_ids: str | None, file_rows: int) -> di
     short = [[sentence] for sentence in _spread(sentences, 8)]
     mixed = _spread(sentences, 2 * BATCH_SIZE)
     long = [[SUMMARIZE + document] for document in _spread(documents, 4)]
+    traffic = [[sentence] for sentence in _spread(sentences, 128)]
     return {
         "short": Workload(short),
         "long": Workload(long),
@@ -44,7 +45,9 @@ def build(text_file: str | None, document_ids: str | None, file_rows: int) -> di
         "beam": Workload(short, beam_size=4),
         "file": Workload([_spread(sentences, file_rows)]),
         "file_beams": Workload([_spread(sentences, file_rows // 2)], beam_size=4),
-        "load": Workload([[sentence] for sentence in _spread(sentences, 128)], job="from_many_clients"),
+        "load": Workload(traffic, job="from_many_clients"),
+        "models": Workload(traffic, job="on_several_models"),
+        "servers": Workload(traffic, job="on_several_servers"),
         "summary": Workload([[document] for document in _spread(documents, 3)], beam_size=None),
         "embed": Workload([_spread([line for line in lines if line.strip()], 64)], job="embed"),
         "rank": Workload(long, job="rank"),

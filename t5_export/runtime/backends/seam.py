@@ -164,6 +164,7 @@ class Backend(abc.ABC):
     decodes = False  # Whether it has `decode`.
     batch_rows: int  # How many rows should share a step, unless the user says otherwise.
     capacity: int  # The most tokens to cache at once: inputs and pasts together, in whole pages.
+    token_bytes = 0  # What a cached token takes. 0 if the caches are set aside at load, and cannot `resize`.
     dtype = "float32"  # Of what goes into its floating-point products.
     instruction_set: str | None = None  # Of the compiled back end's kernels, such as "avx2".
     instruction_set_note: str = ""  # Why a better one that this CPU has was passed over.
@@ -204,6 +205,14 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def release(self, handles: np.ndarray) -> None:
         """Frees those inputs and their rows."""
+
+    def share_threads(self) -> int:
+        """Between calls: from now on, other back ends use the same cores. Says how many calls fit on them."""
+        return 1
+
+    def resize(self, capacity: int) -> None:
+        """It may hold more already. 0 comes only between calls, and also frees the memory kept for reuse."""
+        self.capacity = capacity
 
     def close(self) -> None:  # noqa: B027
         """Frees everything. No call may be running."""

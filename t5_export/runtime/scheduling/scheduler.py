@@ -18,6 +18,7 @@ from typing import NamedTuple
 from ..api.calls import Activity
 from ..api.errors import CLOSED, DeadlineExceeded, RowError
 from ..decoding.tasks import Batch, Task, Turn
+from .sharing import PERMIT_SECONDS, Permit, Share
 from .submissions import FairQueue, Submission
 
 # The second takes only submissions that have nothing running, so that a full batch cannot shut them out.
@@ -56,6 +57,7 @@ class _Lane:
         self.step_began = began
         self.interrupt = array.array("i", [0])
         self.has_unwanted = False  # Tasks of submissions that are over.
+        self.lacks_memory = False  # Other models have what its next task needs.
 
 
 class Scheduler:
@@ -72,6 +74,7 @@ class Scheduler:
         self._lanes: list[_Lane] = []
         self._is_cache_full = False  # Until a task leaves, no other may come in.
         self._is_closed = False
+        self.share: Share | None = None  # Among a server's several models. Set it while there is no work.
 
     def submit(
         self, submission: Submission, tasks: Sequence[Task], is_last: bool = True, lends_thread: bool = False
@@ -155,8 +158,21 @@ class Scheduler:
     def _demand(self) -> int:
         return self._queue.slots + sum([lane.slots for lane in self._lanes])
 
+    @property
+    def _cache_tokens(self) -> int:
+        return self.share.cache_tokens if self.share else self._limits.cache_tokens
+
+    def _lanes_for(self, demand: int) -> int:
+        lanes = self._limits.lanes_for(demand)
+        return min(lanes, self.share.most_lanes()) if self.share else lanes
+
+    def _tell_share(self) -> None:
+        if self.share:
+            tokens = sum([lane.cache_tokens for lane in self._lanes])
+            self.share.hold(tokens, any(lane.lacks_memory for lane in self._lanes), not self._lanes)
+
     def _lanes_wanted(self) -> int:
-        return max(min(self._limits.lanes_for(self._demand()), len(self._lanes) + self._queue.tasks), 1)
+        return max(min(self._lanes_for(self._demand()), len(self._lanes) + self._queue.tasks), 1)
 
     def _open_lanes(self) -> None:
         if self._queue.tasks and not (self._is_cache_full and self._lanes):
@@ -171,14 +187,18 @@ class Scheduler:
         lane.guest, lane.thread = None, thread
 
     def _work(self, lane: _Lane) -> None:
+        permit = self.share and Permit(self.share.resources)
         try:
-            self._take_steps(lane)
+            self._take_steps(lane, permit)
         except BaseException as error:  # On a lent thread, Ctrl-C can come between any two lines.
             if lane.thread is threading.current_thread():
                 self._abandon(lane, error)
             raise
+        finally:
+            if permit:
+                permit.end()
 
-    def _take_steps(self, lane: _Lane) -> None:
+    def _take_steps(self, lane: _Lane, permit: Permit | None) -> None:
         running: _RunningBatch | None = None
         left: list[Task] = []
         while True:
@@ -191,11 +211,19 @@ class Scheduler:
                 self._drop_unwanted(lane, now, reports)
                 running = self._next_batch(lane)
                 turn = running and self._turn(lane, running, now)
+                waits_for_memory = running is None and lane.lacks_memory
             for report in reports:
                 report()
+            lane.step_began = self._clock()
+            if permit and waits_for_memory:
+                permit.end()
+                time.sleep(_SHARED_SECONDS)
+                continue
             if running is None or turn is None:
                 return
-            lane.step_began = self._clock()
+            if permit and permit.wait():
+                running = None  # Tasks may have come and gone meanwhile.
+                continue
             try:
                 left = running.batch.step(turn)
             except Exception as error:  # Nothing is known of the batch now.
@@ -207,6 +235,8 @@ class Scheduler:
 
     def _turn(self, lane: _Lane, running: _RunningBatch, now: float) -> Turn:
         seconds = _LONE_SECONDS if len(lane.batches) == 1 else _SHARED_SECONDS
+        if self.share:
+            seconds = min(seconds, PERMIT_SECONDS)
         if self._deadlines:
             seconds = min(seconds, self._deadlines[0][0] - now)
         return Turn(seconds, self._slots_worth_a_return(running), lane.interrupt)
@@ -228,18 +258,21 @@ class Scheduler:
 
     def _next_batch(self, lane: _Lane) -> _RunningBatch | None:
         """None when this thread has no more to do."""
+        lane.lacks_memory = False
         if lane.guest and self._submissions and self._submissions != {lane.guest}:
             self._start(lane)  # A caller works for nobody else, or its Ctrl-C would be theirs.
             return None
         if self._queue.tasks:
             self._admit(lane)
-        if not lane.batches:
+        if not (lane.batches or lane.lacks_memory):
             self._close_lane(lane)
             return None
-        return min(lane.batches, key=lambda running: running.seconds)
+        self._tell_share()
+        return min(lane.batches, key=lambda running: running.seconds, default=None)
 
     def _close_lane(self, lane: _Lane) -> None:
         self._lanes.remove(lane)
+        self._tell_share()
         self._lane_closed.notify_all()
         if not self._submissions:
             self._queue, self._deadlines, self._is_cache_full = FairQueue(), [], False
@@ -286,15 +319,15 @@ class Scheduler:
 
     def _put_back(self, submission: Submission, task: Task) -> bool:
         if task.filled_cache:
-            if task.cache_tokens >= self._limits.cache_tokens:
+            if task.cache_tokens >= self._cache_tokens:
                 task.error = RowError(
-                    f"this row alone needs more than the {self._limits.cache_tokens} tokens that the memory "
+                    f"this row alone needs more than the {self._cache_tokens} tokens that the memory "
                     "can cache: shorten it, lower beam_size or max_decode_length, or raise cache_tokens"
                 )
                 return False
             # It asks for more each time, so in the end it runs alone.
             task.cache_tokens, self._is_cache_full = (
-                min(2 * task.cache_tokens, self._limits.cache_tokens),
+                min(2 * task.cache_tokens, self._cache_tokens),
                 True,
             )
         task.was_preempted = task.filled_cache = False
@@ -345,7 +378,7 @@ class Scheduler:
 
     def _admit(self, lane: _Lane) -> None:
         limits, demand = self._limits, self._demand()
-        lanes = limits.lanes_for(demand)
+        lanes = self._lanes_for(demand)
         elsewhere = sum([other.cache_tokens for other in self._lanes]) - lane.cache_tokens
         if self._lanes.index(lane) >= lanes or (self._is_cache_full and (elsewhere or lane.cache_tokens)):
             return
@@ -360,8 +393,11 @@ class Scheduler:
                 lane.slots >= share or (submission.running and task.kind in nearly_full)
             ):
                 return False
-            if (taken := elsewhere + lane.cache_tokens) and taken + task.cache_tokens > limits.cache_tokens:
+            if (taken := elsewhere + lane.cache_tokens) and taken + task.cache_tokens > self._cache_tokens:
                 self._is_cache_full = True
+                return False
+            if self.share and not self.share.reserve(taken + task.cache_tokens):
+                lane.lacks_memory = True
                 return False
             running = firsts.get(task.kind)
             if running is None or running.slots + task.slots > limits.slots:

@@ -3,9 +3,9 @@
 import asyncio
 import base64
 import contextlib
+import dataclasses
 import functools
 import hmac
-import html
 import importlib.resources
 import secrets
 import traceback
@@ -14,9 +14,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from aiohttp import web
 
 from . import protocols
+from .catalog import Catalog
 from .concurrency import Queue, Workers
 from .context import RequestContext, Route, SlowReaderGuard, plain_error, read_body
-from .loading import Versions
 from .monitoring import Monitor
 from .settings import Settings, say
 from .wire import BadRequest, HttpError
@@ -25,6 +25,7 @@ MAX_BODY_WITH_KEY = 2**18  # The most that is read for a client that has not yet
 DRAIN_SECONDS = 25.0  # Kubernetes kills a container 30 s after SIGTERM.
 STUCK_STEP_SECONDS = 60.0
 STUCK_BATCH_SECONDS = 600.0  # Where one call decodes a whole batch to its end.
+_PREFIX = "/models/{model:[^/]+}"
 _HUNG_UP = 499  # nginx's status for it.
 _SHUTTING_DOWN = "the server is shutting down"
 # Read now: with --reload, this version's directory may be deleted while its code still runs.
@@ -34,14 +35,14 @@ _PAGE = importlib.resources.files(__package__).joinpath("page.html").read_text("
 class Application:
     """Make it inside the event loop that will run it."""
 
-    def __init__(self, versions: Versions, settings: Settings) -> None:
-        self._versions = versions
+    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+        self._catalog = catalog
         self._settings = settings
-        self._queue, self._workers = Queue(settings.max_queue), Workers()
+        self._queue, self._workers = Queue(settings.max_queue, catalog.has_several), Workers()
         self._in_flight: set[RequestContext] = set()  # Let in, and not yet delivered.
         self._clocks: set[asyncio.Timeout] = set()  # Of those that are not yet answered.
         self._idle = asyncio.Event()
-        self.monitor = Monitor(versions)
+        self.monitor = Monitor(catalog)
         self.monitor.in_flight.set_function(lambda: len(self._in_flight))
         self._routes = self._all_routes()
 
@@ -71,6 +72,13 @@ class Application:
             Route("GET", "/", _page),
             *protocols.routes(),
         ]
+        # A model's health needs the key, since its 404 lists the others.
+        wanted += [
+            dataclasses.replace(x, path=_PREFIX + path, label=x.label or x.path, needs_key=True)
+            for x in wanted
+            if x.handler not in (self.monitor.scrape, _page)
+            for path in dict.fromkeys((x.path, x.path.rstrip("/")))
+        ]
         # Vertex AI may choose any paths for its two, and they then win.
         routes: dict[tuple[str, str], Route] = {}
         for route in wanted:
@@ -94,9 +102,7 @@ class Application:
         return await self._handle(Route("*", "other", refuse, describe), request)
 
     async def _handle(self, route: Route, request: web.Request) -> web.StreamResponse:
-        context = RequestContext(
-            request, self._versions.acquire(), self._settings, self._queue, self._workers
-        )
+        context = RequestContext(request, self._catalog, self._settings, self._queue, self._workers)
         recorded_status = _HUNG_UP
         try:
             with SlowReaderGuard(request):
@@ -124,11 +130,11 @@ class Application:
             return _refuse(context, route, self._as_http_error(error))
         finally:
             context.stop_work()
-            self._versions.release(context.version)
 
     async def _answer(self, route: Route, context: RequestContext) -> web.StreamResponse:
         if self._settings.api_keys and route.needs_key:
             await _require_key(context.request, route, self._settings.api_keys)
+        context.choose(context.request.match_info.get("model", ""))
         if route.method != "POST":
             return await route.handler(context)
         if self._queue.is_closed:
@@ -159,9 +165,10 @@ class Application:
     async def _health(self, context: RequestContext) -> web.Response:
         if self._queue.is_closed:
             raise HttpError(503, _SHUTTING_DOWN)
-        stalled = context.model.activity().stalled_seconds
-        if stalled > (STUCK_STEP_SECONDS if context.model.gives_tokens else STUCK_BATCH_SECONDS):
-            raise HttpError(503, f"the model is stuck: it has made no progress for {stalled:.0f} s")
+        for model in (x.model for x in ([context.chosen] if context.chosen else self._catalog.loaded)):
+            stalled = model.activity().stalled_seconds
+            if stalled > (STUCK_STEP_SECONDS if model.gives_tokens else STUCK_BATCH_SECONDS):
+                raise HttpError(503, f"the model is stuck: it has made no progress for {stalled:.0f} s")
         return web.json_response({})
 
 
@@ -207,6 +214,6 @@ def _key_in_headers(headers: Mapping[str, str]) -> bytes:
 
 async def _page(context: RequestContext) -> web.Response:
     nonce = secrets.token_hex(16)
-    page = _PAGE.replace("$nonce", nonce).replace("$model", html.escape(context.settings.shown_name))
+    page = _PAGE.replace("$nonce", nonce)
     policy = f"default-src 'none'; connect-src 'self'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'"
     return web.Response(text=page, content_type="text/html", headers={"Content-Security-Policy": policy})

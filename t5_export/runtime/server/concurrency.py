@@ -34,12 +34,16 @@ class Queue:
     """A request holds a place from the end of its upload until the last of its work has stopped.
 
     So a client that is slow to send or to read keeps nobody out, and one that hangs up gains nothing.
+    Among several models, each may have `places`, of twice as many. But none gets a place while it has more
+    than are left, so there is always room for another.
     """
 
-    def __init__(self, places: int) -> None:
-        self._places = places
+    def __init__(self, places: int, has_several: bool = False) -> None:
+        self._places = 2 * places if has_several else places
         self.is_closed = False  # The server is shutting down.
         self._characters: dict[object, int] = {}  # Of each holder's documents.
+        self._models: dict[object, str] = {}  # Of the holders that have chosen among several.
+        self._taken: collections.Counter[str] = collections.Counter()  # By model.
 
     def require_room(self) -> None:
         if len(self._characters) >= self._places:
@@ -48,6 +52,13 @@ class Queue:
     def enter(self, holder: object) -> None:
         self.require_room()
         self._characters[holder] = 0
+
+    def assign(self, holder: object, model: str) -> None:
+        """For a holder that has entered, once its body has told which model it wants."""
+        if (taken := self._taken[model]) >= self._places - len(self._models):
+            raise HttpError(429, f"{taken} requests are waiting for {model}: try again")
+        self._models[holder] = model
+        self._taken[model] += 1
 
     def add_documents(self, holder: object, characters: int) -> None:
         held = sum(self._characters.values())
@@ -58,6 +69,8 @@ class Queue:
             gc.set_threshold(*_USUAL_THRESHOLDS[:2], gc.get_count()[2] + _MOST_PUT_OFF)
 
     def leave(self, holder: object) -> None:
+        if holder in self._models:
+            self._taken[self._models.pop(holder)] -= 1
         if self._characters.pop(holder, 0) and sum(self._characters.values()) <= _COLLECTED_CHARACTERS:
             gc.set_threshold(*_USUAL_THRESHOLDS)
 

@@ -9,6 +9,7 @@ import re
 import secrets
 import threading
 import time
+import urllib.parse
 import zlib
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -20,6 +21,7 @@ from ..api.cancellation import cancellable, checkpoint
 from ..api.model import Model
 from ..api.options import Options
 from . import concurrency, parameters, wire
+from .catalog import Catalog, adapter_in, names_of
 from .loading import Version
 from .settings import Settings
 from .wire import BadRequest, Fields, HttpError, TooLarge
@@ -84,16 +86,18 @@ class RequestContext:
     def __init__(
         self,
         request: web.Request,
-        version: Version,
+        catalog: Catalog,
         settings: Settings,
         queue: concurrency.Queue,
         workers: concurrency.Workers,
     ) -> None:
-        self.request, self.version, self.model, self.settings = request, version, version.model, settings
+        self.request, self.catalog, self.settings = request, catalog, settings
+        self.chosen: Version | None = None
+        self.adapter = ""  # That the model's name asks for.
         given = request.headers.get("X-Request-Id", "")
         self.id = given if _GIVEN_ID.fullmatch(given) else secrets.token_hex(16)
         self.started = time.monotonic()
-        self.headers = {"X-Request-Id": self.id, "X-Model-Version": str(version.number)}  # Of the response.
+        self.headers = {"X-Request-Id": self.id}  # Of the response.
         self.results: list[Result] = []  # For the metrics and the log.
         self.stream: web.StreamResponse | None = None  # From the first event on.
         self.queue, self._workers = queue, workers
@@ -103,6 +107,42 @@ class RequestContext:
         self._is_over = threading.Event()
         self._threads = 0  # That work for it now.
         self._futures: list[concurrent.futures.Future[list[Result]]] = []
+        self._choosing = threading.Lock()  # A version that was chosen after the end would never be released.
+        if not catalog.has_several:
+            self._acquire(*catalog.current)
+
+    @property
+    def version(self) -> Version:
+        if self.chosen is None:
+            raise self.catalog.not_found("name a model, or put /models/NAME before the route")
+        return self.chosen
+
+    @property
+    def model(self) -> Model:
+        return _WithAdapter(self.version.model, self.adapter) if self.adapter else self.version.model
+
+    @property
+    def name(self) -> str:
+        return f"{self.version.name}:{self.adapter}" if self.adapter else self.version.name
+
+    def choose(self, asked: str) -> None:
+        """Takes NAME or NAME:ADAPTER, on any thread.
+
+        Where the model is settled already, a name that is no model's passes, as clients have defaults.
+        """
+        if not asked:
+            return
+        name = asked.partition(":")[0]
+        if self.chosen is None:
+            self._acquire(name)
+        version = self.version
+        if name != version.name and (name in self.catalog.current or name in self.catalog.unloaded):
+            raise BadRequest(f"the request names two models, {version.name} and {name}: name one", "model")
+        adapter = adapter_in(asked, version)
+        is_other = name != version.name and self.settings.model_name
+        if is_other or (adapter and adapter not in version.model.adapters):
+            raise self.catalog.not_found(f"the model {wire.quoted(asked)} does not exist", names_of(version))
+        self.adapter = _one_adapter(self.adapter, adapter)
 
     async def parsed(self, parse: Callable[[bytes], _Value]) -> _Value:
         """Reads the body, and takes a place in the queue."""
@@ -121,7 +161,10 @@ class RequestContext:
                 checkpoint()
                 return parse(body)
 
-        return await self._computed(parse_alone if self._is_huge else lambda: parse(body))
+        value = await self._computed(parse_alone if self._is_huge else lambda: parse(body))
+        if self.catalog.has_several:
+            self.queue.assign(self, self.version.name)
+        return value
 
     async def run(self, job: Job) -> web.StreamResponse:
         """Calls the model, and makes the reply. A stream's events go out meanwhile."""
@@ -191,12 +234,24 @@ class RequestContext:
         await response.write_eof(self._last_events)
 
     def stop_work(self) -> None:
-        self._is_over.set()
+        with self._choosing:
+            self._is_over.set()
         self._leave_if_stopped()
         # Their callbacks refer to this object, and the cycles would keep the body alive.
         left, self._futures, self._events = self._futures, [], asyncio.Queue()
         for future in left:
             future.cancel()
+        if self.chosen:
+            self.catalog.release(self.chosen)
+
+    def _acquire(self, name: str) -> None:
+        with self._choosing:
+            if self._is_over.is_set():
+                raise concurrent.futures.CancelledError
+            self.chosen = self.catalog.acquire(name)
+        self.headers["X-Model-Version"] = str(self.chosen.number)
+        if self.catalog.has_several:
+            self.headers["X-Model-Name"] = urllib.parse.quote(name)
 
     async def _computed(self, job: Callable[[], _Value]) -> _Value:
         return await self.in_thread(job) if self._is_large else job()
@@ -224,17 +279,39 @@ class RequestContext:
                 concurrency.trim_heap_soon()
 
 
-class _ScopedModel(Model):
+class _WithAdapter(Model):
+    """The model, as a request sees it that has named an adapter. Without one it is the model itself."""
+
+    def __init__(self, model: Model, adapter: str = "") -> None:
+        self._model, self._adapter = model, adapter
+        self.signatures, self.policy = model.signatures, model.policy
+        self.kinds, self.gives_tokens = model.kinds, model.gives_tokens
+
+    def options(self, chosen: Mapping[str, Any], kind: Kind = Kind.GENERATE) -> Options:
+        if self._adapter:
+            chosen = {**chosen, "adapter": _one_adapter(self._adapter, chosen.get("adapter"))}
+        return self._model.options(chosen, kind)
+
+    def submit(self, call: Call) -> concurrent.futures.Future[list[Result]]:
+        return self._model.submit(call)
+
+    def close(self) -> None:
+        """Other requests share the model."""
+
+
+def _one_adapter(first: str, second: Any) -> str:
+    if first and second and first != second:
+        raise BadRequest(f"the request names two adapters, {first!r} and {second!r:.60}: name one")
+    return first or second
+
+
+class _ScopedModel(_WithAdapter):
     """The model, for calls that end with one request."""
 
     def __init__(self, context: RequestContext) -> None:
-        self._context, model = context, context.model
-        self.signatures, self.policy = model.signatures, model.policy
-        self.kinds, self.gives_tokens = model.kinds, model.gives_tokens
+        super().__init__(context.version.model, context.adapter)
+        self._context = context
         self.results: list[Result] = []
-
-    def options(self, chosen: Mapping[str, Any], kind: Kind = Kind.GENERATE) -> Options:
-        return self._context.model.options(chosen, kind)
 
     def submit(self, call: Call) -> concurrent.futures.Future[list[Result]]:
         return self._context.submit(call)
@@ -243,9 +320,6 @@ class _ScopedModel(Model):
         results = super().answer(call)
         self.results += () if call.kind is Kind.TOKENIZE else results
         return results
-
-    def close(self) -> None:
-        """Other requests share the model."""
 
 
 class SlowReaderGuard:

@@ -1,26 +1,19 @@
-"""The version that is served: finding it, loading it, and the switch to another."""
+"""Finds the models that are to be served, and loads a version."""
 
-import asyncio
+import contextlib
 import dataclasses
-import gc
 import hashlib
 import json
-import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from .. import model as local_model
 from .. import versions
 from ..api.calls import Placement
-from ..api.signatures import Signature, TensorSpec
 from ..model import LoadedModel
-from . import concurrency
-from .settings import PATH_VARIABLE, CannotServe, Settings, say
-
-POLL_SECONDS = 1.0
-_LONGEST_RETRY_SECONDS = 60.0
+from .settings import NAME, NAME_RULE, PATH_VARIABLE, CannotServe, Settings, say
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,6 +21,7 @@ class Version:
     model: LoadedModel
     number: int = 1
     identity: str = ""  # Tells apart two exports that had the same number. Empty for a stranger's model.
+    name: str = Settings().shown_name  # Of its model.
     loaded_at: float = dataclasses.field(default_factory=time.time)
     users: int = 0  # The requests that began on it, and will end on it.
 
@@ -72,8 +66,7 @@ class Loader:
                 raise CannotServe(
                     f"{version} loads, but does not answer: {error}\nExport it again."
                 ) from error
-        number = versions.number_of(version)
-        return Version(model, 1 if number is None else number, _identity(manifest))
+        return Version(model, number_of(version), _identity(manifest))
 
     def read_manifest(self, version: str) -> dict[str, Any] | None:
         return versions.read_manifest(version)
@@ -86,145 +79,97 @@ def _identity(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest["files"]).encode()).hexdigest()[:12] if manifest else ""
 
 
-class Versions:
-    """New requests go to `current`. An earlier version stays loaded until its last request has ended."""
-
-    def __init__(self, first: Version) -> None:
-        self.current = first
-        self.loaded = [first]
-        self._closing: set[asyncio.Task[None]] = set()
-
-    def acquire(self) -> Version:
-        self.current.users += 1
-        return self.current
-
-    def release(self, version: Version) -> None:
-        version.users -= 1
-        self._close_if_unused(version)
-
-    def switch_to(self, version: Version) -> None:
-        earlier, self.current = self.current, version
-        self.loaded.append(version)
-        self._close_if_unused(earlier)
-
-    async def close(self) -> None:
-        await asyncio.gather(
-            *self._closing, *(asyncio.to_thread(version.model.close) for version in self.loaded)
-        )
-
-    def _close_if_unused(self, version: Version) -> None:
-        if version is not self.current and not version.users:
-            self.loaded.remove(version)
-            task = asyncio.create_task(_free(version))
-            self._closing.add(task)
-            task.add_done_callback(self._closing.discard)
+def number_of(version: str) -> int:
+    number = versions.number_of(version)
+    return 1 if number is None else number
 
 
-async def _free(version: Version) -> None:
-    await asyncio.to_thread(version.model.close)
-    del version
-    await asyncio.to_thread(gc.collect)  # A model may be part of a cycle, and a quiet server seldom collects.
-    await asyncio.to_thread(concurrency.trim_heap)
+class _SameName(CannotServe):
+    """Two models would have it."""
 
 
-class _BreaksClients(CannotServe):
-    """The version is sound, but does not answer all that the running one does."""
+class Finder:
+    """The models that a server's paths stand for. Each path is a model, or a folder of them."""
 
-
-@dataclasses.dataclass(frozen=True)
-class _Failure:
-    identity: str | None  # None where the manifest could not be read.
-    cause: str
-    pause: float
-    retry_at: float
-
-
-class Watcher:
-    """Follows the newest version beside the one that was loaded first, even to an earlier number."""
-
-    def __init__(self, first_version: str, loader: Loader, settings: Settings) -> None:
-        self._directory = os.path.dirname(first_version.rstrip("/"))
-        self._loader = loader
-        self._settings = settings
-        self._failures: dict[str, _Failure] = {}
-        self._now = 0.0
-
-    async def run(self, served: Versions, count: Callable[[str], None]) -> None:
-        """`count` is told each result: "switched" or "refused"."""
-        while True:
-            await asyncio.sleep(POLL_SECONDS)
-            self._now = asyncio.get_running_loop().time()
-            if version := await asyncio.to_thread(self._successor, served.current, count):
-                served.switch_to(version)
-                count("switched")
-                say(f"Now serving version {version.number}")
-
-    def _successor(self, current: Version, count: Callable[[str], None]) -> Version | None:
-        try:
-            found = versions.numbered(self._directory, self._loader.files)
-        except Exception as error:  # A bucket's errors have no narrower base.
-            self._note_failure(self._directory, None, error)
-            return None
-        self._failures = {path: self._failures[path] for path in found if path in self._failures}
-        for path in reversed(found):
-            if version := self._try(path, current, count):
-                return version
-            if versions.number_of(path) == current.number:
-                break  # It has not been moved away, so the earlier ones stay retired.
-        return None
-
-    def _try(self, path: str, current: Version, count: Callable[[str], None]) -> Version | None:
-        identity, failure = None, self._failures.get(path)
-        try:
-            if not self._loader.is_complete(path):
-                return None
-            identity = self._loader.identity(path)
-            if (versions.number_of(path), identity) == (current.number, current.identity):
-                return None
-            if failure and failure.identity == identity and self._now < failure.retry_at:
-                return None
-            version = self._loader.load(path, self._settings, checks_first=True)
-            if losses := list(_losses(current.model.signatures, version.model.signatures)):
-                version.model.close()
-                raise _BreaksClients(
-                    f"{path} would break the clients of version {current.number}: {'; '.join(losses)}.\n"
-                    "To serve it all the same, restart the server."
+    def __init__(self, paths: Sequence[str], loader: Loader, settings: Settings) -> None:
+        self.loader = loader
+        self.found: dict[str, str] = {}  # By name: the newest version when the model was first seen.
+        self._folders: list[str] = []
+        self._in_folders: dict[str, str] = {}  # The names of those models, by their directories.
+        self._warnings: set[str] = set()
+        named = [(path, self._version_at(path)) for path in map(_absolute, paths)]
+        self.has_several = len(paths) > 1 or bool(self._folders)
+        if not self.has_several:
+            self.found[settings.shown_name] = named[0][1]
+            return
+        if settings.model_name:
+            raise CannotServe(
+                "--model_name is for one model, and several have their folders' names.\nLeave it out."
+            )
+        for path, version in named:
+            if version:
+                self._add(
+                    path if versions.number_of(path) is None or path != version else os.path.dirname(path),
+                    version,
                 )
-            return version
-        except Exception as error:  # Whatever it is, the present version must go on.
-            if self._note_failure(path, identity, error):
-                count("refused")
-            return None
+        self.look_again(is_first=True)
 
-    def _note_failure(self, path: str, identity: str | None, error: Exception) -> bool:
-        """Whether it is news. A damaged version is tried again, since it may be in mid-copy."""
-        last = self._failures.get(path)
-        pause = min(2 * last.pause, _LONGEST_RETRY_SECONDS) if last else POLL_SECONDS
-        is_final = isinstance(error, _BreaksClients) and identity
-        self._failures[path] = _Failure(
-            identity, str(error), pause, math.inf if is_final else self._now + pause
-        )
-        is_news = last is None or last.cause != str(error)
-        if is_news:
-            say(f"warning: refused to switch versions, and the present one goes on: {error}")
-        return is_news
+    def look_again(self, is_first: bool = False) -> list[str]:
+        """Brings `found` in line with the folders, and returns its names."""
+        warnings = set()
+        for folder in self._folders:
+            try:
+                below = self._directories_in(folder)
+            except Exception as error:  # A bucket's errors have no narrower base.
+                warnings.add(f"cannot list {folder}, and its models go on: {error}")
+                continue
+            for gone in {x for x in self._in_folders if os.path.dirname(x) == folder} - set(below):
+                del self.found[self._in_folders.pop(gone)]
+            for path in (path for path in below if path not in self._in_folders):
+                try:
+                    self._in_folders[path] = self._add(path, self.loader.find(path))
+                except Exception as error:
+                    if is_first and isinstance(error, _SameName):  # Either might be the one that is meant.
+                        raise
+                    warnings.add(f"passing over a folder: {str(error).splitlines()[0]}")
+        for warning in sorted(warnings - self._warnings):
+            say(f"warning: {warning}")
+        self._warnings = warnings
+        return list(self.found)
+
+    def _version_at(self, path: str) -> str:
+        """Empty for a folder of models."""
+        try:
+            return self.loader.find(path)
+        except Exception:  # The installed package has errors of its own.
+            if not (
+                self.loader.files.is_dir(path) and any(map(self._holds_a_model, self._directories_in(path)))
+            ):
+                raise
+        self._folders.append(path)
+        return ""
+
+    def _holds_a_model(self, path: str) -> bool:
+        with contextlib.suppress(Exception):
+            return bool(self.loader.find(path))
+        return False
+
+    def _directories_in(self, folder: str) -> list[str]:
+        files = self.loader.files
+        # An export is staged under a hidden name.
+        paths = (os.path.join(folder, x) for x in sorted(files.list_dir(folder)) if not x.startswith("."))
+        return [path for path in paths if path in self._in_folders or files.is_dir(path)]
+
+    def _add(self, directory: str, version: str) -> str:
+        name = os.path.basename(directory)
+        if not NAME.fullmatch(name):
+            raise CannotServe(f"{directory} cannot name a model, which takes {NAME_RULE}.\nRename it.")
+        if name in self.found:
+            raise _SameName(f"{version} and {self.found[name]} are both called {name}.\nRename one.")
+        self.found[name] = version
+        return name
 
 
-def _losses(running: Mapping[str, Signature], new: Mapping[str, Signature]) -> Iterator[str]:
-    """What a request that works on the running version would miss in the new one."""
-    for name, before in running.items():
-        if name not in new:
-            yield f"it has no signature {name}"
-            continue
-        if new[name].inputs.keys() != before.inputs.keys():
-            yield f"its {name} takes {', '.join(new[name].inputs)} and not {', '.join(before.inputs)}"
-        for output, spec in before.outputs.items():
-            if output not in new[name].outputs:
-                yield f"its {name} has no output {output}"
-            elif _kind(new[name].outputs[output]) != _kind(spec):
-                yield f"the output {output} of its {name} has another type or rank"
-
-
-def _kind(spec: TensorSpec) -> tuple[bool, int | None]:
-    """As much of a tensor as shows in JSON."""
-    return spec.dtype == "string", None if spec.shape is None else len(spec.shape)
+def _absolute(path: str) -> str:
+    path = path.removeprefix("file://")
+    return path.rstrip("/") if "://" in path else os.path.abspath(path)

@@ -10,13 +10,13 @@ from typing import Annotated, Any, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 from ..api.calls import Kind
-from ..api.errors import OptionError, RowError
+from ..api.errors import OptionError, RowError, UnknownAdapter
 from ..api.limits import MAX_SEED
 from ..api.model import Model
 from ..api.options import ALIASES, READING_OPTIONS, REQUEST_TABLE, Options
 from . import wire
 from .settings import MAX_BODY_BYTES
-from .wire import BadRequest, Fields, TooLarge
+from .wire import BadRequest, Fields, NotFound, TooLarge
 
 # Each maps a client's names to ours.
 EVERY_OPTION = {name: name for name in REQUEST_TABLE} | ALIASES
@@ -84,6 +84,8 @@ def in_clients_words(
     """Each of the client's inputs has `copies` of the call's rows."""
     if isinstance(error, BadRequest):
         return error
+    if isinstance(error, UnknownAdapter):
+        return NotFound(str(error), client_names.get("adapter"))
     opening = ""
     if isinstance(error, RowError) and rows > copies:
         opening = f"the input at index {error.row // copies}: "

@@ -14,7 +14,8 @@ from ..api.calls import Placement
 
 SUMMARY = """\
 Serves an export over HTTP to the clients of TensorFlow Serving, Vertex AI, SageMaker, Hugging Face,
-OpenAI and LibreTranslate, with metrics at /metrics and a page at /.
+OpenAI and LibreTranslate, with metrics at /metrics and a page at /. Given several exports, or a
+folder of them, it serves each under its folder's name.
 
 In a Vertex AI container it follows AIP_HTTP_PORT, AIP_HEALTH_ROUTE and AIP_PREDICT_ROUTE, and without
 a PATH it serves AIP_STORAGE_URI."""
@@ -22,6 +23,7 @@ PATH_VARIABLE = "AIP_STORAGE_URI"
 # Each is a variable that names the port, and the port without it.
 USUAL_PORT, SAGEMAKER_PORT = ("AIP_HTTP_PORT", 8501), ("SAGEMAKER_BIND_TO_PORT", 8080)
 MAX_BODY_BYTES = 10 * 2**20  # Just above the most that Vertex AI forwards.
+NAME, NAME_RULE = re.compile(r"[\w.-]+"), "only letters, digits, '.', '-' and '_'"
 _MAX_KEY_FILE_BYTES = 2**16
 
 
@@ -78,7 +80,7 @@ FLAGS = (
     Flag("host", str, Settings.host, "The address to listen on. A container needs 0.0.0.0."),
     Flag("port", int, None, f"The port, or 0 for a free one. Default: AIP_HTTP_PORT, or {Settings.port}."),
     Flag("model_name", str, None, "The NAME in /v1/models/NAME, and OpenAI's model. Default: any name."),
-    Flag("threads", int, None, "Threads for the model. Default: one for each core."),
+    Flag("threads", int, None, "Threads for all models. Default: one for each core."),
     Flag(
         "device", str, Settings.device, "Where an ONNX export runs: cpu, cuda, or cuda:N for one of several."
     ),
@@ -99,7 +101,7 @@ FLAGS = (
         None,
         "Seconds until a request is stopped, with status 504. Default: no limit.",
     ),
-    Flag("reload", bool, False, "Switch to each newly published version, without dropping a request."),
+    Flag("reload", bool, False, "Follow new versions and models, without dropping a request."),
     Flag("api_key_file", str, None, "A file of keys, one a line. Every route but health then needs one."),
     Flag("log_requests", bool, False, "Write one JSON line for each request to stderr, without its text."),
 )
@@ -114,8 +116,8 @@ def from_flags(flags: Mapping[str, Any], in_sagemaker: bool = False) -> Settings
         raise CannotServe(f"--threads has no effect with --device={flags['device']}.\nLeave it out.")
     if not flags["host"]:
         raise CannotServe("--host is empty.\nFor every interface, pass --host=0.0.0.0.")
-    if flags["model_name"] is not None and not re.fullmatch(r"[\w.-]+", flags["model_name"]):
-        raise CannotServe("--model_name may hold only letters, digits, '.', '-' and '_'.")
+    if flags["model_name"] is not None and not NAME.fullmatch(flags["model_name"]):
+        raise CannotServe(f"--model_name may hold {NAME_RULE}.")
     if (seconds := flags["request_timeout"]) is not None and not 0 < seconds < math.inf:
         raise CannotServe(f"--request_timeout must be a number of seconds above 0, not {seconds}.")
     as_given = (*_COUNTS, "host", "model_name", "request_timeout", "reload", "log_requests")

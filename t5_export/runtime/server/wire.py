@@ -53,6 +53,11 @@ class TooLarge(BadRequest):
         HttpError.__init__(self, 413, message, parameter)
 
 
+class NotFound(BadRequest):
+    def __init__(self, message: str, parameter: str | None = None) -> None:
+        HttpError.__init__(self, 404, message, parameter)
+
+
 @contextlib.contextmanager
 def within(part: str) -> Iterator[None]:
     """Says in which part of the body an error is."""

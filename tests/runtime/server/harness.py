@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import dataclasses
 import http.client
 import json
 import os
@@ -18,9 +19,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from t5_export.runtime.api.calls import Activity, Kind, Output, Result, Token
 from t5_export.runtime.api.languages import Language, Languages, Pair
-from t5_export.runtime.api.options import Policy
+from t5_export.runtime.api.options import Options, Policy
 from t5_export.runtime.api.signatures import Signature, TensorSpec, as_str
 from t5_export.runtime.model import LoadedModel
+from t5_export.runtime.server.catalog import Catalog
 from t5_export.runtime.server.loading import Version
 from t5_export.runtime.server.process import Server
 from t5_export.tf_files.batching import Batcher
@@ -83,8 +85,11 @@ class StoppedClock(asyncio.SelectorEventLoop):
 
 class InThread(Client):
     def __init__(self, version, settings, watcher=None):
-        self.model = version.model
-        self.server = Server(version, settings, watcher)
+        """In place of the only version, it takes a catalog of several."""
+        if not isinstance(catalog := version, Catalog):
+            self.model = version.model
+            catalog = Catalog(dataclasses.replace(version, name=settings.shown_name))
+        self.server = Server(catalog, settings, watcher)
         self.pool = concurrent.futures.ThreadPoolExecutor(16)
         self.loop, ready = StoppedClock(), queue.Queue()
         self.finished = self.pool.submit(self._run, ready.put)
@@ -93,6 +98,11 @@ class InThread(Client):
     def _run(self, on_ready):
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
             runner.run(self.server.run(on_ready))
+
+    @property
+    def current(self):
+        [version] = self.server.catalog.current.values()
+        return version.model
 
     def wait(self, seconds):
         """Lets that much of the server's time pass, a second at a time."""
@@ -120,7 +130,7 @@ class InThread(Client):
             with contextlib.suppress(RuntimeError):
                 self.loop.call_soon_threadsafe(int)  # Wakes it.
         self.finished.result()
-        self.pool.submit(asyncio.run, self.server.versions.close()).result(60)
+        self.pool.submit(asyncio.run, self.server.catalog.close()).result(60)
 
 
 class Process(Client):
@@ -261,6 +271,28 @@ class Interpreter(Batching):
         cases = (str.upper if row.options.target_language[:2] == "de" else str.lower for row in rows)
         written = (case(text) for case, text in zip(cases, texts, strict=True))
         return [Result([Output(text)], input_tokens=1, output_tokens=1) for text in written]
+
+
+class Signer(Batching):
+    """Puts its own word, and the row's adapter, before the text."""
+
+    def __init__(self, word, adapters=(), **policy):
+        super().__init__()
+        self._word = word
+        self.policy = Policy(adapters=tuple(Options(adapter=name) for name in adapters), **policy)
+
+    def results(self, kind, rows):
+        if kind is Kind.TOKENIZE:
+            return [Result(echo=as_str(row.text)) for row in rows]
+        signed = (f"{self._word}:{row.options.adapter}".rstrip(":") + f" {as_str(row.text)}" for row in rows)
+        return [Result([Output(text)], input_tokens=1, output_tokens=1) for text in signed]
+
+
+def several(**models):
+    catalog = Catalog()
+    for name, model in models.items():
+        catalog.serve(Version(model, name=name))
+    return catalog
 
 
 def with_options(text, **options):

@@ -45,7 +45,7 @@ def test_a_catalog_gets_the_target_language_and_a_broken_one_is_refused(start):
 
 
 def test_a_real_export_gives_what_its_translate_method_does(server, exports, onnx_export):
-    is_onnx = server.server.versions.current.model.gives_tokens
+    is_onnx = server.current.gives_tokens
     model = t5_export.load(onnx_export if is_onnx else exports["saved_model"].path)
     document = "The house is wonderful. Why does it rain?\n\nA fox.\n\n東京"
     [found] = model.translate([document], details=True)

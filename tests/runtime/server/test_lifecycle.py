@@ -76,7 +76,8 @@ def test_sagemakers_port_is_8080(monkeypatch):
 
 def test_the_runtime_says_what_it_cannot_serve(copy, tmp_path, capsys, monkeypatch):
     (copy / "t5_export.json").write_text('{"format_version": 99}')
-    for path, cause in ((copy, "Upgrade t5_export"), (tmp_path, "holds no ONNX export")):
+    (empty := tmp_path / "empty").mkdir()
+    for path, cause in ((copy, "Upgrade t5_export"), (empty, "holds no ONNX export")):
         assert serve.main([str(path), "--port=0"]) == 2
         assert cause in capsys.readouterr().err
     monkeypatch.setenv("AIP_STORAGE_URI", "gs://bucket/model")
@@ -175,7 +176,7 @@ class Loader(loading.Loader):
     find = lambda self, path: path
     load = lambda self, version, settings: Stuck().served()
 
-process.serve(".", settings.Settings(port=0), Loader())
+process.serve(["."], settings.Settings(port=0), Loader())
 """
 
 

@@ -8,6 +8,7 @@ import json
 import pytest
 
 from t5_export.runtime.server import application, settings
+from t5_export.runtime.server.catalog import Catalog
 from t5_export.runtime.server.loading import Version
 from t5_export.runtime.server.process import Server
 from t5_export.runtime.server.settings import CannotServe
@@ -166,4 +167,4 @@ def test_vertex_ais_routes_win_over_ours(start):
 def test_a_port_in_use_is_named(start):
     port = int(start().address.rpartition(":")[2])
     with pytest.raises(CannotServe, match=f"cannot listen on 127.0.0.1:{port}"):
-        asyncio.run(Server(Version(Typist()), settings.Settings(port=port)).run(print))
+        asyncio.run(Server(Catalog(Version(Typist())), settings.Settings(port=port)).run(print))

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.runtime.server.harness import Interpreter, until
+from tests.runtime.server.harness import Interpreter, Signer, several, until
 
 playwright = pytest.importorskip("playwright.sync_api")
 OFFLINE = [
@@ -76,3 +76,25 @@ def test_it_translates_between_the_two_chosen_languages(browser, start):
     source.select_option(label="English")
     target.select_option(label="German")
     assert answer(page, "One <b>. Two.\n\nThree.")[0] == "ONE <b>. TWO.\n\nTHREE."
+
+
+def test_it_chooses_among_models_and_their_adapters(browser, start):
+    page = browser.new_page()
+    page.goto(start(several(a=Signer("A"), b=Signer("B", adapters=("x", "y")), c=Interpreter())).url)
+    model, adapter, target = (page.locator(f"select[name={x}]") for x in ("model", "adapter", "target"))
+    assert answer(page, "hi")[0] == "A hi"
+    assert (model.locator("option").all_text_contents(), adapter.is_visible()) == (["a", "b", "c"], False)
+    model.select_option("b")
+    assert answer(page, "hi")[0] == "B hi"
+    adapter.select_option("y")
+    assert (answer(page, "hi")[0], page.locator("article b").first.text_content()) == ("B:y hi", "b:y")
+    assert answer(page, "hi", "beam_size=2,n_best=2")[0].startswith("B:y hi")
+    model.select_option("c")
+    target.select_option(label="German")
+    assert answer(page, "One.")[0] == "ONE."
+    model.select_option("a")
+    assert (answer(page, "hi")[0], target.is_visible()) == ("A hi", False)
+
+    page.goto(start(Signer("T", adapters=("x",)).served()).url)
+    adapter.select_option("x")
+    assert (answer(page, "hi")[0], model.is_visible()) == ("T:x hi", False)

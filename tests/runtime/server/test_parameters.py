@@ -67,7 +67,7 @@ def test_an_option_beside_the_parameters_is_told_where_it_belongs(start):
 
 
 def test_no_route_cuts_an_input_unasked(server):
-    text, is_onnx = "a fox " * 1100, server.server.versions.current.model.gives_tokens
+    text, is_onnx = "a fox " * 1100, server.current.gives_tokens
     reading = [
         ("/v1/embeddings", lambda given: {"input": ["a", text], **given}),
         ("/pipeline/feature-extraction", lambda given: {"inputs": text, **given}),

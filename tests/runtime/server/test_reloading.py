@@ -11,7 +11,8 @@ import pytest
 from t5_export.artifacts import manifest, publishing
 from t5_export.artifacts.serving import AnyExportLoader
 from t5_export.runtime.api.signatures import Signature
-from t5_export.runtime.server.loading import Loader, Version, Watcher
+from t5_export.runtime.server.loading import Finder, Loader, Version
+from t5_export.runtime.server.reloading import Watcher
 from t5_export.runtime.server.settings import Settings
 from tests.runtime.server.harness import GENERATE, PREDICT, TEXT, Typist, until
 
@@ -57,11 +58,9 @@ def publish(tmp_path):
 @pytest.fixture
 def reloading(start, publish):
     first, loader = str(publish("first")), Typists()
-    server = start(loader.load(first, None), Watcher(first, loader, Settings()))
+    server = start(loader.load(first, None), Watcher(Finder([first], loader, Settings()), Settings()))
     server.loads = loader.loads
-    server.wait_for = lambda word: server.wait_until(
-        lambda: server.server.versions.current.model.word == word
-    )
+    server.wait_for = lambda word: server.wait_until(lambda: server.current.word == word)
     return server
 
 
@@ -118,10 +117,10 @@ def test_a_request_ends_on_the_version_that_it_began_on(reloading, publish):
 def test_an_earlier_version_is_freed(onnx_export, tmp_path, start):
     first = shutil.copytree(onnx_export, tmp_path / "1")
     chosen, loader = Settings(threads=1), AnyExportLoader()
-    server = start(loader.load(str(first), chosen), Watcher(str(first), loader, chosen))
+    server = start(loader.load(str(first), chosen), Watcher(Finder([str(first)], loader, chosen), chosen))
     del server.model
     for version in (2, 3):
-        earlier = weakref.ref(server.server.versions.current.model)
+        earlier = weakref.ref(server.current)
         assert server.events("/generate_stream", {"inputs": "a"})
         assert server.call("/translate", {"q": "a"})[0] == 200
         assert server.call("/predict", {"instances": ["a fox " * 200]})[0] == 400

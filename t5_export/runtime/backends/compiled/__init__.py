@@ -69,8 +69,8 @@ class CompiledBackend(Backend):
         self.instruction_set_note = _text(self._library.t5_instruction_set_note(model))
         sizes = self._library.t5_sizes(model)
         affordable = machine.cache_budget(sizes.weights, sizes.workspaces) / sizes.token
-        self.capacity = (capacity or int(min(affordable, 2**30))) // PAGE * PAGE
-        self._library.t5_set_capacity(model, self.capacity)
+        self.token_bytes = sizes.token
+        self.resize((capacity or int(min(affordable, 2**30))) // PAGE * PAGE)
 
     def lanes_for(self, rows: int) -> int:
         return max(min(self._threads, rows // _ROWS_FOR_A_LANE), 1)
@@ -128,6 +128,14 @@ class CompiledBackend(Backend):
     def release(self, handles: np.ndarray) -> None:
         held = _Held()
         self._call("t5_release", held.array(handles, np.int32, len(handles)), len(handles))
+
+    def share_threads(self) -> int:
+        self._call("t5_share_threads")
+        return self._threads
+
+    def resize(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._call("t5_set_capacity", capacity)
 
     def tally(self) -> collections.Counter[str]:
         """The output projection's work so far: see `Tally` in c/t5.h."""

@@ -54,6 +54,7 @@ class OnnxRuntimeBackend(Backend):
         budget = machine.cache_budget(os.path.getsize(description.weights.path))
         affordable = min(budget * _SHARE_OF_BUDGET / token_bytes, 2**30)
         self.capacity = int(capacity or affordable) // PAGE * PAGE
+        self.token_bytes = int(token_bytes / _SHARE_OF_BUDGET)
         self._inputs: dict[int, _Input] = {}
         self._handles = (number % 2**31 for number in itertools.count())
         self._cached = 0

@@ -38,6 +38,8 @@ def parse_vertex(fields: Fields, context: RequestContext) -> Job:
 
 
 def _parse_sagemaker(fields: Fields, context: RequestContext) -> Job:
+    if ("messages" in fields or "prompt" in fields) and isinstance(fields.get("model"), str):
+        context.choose(fields["model"])
     # The only header that SageMaker hands on to its caller.
     context.headers["X-Amzn-SageMaker-Custom-Attributes"] = f"model_version={context.version.number}"
     if "messages" in fields:

@@ -40,10 +40,12 @@ def routes() -> list[Route]:
 
 
 async def _translate(context: RequestContext) -> web.StreamResponse:
-    query, languages = context.request.rel_url.raw_query_string, context.model.policy.languages
-    body, chosen, characters = await context.parsed(lambda x: _parse(_fields_in(x, query), context.model))
+    query = context.request.rel_url.raw_query_string
+    body, chosen, characters = await context.parsed(lambda x: _parse(_fields_in(x, query), context))
     context.queue.add_documents(context, characters)
-    options = dict(chosen.given)
+    options, languages = dict(chosen.given), context.model.policy.languages
+    if context.adapter:  # The translator goes by its defaults.
+        options["adapter"] = context.adapter
     if not languages and body.source not in ("", "auto"):  # It still says by whose rules sentences end.
         options["source_language"] = body.source
 
@@ -71,8 +73,11 @@ async def _translate(context: RequestContext) -> web.StreamResponse:
     return web.json_response({name: x if isinstance(body.q, list) else x[0] for name, x in columns.items()})
 
 
-def _parse(fields: Fields, model: Model) -> tuple[_Body, parameters.Chosen, int]:
-    body, languages = wire.typed(wire.without(fields, parameters.ONE_OUTPUT), _Body), model.policy.languages
+def _parse(fields: Fields, context: RequestContext) -> tuple[_Body, parameters.Chosen, int]:
+    body = wire.typed(wire.without(fields, parameters.ONE_OUTPUT), _Body)
+    if not context.chosen:
+        context.choose(context.catalog.translator("" if body.source == "auto" else body.source, body.target))
+    model, languages = context.model, context.model.policy.languages
     if len(body.prefix or "") > _LONGEST_PREFIX:
         raise BadRequest(f"prefix may have at most {_LONGEST_PREFIX} characters", "prefix")
     characters = sum(map(len, itertools.chain(wire.rows(body.q, "q"), *body.glossary.items())))
@@ -132,4 +137,6 @@ def _only_source(languages: Languages) -> str:
 
 
 async def _languages(context: RequestContext) -> web.StreamResponse:
-    return web.json_response(context.model.policy.languages.listing())
+    if context.chosen:
+        return web.json_response(context.model.policy.languages.listing())
+    return web.json_response(context.catalog.languages())

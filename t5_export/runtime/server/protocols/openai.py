@@ -16,8 +16,10 @@ from ...api.cancellation import cancellable
 from ...api.chat import ChatTemplate
 from ...api.errors import OptionError
 from .. import generation, parameters, wire
+from ..catalog import names_of
 from ..context import Job, RequestContext, Route
 from ..generation import Completion, Finish, Generation, Prompt
+from ..loading import Version
 from ..wire import BadRequest, Fields, HttpError, Texts
 
 _OPTIONS = parameters.ONE_OUTPUT | dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_decode_length")
@@ -181,7 +183,7 @@ def parse_chat(fields: Fields, context: RequestContext) -> Job:
 
 def _read(fields: Fields, kind: type[_Text], context: RequestContext) -> tuple[_Text, parameters.Chosen]:
     body = wire.typed(wire.without(wire.supported(fields, _NEUTRAL_VALUES), {*_OPTIONS, *_LABELS}), kind)
-    _require_model(context, body.model)
+    context.choose(body.model)
     rule = parameters.rule("response_format", body.response_format)
     return body, parameters.read(fields, context.model, names=_OPTIONS, derived=rule)
 
@@ -226,7 +228,7 @@ class _Reply:
             "id": f"{shape.id_prefix}-{context.id}",
             "object": shape.whole_object,
             "created": int(time.time()),
-            "model": context.settings.shown_name,
+            "model": context.name,
             "system_fingerprint": f"version-{context.version.number}-{context.version.identity}".rstrip("-"),
         }
 
@@ -312,7 +314,7 @@ def _total(counts: list[int | None]) -> int | None:
 
 def parse_embedding(fields: Fields, context: RequestContext) -> Job:
     body = wire.typed(wire.without(fields, {*parameters.READING, *_LABELS}), _EmbeddingBody)
-    _require_model(context, body.model)
+    context.choose(body.model)
     chosen = parameters.read(fields, context.model, Kind.EMBED, parameters.READING)
 
     def reply(results: list[Result]) -> dict[str, Any]:
@@ -324,26 +326,20 @@ def parse_embedding(fields: Fields, context: RequestContext) -> Job:
         )
         data = ({"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows))
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), _total([x.input_tokens for x in results]))
-        return {"object": "list", "data": data, "model": context.settings.shown_name, "usage": usage}
+        return {"object": "list", "data": data, "model": context.name, "usage": usage}
 
     rows = [Row(text, chosen.options) for text in wire.rows(body.input, "input")]
     return Job(Call(Kind.EMBED, rows), reply, chosen.client_names)
 
 
 async def _models(context: RequestContext) -> web.StreamResponse:
-    return web.json_response({"object": "list", "data": [model_object(context)]})
+    served = [context.chosen] if context.chosen else context.catalog.current.values()
+    data = [model_object(name, version) for version in served for name in names_of(version)]
+    return web.json_response({"object": "list", "data": data})
 
 
-def model_object(context: RequestContext) -> dict[str, Any]:
-    name, created = context.settings.shown_name, int(context.version.loaded_at)
-    return {"id": name, "object": "model", "created": created, "owned_by": "t5_export"}
-
-
-def _require_model(context: RequestContext, asked: str) -> None:
-    if (ours := context.settings.model_name) and asked and asked != ours:
-        raise HttpError(
-            404, f"the model {wire.quoted(asked)} does not exist: this server has {ours!r}", "model"
-        )
+def model_object(name: str, version: Version) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": int(version.loaded_at), "owned_by": "t5_export"}
 
 
 def _describe(error: HttpError) -> tuple[int, Any]:

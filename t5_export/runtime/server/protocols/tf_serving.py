@@ -18,7 +18,9 @@ from ..context import Job, RequestContext, Route
 from ..wire import BELONGS_IN_PARAMETERS, BadRequest, Fields, HttpError, TooLarge, quoted
 from . import openai
 
-_MODEL_PATHS = ("/v1/models/{name:[^/:]+}", "/v1/models/{name:[^/:]+}/versions/{version:[0-9]{1,20}}")
+# A name may end in an adapter's, but not in one of TensorFlow Serving's verbs.
+_MODEL = "/v1/models/{name:[^/:]+(?::(?!(?:predict|classify|regress)$)[^/:]+)?}"
+_MODEL_PATHS = (_MODEL, _MODEL + "/versions/{version:[0-9]{1,20}}")
 _JSON_TYPES = {str: "text", bool: "true or false", int: "a number", float: "a number", list: "a list"}
 # By NumPy's kind: the Python types of the JSON values that fit, and their name in a message.
 _ACCEPTED = {
@@ -219,12 +221,14 @@ async def _status(context: RequestContext) -> web.Response:
         "status": {"error_code": "OK", "error_message": ""},
     }
     # OpenAI's `models.retrieve` has the same path.
-    return web.json_response({"model_version_status": [status], **openai.model_object(context)})
+    return web.json_response(
+        {"model_version_status": [status], **openai.model_object(context.name, context.version)}
+    )
 
 
 async def _metadata(context: RequestContext) -> web.Response:
     _require_model(context)
-    spec = {"name": context.settings.shown_name, "signature_name": "", "version": str(context.version.number)}
+    spec = {"name": context.name, "signature_name": "", "version": str(context.version.number)}
     signatures = _signature_defs(context.model.signatures)
     return web.json_response(
         {"model_spec": spec, "metadata": {"signature_def": {"signature_def": signatures}}}
@@ -258,8 +262,14 @@ def _signature_defs(signatures: Mapping[str, Signature]) -> dict[str, Any]:
 
 
 def _require_model(context: RequestContext) -> None:
-    name, version = context.request.match_info.get("name"), context.request.match_info.get("version")
-    is_other_model = name is not None and context.settings.model_name not in (None, name)
-    if is_other_model or (version is not None and int(version) != context.version.number):
-        wanted = f"Specific({name}, {version})" if version else f"Latest({name})"
+    name, version = (context.request.match_info.get(key, "") for key in ("name", "version"))
+    wanted = f"Specific({name}, {version})" if version else f"Latest({name})"
+    try:
+        context.choose(name)
+    except HttpError as error:
+        if error.status == 404:
+            names = f"; {error}" * (context.catalog.has_several or ":" in name)
+            raise HttpError(404, f"Servable not found for request: {wanted}{names}") from None
+        raise
+    if version and int(version) != context.version.number:
         raise HttpError(404, f"Servable not found for request: {wanted}")

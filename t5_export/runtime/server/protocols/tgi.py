@@ -25,7 +25,6 @@ from ..wire import BELONGS_IN_PARAMETERS, BadRequest, Fields, HttpError, TooLarg
 MAX_TOKENIZED = 2**17  # Characters. SentencePiece holds the GIL, for about 0.5 s a million.
 _LOOK_AHEAD = 64  # Characters that a token's text is looked for in, past the end of the one before.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "adapter_id": (),
     "decoder_input_details": (False,),
     "frequency_penalty": (0,),
     "watermark": (False,),
@@ -94,7 +93,7 @@ def describe(error: HttpError) -> tuple[int, Any]:
 def read_parameters(
     fields: Fields, model: Model, derived: Iterable[parameters.Derived] = (), kind: Kind = Kind.GENERATE
 ) -> tuple[parameters.Chosen, _Parameters]:
-    options = wire.without(parameters.ONE_OUTPUT, ["truncate"])
+    options = wire.without(parameters.ONE_OUTPUT, ["truncate"]) | {"adapter_id": "adapter"}
     own = wire.typed(wire.without(wire.supported(fields, _NEUTRAL_VALUES), options), _Parameters)
     cuts = [("truncate", "truncate", own.truncate)] if isinstance(own.truncate, bool) else []
     derived = [*derived, *cuts, *parameters.rule("grammar", own.grammar)]
@@ -261,7 +260,7 @@ def _top(token: Token, given: Input) -> list[dict[str, Any]]:
 
 
 def _parse_tokenize(fields: Fields, context: RequestContext) -> Job:
-    if (tokenizer := getattr(context.model, "tokenizer", None)) is None:
+    if (tokenizer := getattr(context.version.model, "tokenizer", None)) is None:
         raise BadRequest(
             "a SavedModel's tokenizer is inside its graph: ask its score signature for input_ids"
         )
@@ -289,9 +288,9 @@ def _tokens_in(text: str, tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
 
 
 async def _info(context: RequestContext) -> web.StreamResponse:
-    model, settings = context.model, context.settings
+    model, settings = context.version.model, context.settings
     info = {
-        "model_id": settings.shown_name,
+        "model_id": context.name,
         "model_sha": context.version.identity or None,
         "model_version": context.version.number,
         "model_pipeline_tag": "text2text-generation" if Kind.GENERATE in model.kinds else None,

@@ -212,8 +212,12 @@ void free_input(Cache *cache, int32_t handle) {
     if (input) discard(cache, input);
 }
 
+void free_spare_pages(Cache *cache) {
+    for (; cache->spare; cache->spare_count--) free_page(pop_page(&cache->spare), cache->page_bytes);
+}
+
 void free_cache(Cache *cache) {
     for (int handle = 0; handle < cache->input_capacity; handle++) free_input(cache, handle);
-    while (cache->spare) free_page(pop_page(&cache->spare), cache->page_bytes);
+    free_spare_pages(cache);
     free(cache->inputs);
 }

@@ -66,4 +66,6 @@ Status new_input(Cache *cache, const int32_t *ids, int length, int32_t *handle);
 Input *input_of(Cache *cache, int32_t handle);
 Status reserve_slots(Input *input, int count);
 void free_input(Cache *cache, int32_t handle);
+// No call may be running.
+void free_spare_pages(Cache *cache);
 void free_cache(Cache *cache);

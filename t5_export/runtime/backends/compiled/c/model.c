@@ -107,10 +107,19 @@ Sizes t5_sizes(const Model *model) {
                    .token = (model->cache.page_bytes + PAGE - 1) / PAGE};
 }
 
-void t5_set_capacity(Model *model, int64_t tokens) {
+Status t5_set_capacity(Model *model, int64_t tokens) {
     lock_shared();
     model->cache.most_pages = tokens / PAGE;
     unlock_shared();
+    if (tokens) return T5_OK;
+    free_spare_pages(&model->cache);
+    for (int i = 0; i < model->threads; i++) empty(&model->workspaces[i]);
+    return T5_OK;
+}
+
+Status t5_share_threads(Model *model) {
+    model->pool = pool_shared(model->pool);
+    return T5_OK;
 }
 
 Workspace *join(Model *model, Team *team) {

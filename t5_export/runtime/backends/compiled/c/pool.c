@@ -64,6 +64,8 @@ struct Pool {
     int started;
     unsigned forks;
     atomic_bool is_closing;
+    bool is_shared;
+    Pool *next_shared;
     Team *teams;
     Worker *workers;
     pthread_cond_t vacated;
@@ -333,8 +335,19 @@ Pool *pool_new(int threads) {
     return pool;
 }
 
+Pool *pool_shared(Pool *own) {
+    static Pool *first;
+    lock_shared();
+    Pool *pool = first;
+    while (pool && pool->threads != own->threads) pool = pool->next_shared;
+    if (!pool) own->is_shared = true, own->next_shared = first, pool = first = own;
+    unlock_shared();
+    pool_free(own);
+    return pool;
+}
+
 void pool_free(Pool *pool) {
-    if (!pool) return;
+    if (!pool || pool->is_shared) return;
     lock_shared();
     bool is_ours = pool->forks == forks;
     for (int i = 0; is_ours && i < pool->threads; i++)

@@ -10,7 +10,9 @@ typedef struct Team Team;
 typedef void Task(const void *context, int index, int thread);
 
 Pool *pool_new(int threads);
-// Waits for the teams that are busy.
+// Trades an idle pool for the one of its size that models share, which lasts as long as the process.
+Pool *pool_shared(Pool *own);
+// Waits for the teams that are busy. It leaves a shared pool alone.
 void pool_free(Pool *pool);
 
 // Waits while there are as many callers as threads.

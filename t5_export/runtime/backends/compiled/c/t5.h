@@ -148,7 +148,8 @@ T5_API const char *t5_instruction_set(const Model *model);
 T5_API const char *t5_instruction_set_note(const Model *model);
 T5_API Sizes t5_sizes(const Model *model);
 T5_API Tally t5_tally(const Model *model);
-T5_API void t5_set_capacity(Model *model, int64_t tokens);
+T5_API Status t5_set_capacity(Model *model, int64_t tokens);
+T5_API Status t5_share_threads(Model *model);
 
 // If it fails, each handle is T5_NO_HANDLE or untouched.
 T5_API Status t5_encode(Model *model, const Sequences *inputs, int32_t *handles);
