@@ -171,8 +171,9 @@ def answers(model, tokenizer, uses_cache=False):
     """What transformers makes of TEXTS, each alone. Its targets are TEXTS backwards."""
     import torch
 
-    silent, rows = {0, 1, 2, 3, *torch.tensor(model.generation_config.eos_token_id).flatten().tolist()}, []
-    silent -= set() if tokenizer.bos_token else {3}
+    silent = {getattr(tokenizer, f"{name}_token_id") for name in ("pad", "eos", "unk", "bos")}
+    silent.update(torch.tensor(model.generation_config.eos_token_id).flatten().tolist())
+    rows = []
     for text, target in zip(TEXTS, TEXTS[::-1], strict=True):
         inputs = tokenizer(text, text_target=target, return_tensors="pt")
         labels = inputs.pop("labels")
@@ -221,6 +222,7 @@ def main(by_4):
         (directory / "answers.json").write_text(json.dumps(answers(model.eval(), tokenizer, uses_cache=True)))
         archive.add(directory, directory.name)
 
+    torch.set_num_threads(1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(by_4)
     with tempfile.TemporaryDirectory() as work, tarfile.open(ARCHIVE, "w:xz") as archive:
         for name, model in {"t5gemma": load(by_4), "t5gemma_2": _t5gemma_2(tokenizer)}.items():

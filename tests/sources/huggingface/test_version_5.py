@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import t5_export
-from tests.builders import translators, version_5
+from tests.builders import translators, version_5, windowed
 from tests.builders.huggingface import PROMPTS
 from tests.builders.huggingface_forms import FORMS, edit_json
 from tests.columns import to_rows, without_padding
@@ -71,6 +71,8 @@ def test_version_5_verifies_its_own_files_and_those_of_version_4(saved, library,
     paths = [directory / name for directory in (saved, tmp_path) for name in version_5.NAMES]
     forms = ("byt5", "encoder_only", "dora_that_names_its_base", "tied_with_a_stale_head")
     paths += [FORMS[name](tmp_path / name).source for name in forms]
+    paths += [build(tmp_path / name) for name, build in windowed.WINDOWED.items()]
+    paths.append(windowed.saved_by_5("t5gemma", tmp_path / "t5gemma by 5"))
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([library, *filter(None, [os.environ.get("PYTHONPATH")])])
     }
