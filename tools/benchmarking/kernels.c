@@ -32,9 +32,10 @@ static float random_value(void) {
 }
 
 static Matrix random_matrix(Arena *arena, const Kernels *kernels, Precision precision, Stored stored,
-                            int depth, int columns) {
+                            int depth, int columns, bool meets_zeros) {
     Matrix matrix = new_matrix(arena, precision, depth, columns);
-    add_measures(&matrix, arena, kernels);
+    matrix.is_by_rows = meets_zeros && precision == INT8;
+    if (!meets_zeros) add_measures(&matrix, arena, kernels);
     ASSERT(!arena->has_failed);
     size_t bytes = (size_t)STRIP / PANEL * matrix.lines * LINE;
     Matrix first = matrix;
@@ -67,7 +68,7 @@ static void time_product(const Kernels *kernels, Team *team, double seconds, Pre
     static Matrix copies[MOST_COPIES];
     int count = 0;
     for (size_t before = arena.size; count < MOST_COPIES && arena.size - before < COLD_BYTES; count++)
-        copies[count] = random_matrix(&arena, kernels, precision, stored, depth, columns);
+        copies[count] = random_matrix(&arena, kernels, precision, stored, depth, columns, live_percent < 100);
     Operand input = operand_for(copies, room, x, in_stride);
     if (live_percent < 100) input.is_sparse = true, input.zero = 0;
     double rounding = INFINITY, multiplying = INFINITY, end = now() + seconds;

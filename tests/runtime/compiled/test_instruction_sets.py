@@ -42,9 +42,9 @@ def emulated_objects(tmp_path_factory):
     directory = tmp_path_factory.mktemp("emulated")
     compiler = ["gcc", *building.FLAGS, "-Og", "-fvisibility=default", *building.OWN_FLAGS["avx2.c"]]
     emulation = [f"-I{PROGRAMS}/emulated", "-DEMULATED", "-Wno-psabi"]
-    sources = [source for source in SOURCES.rglob("*.c") if source.name != "neon_dot.c"]
+    sources = [source for source in SOURCES.rglob("*.c") if not source.name.startswith("neon")]
     output_of(*compiler, *emulation, "-c", *sources, cwd=directory)
-    output_of(*compiler, "-c", SOURCES / "isa/neon_dot.c", cwd=directory)
+    output_of(*compiler, "-c", *SOURCES.glob("isa/neon*.c"), cwd=directory)
     return sorted(directory.glob("*.o"))
 
 
@@ -139,21 +139,16 @@ def test_a_compiler_that_does_not_know_a_set_is_named_as_the_reason(emulated_obj
     )
 
 
-def test_on_arm_the_kernels_agree_with_plain_c_and_only_a_cpu_with_dot_products_gets_them(tmp_path):
+def test_on_arm_the_kernels_agree_with_plain_c_and_each_cpu_gets_the_best_that_it_has(tmp_path):
     compiler = [needs("aarch64-linux-gnu-gcc"), *building.FLAGS, "-Og", f"-I{SOURCES}", "-Werror", "-static"]
     objects = building.compile_all(compiler, sorted(SOURCES.rglob("*.c")), tmp_path)
-    for name in ("kernels", "chosen"):
-        output_of(
-            *compiler,
-            "-DSETS=&neon_dot_kernels",
-            PROGRAMS / f"{name}.c",
-            *objects,
-            "-lm",
-            "-o",
-            tmp_path / name,
-        )
+    for name, program in (("dot", "kernels"), ("i8mm", "kernels"), ("chosen", "chosen")):
+        sets = f"-DSETS=&neon_{name}_kernels"
+        output_of(*compiler, sets, PROGRAMS / f"{program}.c", *objects, "-lm", "-o", tmp_path / name)
     emulator = needs("qemu-aarch64")
-    assert output_of(emulator, "-cpu", "neoverse-n1", tmp_path / "kernels") == "neon_dot 4 caught"
+    assert output_of(emulator, "-cpu", "neoverse-n1", tmp_path / "dot") == "neon_dot 4 caught"
+    assert output_of(emulator, "-cpu", "max", tmp_path / "i8mm") == "neon_i8mm 4 caught"
+    assert output_of(emulator, "-cpu", "max", tmp_path / "chosen") == f"neon_i8mm {NORMED}"
     assert output_of(emulator, "-cpu", "neoverse-n1", tmp_path / "chosen") == f"neon_dot {NORMED}"
     assert output_of(emulator, "-cpu", "cortex-a53", tmp_path / "chosen") == f"generic {NORMED}"
 

@@ -35,7 +35,7 @@ from . import library
 from .library import ffi
 
 ISA_VARIABLE = "T5_EXPORT_ISA"
-INSTRUCTION_SETS = ("generic", "avx2", "avx_vnni", "avx512_vnni", "amx", "neon_dot")
+INSTRUCTION_SETS = ("generic", "avx2", "avx_vnni", "avx512_vnni", "amx", "neon_dot", "neon_i8mm")
 
 _ERRORS = {"T5_INVALID": ValueError, "T5_CACHE_FULL": CacheFull, "T5_NO_MEMORY": MemoryError}
 # cffi refuses an array whose C type is not the one that t5.h asks for.

@@ -9,9 +9,9 @@
 enum {
     ROWS = 41,
     WIDTH = 138,
-    DEPTH = 266,  // Of a quantized matrix, which can then be cut by depth.
+    DEPTH = 522,  // Of a quantized matrix, which can then be cut by depth.
     COLUMNS = 70,
-    STRIDE = 5 * STRIP + PANEL,
+    STRIDE = 9 * STRIP + PANEL,
     HEAD = 72,
     KEYS = 83,
     TOKENS = 19,
@@ -44,14 +44,16 @@ static void record(Trial *trial, const float *values, int count) {
 
 // Room for any one trial.
 typedef struct {
-    float x[ROWS][STRIDE], out[ROWS][STRIDE], in_parts[ROWS][STRIDE], weights[WIDTH * COLUMNS],
+    float x[ROWS][STRIDE], out[ROWS][STRIDE], in_parts[ROWS][STRIDE], weights[DEPTH * COLUMNS],
         vectors[3][4 * STRIDE];
     int8_t levels[DEPTH * 2 * STRIP];
 } Buffers;
 
-static Matrix random_matrix(Trial *trial, Buffers *b, Precision precision, int depth, bool may_saturate) {
+static Matrix random_matrix(Trial *trial, Buffers *b, Precision precision, int depth, bool may_saturate,
+                            bool is_sparse) {
     Matrix matrix = new_matrix(trial->arena, precision, depth, COLUMNS);
-    add_measures(&matrix, trial->arena, trial->kernels);
+    matrix.is_by_rows = is_sparse && precision == INT8;
+    if (!is_sparse) add_measures(&matrix, trial->arena, trial->kernels);
     if (trial->arena->has_failed) return matrix;
     Stored stored = {b->levels, random_floats(trial, b->vectors[0], COUNT_OF(b->vectors[0])), false};
     for (int i = 0; i < COUNT_OF(b->vectors[0]); i++) b->vectors[0][i] /= precision == INT8 ? 16384 : 8;
@@ -74,10 +76,11 @@ static Matrix random_matrix(Trial *trial, Buffers *b, Precision precision, int d
 static void multiply_in_parts(Multiply *multiply, const Product *product) {
     static const int heights[] = {1, 2, 3, 4, 6, 25};  // They add up to ROWS.
     int lines = product->matrix->lines,
-        first_lines = product->matrix->precision == ESTIMATES ? lines : DEPTH_STEP;
+        first_lines = product->matrix->precision == ESTIMATES ? lines : min(DEPTH_STEP, lines);
     for (int i = 0, row = 0; i < COUNT_OF(heights); row += heights[i++])
         for (int column = 0; column < COLUMNS; column += STRIP) {
-            Part part = {row, heights[i], column, column ? PANEL : STRIP, 0, first_lines};
+            Part part = {row, heights[i], column, column && !product->matrix->is_by_rows ? PANEL : STRIP,
+                         0,   first_lines};
             multiply(product, part);
             part.line = first_lines, part.lines = lines - first_lines;
             if (part.lines) multiply(product, part);
@@ -86,7 +89,7 @@ static void multiply_in_parts(Multiply *multiply, const Product *product) {
 
 static void try_product(Trial *trial, Buffers *b, Precision precision, int depth, bool may_saturate,
                         bool is_sparse) {
-    Matrix matrix = random_matrix(trial, b, precision, depth, may_saturate);
+    Matrix matrix = random_matrix(trial, b, precision, depth, may_saturate, is_sparse);
     Operand input = operand_for(&matrix, new_operand(trial->arena, ROWS, depth), *b->x, STRIDE);
     if (trial->arena->has_failed) return;
     if (is_sparse) input.is_sparse = true, input.zero = 0;
@@ -94,7 +97,7 @@ static void try_product(Trial *trial, Buffers *b, Precision precision, int depth
         float *x = random_floats(trial, b->x[row], depth + PANEL);
         for (int i = 0; i < depth; i++) {
             if (precision < INT8) x[i] /= 3;  // So that all 24 bits count, and the order of a sum shows.
-            if (is_sparse) x[i] = random_bits(trial) % 24 ? 0 : fabsf(x[i]);
+            if (is_sparse) x[i] = row < 20 && random_bits(trial) % 24 ? 0 : fabsf(x[i]);
         }
         if (!is_sparse && row % 16 < 12) x[row] *= 4;  // An outlier makes the other levels small.
         round_for(trial->kernels, &matrix, &input, row);
@@ -191,7 +194,8 @@ static Trial try_all(const Kernels *kernels, Arena *arena, unsigned seed) {
         for (int is_sparse = 0; is_sparse <= (precision != ESTIMATES); is_sparse++)
             try_product(&trial, b, precision, precision < INT8 ? WIDTH : DEPTH, false, is_sparse);
     try_product(&trial, b, INT8, WIDTH, true, false);
-    try_product(&trial, b, BFLOAT16, 3 * DEPTH_STEP, false, false);  // Tiles take only whole tiles of these.
+    try_product(&trial, b, BFLOAT16, 2 * DEPTH_STEP + 32, false,
+                false);  // Tiles take only whole tiles of these.
     for (int variant = 0; variant < 9; variant++)
         try_attention(&trial, b, variant >= 3, variant >= 6, variant % 3);
     try_rows(&trial, b);

@@ -5,16 +5,15 @@
 
 #include "kernels.h"
 
-typedef enum { GENERIC, AVX2, AVX_VNNI, AVX512_VNNI, AMX, NEON_DOT, SET_COUNT } InstructionSet;
+typedef enum { GENERIC, AVX2, AVX_VNNI, AVX512_VNNI, AMX, NEON_DOT, NEON_I8MM, SET_COUNT } InstructionSet;
 
 static const Kernels *const sets[SET_COUNT] = {&generic_kernels,     &avx2_kernels, &avx_vnni_kernels,
-                                               &avx512_vnni_kernels, &amx_kernels,  &neon_dot_kernels};
+                                               &avx512_vnni_kernels, &amx_kernels,  &neon_dot_kernels,
+                                               &neon_i8mm_kernels};
 // The first releases that can build each set.
-static const char *const compilers[SET_COUNT] = {[AVX2] = "gcc 5 or clang 4",
-                                                 [AVX_VNNI] = "gcc 11 or clang 12",
-                                                 [AVX512_VNNI] = "gcc 8 or clang 6",
-                                                 [AMX] = "gcc 11 or clang 12",
-                                                 [NEON_DOT] = "gcc 8 or clang 8"};
+static const char *const compilers[SET_COUNT] = {
+    [AVX2] = "gcc 5 or clang 4",  [AVX_VNNI] = "gcc 11 or clang 12", [AVX512_VNNI] = "gcc 8 or clang 6",
+    [AMX] = "gcc 11 or clang 12", [NEON_DOT] = "gcc 8 or clang 8",   [NEON_I8MM] = "gcc 10 or clang 11"};
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -74,7 +73,11 @@ static const char *refusal(InstructionSet set) {
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 
-static bool cpu_has(InstructionSet set) { return set == NEON_DOT && getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+static bool cpu_has(InstructionSet set) {
+    enum { HAS_I8MM = 1 << 13 };
+    if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return false;
+    return set == NEON_DOT || (set == NEON_I8MM && getauxval(AT_HWCAP2) & HAS_I8MM);
+}
 #elif defined(__aarch64__) && defined(__APPLE__)
 static bool cpu_has(InstructionSet set) { return set == NEON_DOT; }
 #else
@@ -121,6 +124,7 @@ const Kernels *choose_kernels(const char *cap, Note *note) {
 
 const Kernels *with_tiles(const Kernels *chosen, const char *cap, bool are_useful, Note *note) {
     if (highest_under(cap) < AMX || !cpu_has(AMX) || chosen != sets[AVX512_VNNI]) return chosen;
-    if (!are_useful) pass_over(AMX, "this model has only float32 products, which its tiles cannot make", "", note);
+    if (!are_useful)
+        pass_over(AMX, "this model has only float32 products, which its tiles cannot make", "", note);
     return are_useful && can_use(AMX, note) ? sets[AMX] : chosen;
 }

@@ -12,7 +12,7 @@ enum {
     BLOCK = 32,         // Rows of an int4 matrix that share a scale.
     BLOCK_LINES = BLOCK / 8,
     NIBBLE_ZERO = 8,
-    DEPTH_STEP = 32,  // A product can be cut by depth at multiples of this many lines.
+    DEPTH_STEP = 64,  // A product can be cut by depth at multiples of this many lines.
     TILE_KEYS = 32,   // See isa/amx_attention.h.
     GROUP_LINES = 8,  // See isa/avx2_narrow_sums.h.
 };
@@ -29,7 +29,11 @@ typedef enum {
 typedef struct {
     Precision precision;
     int rows, columns, lines;  // Zeros pad the lines, and pad the columns to whole strips.
+    // INT8, for a matrix that meets mostly zeros: it is [strip][row][16 columns][4 panels] instead, so that a
+    // line holds one row. Its products are not cut by columns.
+    bool is_by_rows;
     uint8_t *panels;
+    size_t panel_bytes;
     float *scales;      // [column], or for INT4 [panel][block][16]
     int32_t *sums;      // INT8: of each column's levels
     float *bias;        // Or NULL.
@@ -50,7 +54,8 @@ typedef struct {
     size_t stride;    // Of `levels` and of `live`.
     int zero;
     float least_peak;
-    // Then `live` lists, for each row, the lines that meet anything but zeros; for INT4, the half lines.
+    // Then `live` lists, for each row, what meets anything but zeros: the lines of a float matrix, the half
+    // lines of an INT4 one, and the rows of an INT8 one.
     bool is_sparse;
     union {
         uint16_t *live;
@@ -77,6 +82,10 @@ typedef struct {
 typedef struct {
     int row, rows, column, columns, line, lines;
 } Part;
+
+INLINE int entries_in_a_line(const Matrix *matrix) {
+    return matrix->precision == INT8 ? 4 : matrix->precision == INT4 ? 2 : 1;
+}
 
 typedef void Multiply(const Product *product, Part part);
 
@@ -202,8 +211,8 @@ typedef struct {
 } Kernels;
 
 extern const Kernels generic_kernels, avx2_kernels, avx_vnni_kernels, avx512_vnni_kernels, amx_kernels,
-    neon_dot_kernels;
-extern const FloatKernels avx2_floats, avx512_floats;
+    neon_dot_kernels, neon_i8mm_kernels;
+extern const FloatKernels avx2_floats, avx512_floats, neon_floats;
 
 INLINE Multiply *multiplier(const Kernels *kernels, Precision precision) {
     if (precision == INT8) return kernels->multiply_int8;

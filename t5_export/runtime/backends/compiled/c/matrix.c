@@ -34,7 +34,8 @@ Matrix new_matrix(Arena *arena, Precision precision, int rows, int columns) {
     size_t padded = round_up(columns, STRIP), blocks = precision == INT4 ? parts_of(rows, BLOCK) : 1;
     if (precision >= INT8) matrix.scales = arena_take(arena, padded * blocks * sizeof(float));
     if (precision == INT8) matrix.sums = arena_take(arena, padded * sizeof(int32_t));
-    matrix.panels = arena_take(arena, padded / PANEL * matrix.lines * LINE);
+    matrix.panel_bytes = (size_t)matrix.lines * LINE;
+    matrix.panels = arena_take(arena, padded / PANEL * matrix.panel_bytes);
     return matrix;
 }
 
@@ -73,6 +74,13 @@ static void pack_floats(const Matrix *matrix, const Stored *stored, int first) {
     }
 }
 
+static void put_rows(const Matrix *matrix, int first, int line, int8_t w[4][STRIP]) {
+    int8_t(*to)[PANEL][STRIP / PANEL] = (void *)line_at(matrix, first, 4 * line);
+    for (int row = 0; row < 4; row++)
+        for (int i = 0; i < PANEL; i++)
+            for (int p = 0; p < STRIP / PANEL; p++) to[row][i][p] = w[row][p * PANEL + i];
+}
+
 // Times levels of up to 255, two weights fit 16 bits if their sum is within 128.
 static bool pack_int8(const Matrix *matrix, const Stored *stored, int first) {
     int count = min(matrix->columns - first, STRIP);
@@ -93,7 +101,10 @@ static bool pack_int8(const Matrix *matrix, const Stored *stored, int first) {
             words[i] = (uint8_t)w[0][i] | (uint8_t)w[1][i] << 8 | (uint8_t)w[2][i] << 16 |
                        (uint32_t)(uint8_t)w[3][i] << 24;
         }
-        put_line(matrix, first, line, words);
+        if (matrix->is_by_rows)
+            put_rows(matrix, first, line, w);
+        else
+            put_line(matrix, first, line, words);
     }
     bool may_saturate = false;
     for (int i = 0; i < STRIP; i++) {

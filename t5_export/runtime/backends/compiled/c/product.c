@@ -37,7 +37,7 @@ static void cut_for(Job *job, int threads) {
     while (threads > 1 && part_count(job) < PARTS_FOR_A_THREAD * threads) {
         if (part->rows >= 2 * FEWEST_ROWS)
             part->rows = round_up(part->rows / 2, FEWEST_ROWS);
-        else if (part_count(job) < threads && part->columns > PANEL &&
+        else if (part_count(job) < threads && part->columns > PANEL && !job->product.matrix->is_by_rows &&
                  part->columns / PANEL * part->lines * LINE >= 2 * FEWEST_BYTES)
             part->columns /= 2;
         else

@@ -96,6 +96,7 @@ static Matrix packed(Loader *loader, Precision precision, Stored stored, int row
                      bool meets_zeros) {
     if (!is_sound(loader)) return (Matrix){0};
     Matrix matrix = new_matrix(&loader->weights->arena, precision, rows, columns);
+    matrix.is_by_rows = meets_zeros && precision == INT8;
     if (!meets_zeros) add_measures(&matrix, &loader->weights->arena, loader->kernels);
     atomic_bool may_saturate = false;
     if (is_sound(loader))

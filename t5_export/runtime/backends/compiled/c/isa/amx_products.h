@@ -16,7 +16,7 @@ INLINE int panels_in(Part part) { return min(part.columns / PANEL, 2); }
 INLINE Tile tile_at(const Product *product, Part part, int row, int column, int number, int count) {
     part.column = column, part.columns = panels_in(part) * PANEL;
     Tile tile = tile_of(product, part, row, number, count);
-    if (count == 1) tile.lead = panels_in(part) * panel_bytes(product->matrix);
+    if (count == 1) tile.lead = panels_in(part) * product->matrix->panel_bytes;
     return tile;
 }
 
@@ -31,7 +31,7 @@ INLINE Tile tile_at(const Product *product, Part part, int row, int column, int 
 // Up to 32 rows by one or two panels. Tiles 0 to 3 hold sums, 4 and 5 rows, and 6 and 7 weights.
 INLINE void tile_dots(const Tile *tile, Precision precision, const uint8_t *rows, size_t stride, int height,
                       int panels, Ints dots[2 * TILE][2]) {
-    size_t apart = panel_bytes(tile->product->matrix);
+    size_t apart = tile->product->matrix->panel_bytes;
     const uint8_t *weights = first_weights(tile);
     bool is_tall = height > TILE, is_wide = panels > 1;
     rows += tile->line * 4;
@@ -59,12 +59,10 @@ INLINE void tile_dots(const Tile *tile, Precision precision, const uint8_t *rows
     touch(dots);
 }
 
-INLINE bool suits_vectors(const Product *product, Part part) {
-    return part.rows < FEWEST_TILE_ROWS || is_sparse_enough(product, part, TILE_SPARSE_SIXTEENTHS);
-}
-
 static void multiply_int8_in_tiles(const Product *product, Part part) {
-    if (suits_vectors(product, part)) return multiply_int8(product, part);
+    if (part.rows < FEWEST_TILE_ROWS) return multiply_int8(product, part);
+    if (product->matrix->is_by_rows)
+        return multiply_by_rows(product, part, TILE_SPARSE_SIXTEENTHS, multiply_int8_in_tiles);
     configure_tiles();
     const Operand *input = product->input;
     Ints dots[2 * TILE][2];
@@ -175,7 +173,8 @@ INLINE void int4_in_tiles(const Tile *tile, int height) {
 }
 
 static void multiply_int4_in_tiles(const Product *product, Part part) {
-    if (suits_vectors(product, part)) return multiply_int4(product, part);
+    if (part.rows < FEWEST_TILE_ROWS || is_sparse_enough(product, part, TILE_SPARSE_SIXTEENTHS))
+        return multiply_int4(product, part);
     configure_tiles();
     for (int column = part.column; column < part.column + part.columns; column += PANEL)
         for (int row = part.row, end = row + part.rows; row < end; row += INT4_ROWS)

@@ -10,7 +10,7 @@
 #define INT4_TALLEST 4
 #define PARTIAL_BITS 16
 #define INT4_PANELS(height) ((height) == 1 ? 2 : 1)
-enum { INT8_SPARSE_SIXTEENTHS = 9, INT8_CAN_SATURATE = true, INT8_WEIGHT_OFFSET = 0 };
+enum { INT8_SPARSE_SIXTEENTHS = 5, INT8_CAN_SATURATE = true, INT8_WEIGHT_OFFSET = 0 };
 
 #include "../kernels/floats.h"
 #include "../kernels/int4_product.h"

@@ -142,13 +142,12 @@ INLINE void quickest_tile(const Tile *tile, int height, int panels, bool may_sat
     if (height >= FEWEST_NARROW_ROWS)
         narrow_tile(tile, height);
     else
-        int8_tile(tile, height, panels, may_saturate, false);
+        int8_tile(tile, height, panels, may_saturate);
 }
 
 static void multiply_int8_narrowly(const Product *product, Part part) {
     const Matrix *matrix = product->matrix;
-    if (part.rows < FEWEST_NARROW_ROWS || !matrix->group_sums || matrix->may_saturate ||
-        product->input->is_sparse) {
+    if (part.rows < FEWEST_NARROW_ROWS || !matrix->group_sums || matrix->may_saturate) {
         multiply_int8(product, part);
         return;
     }

@@ -8,7 +8,8 @@
 #define INT4_TALLEST 6
 #define PARTIAL_BITS 32
 #define INT4_PANELS(height) ((height) <= 3 ? 4 : 2)
-enum { INT8_SPARSE_SIXTEENTHS = 5, INT8_CAN_SATURATE = false, INT8_WEIGHT_OFFSET = 0 };
+// On a Zen 5, 288 x 3,072 x 768 took 1.5 ms with 15% live and 3.0 with 30%, against 1.8 for every row.
+enum { INT8_SPARSE_SIXTEENTHS = 3, INT8_CAN_SATURATE = false, INT8_WEIGHT_OFFSET = 0 };
 
 #include "../kernels/int4_product.h"
 #include "../kernels/int8_product.h"

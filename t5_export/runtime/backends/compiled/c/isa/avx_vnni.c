@@ -8,7 +8,7 @@
 #define INT4_TALLEST 4
 #define PARTIAL_BITS 32
 #define INT4_PANELS(height) ((height) == 1 ? 4 : (height) == 2 ? 2 : 1)
-enum { INT8_SPARSE_SIXTEENTHS = 5, INT8_CAN_SATURATE = false, INT8_WEIGHT_OFFSET = 0 };
+enum { INT8_SPARSE_SIXTEENTHS = 4, INT8_CAN_SATURATE = false, INT8_WEIGHT_OFFSET = 0 };
 
 #include "../kernels/int4_product.h"
 #include "../kernels/int8_product.h"

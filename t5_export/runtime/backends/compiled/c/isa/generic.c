@@ -7,7 +7,7 @@
 #define INT4_TALLEST 4
 #define PARTIAL_BITS 16
 #define INT4_PANELS(height) 1
-enum { INT8_SPARSE_SIXTEENTHS = 10, INT8_CAN_SATURATE = false, INT8_WEIGHT_OFFSET = 0 };
+enum { INT8_SPARSE_SIXTEENTHS = 7, INT8_CAN_SATURATE = false, INT8_WEIGHT_OFFSET = 0 };
 
 #include "../kernels/floats.h"
 #include "../kernels/int4_product.h"

@@ -13,28 +13,32 @@ INLINE Floats float_weights(const uint8_t *from, Precision precision, int half) 
 INLINE void float_tile(const Tile *tile, int height, int panels, Precision precision, bool is_sparse) {
     const Operand *input = tile->product->input;
     int depth = precision == FLOAT32 ? 1 : 2;
-    size_t apart = panel_bytes(tile->product->matrix), stride = input->values_stride, first = tile->line;
+    size_t apart = tile->product->matrix->panel_bytes, stride = input->values_stride, first = tile->line;
     const float *x = input->values + tile->row * stride + first * depth;
     const uint8_t *weights = first_weights(tile);
     Live live = is_sparse ? live_in(input, tile->row, tile->line, tile->lines) : (Live){NULL, tile->lines};
-    size_t ahead = tile->lead, pace = tile->pace;
+    size_t lead = tile->lead, pace = tile->pace;
     Floats sums[6][PER_STRIP];
     UNROLLED (r, height)
         UNROLLED (v, panels * PER_PANEL) sums[r][v] = (Floats)earlier_sum(tile, r, v * LANES);
-    for (size_t i = 0; i < live.count; i++, ahead += pace) {
+    for (size_t i = 0; i < live.count; i++) {
         size_t line = is_sparse ? live.entries[i] - first : i;
-        UNROLLED (p, panels) prefetch(weights + p * apart, ahead);
-        UNROLLED (half, depth)
+        UNROLLED (p, panels)
+            prefetch(weights + p * apart, is_sparse ? sparse_lead(lead, pace, i, line) : lead + i * pace);
+        const uint8_t *from = weights + line * LINE;
+        UNROLLED (half, depth) {
+            if (half) __asm__("" : "+r"(from));  // Or GCC keeps the line for its second row, and spills sums.
             UNROLLED (p, panels) {
                 Floats w[PER_PANEL];
                 UNROLLED (v, PER_PANEL)
-                    w[v] = float_weights(weights + p * apart + line * LINE + v * sizeof *w, precision, half);
+                    w[v] = float_weights(from + p * apart + v * sizeof *w, precision, half);
                 UNROLLED (r, height)
                     UNROLLED (v, PER_PANEL) {
                         Floats *sum = &sums[r][p * PER_PANEL + v];
                         *sum = multiply_add(splat(x[r * stride + line * depth + half]), w[v], *sum);
                     }
             }
+        }
     }
     Output output = output_of(tile);
     UNROLLED (r, height)

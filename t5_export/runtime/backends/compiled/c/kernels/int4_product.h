@@ -3,7 +3,8 @@
 #pragma once
 #include "tiles.h"
 
-enum { INT4_SPARSE_SIXTEENTHS = 3 };
+// On a Zen 5, T5-Base took the same time either way with about that many live.
+enum { INT4_SPARSE_SIXTEENTHS = 2 };
 
 // Adds the dot products of four nibbles and four signed levels to partial sums, which need hold only one
 // block's. A lane is one such sum, or two if PARTIAL_BITS is 16.
@@ -28,7 +29,7 @@ INLINE Blocks blocks_of(const Tile *tile) {
     const Operand *input = tile->product->input;
     Blocks b = {first_weights(tile),
                 input->levels + tile->row * input->stride + tile->line * 8,
-                panel_bytes(matrix),
+                matrix->panel_bytes,
                 input->stride,
                 tile->lead,
                 tile->pace,
@@ -91,12 +92,14 @@ INLINE void int4_tile(const Tile *tile, int height, int panels, bool is_sparse) 
             UNROLLED (v, vectors) partial[r][v] = first_partial(&b, r, block);
         UNROLLED (p, panels)
             prefetch(steps_at(&b, 0, p * PER_PANEL),
-                     (b.lead + i * b.pace * (is_sparse ? 1 : BLOCK_LINES)) / BLOCK_LINES);
+                     (is_sparse ? sparse_lead(b.lead, b.pace, i, block * BLOCK_LINES)
+                                : b.lead + i * BLOCK_LINES * b.pace) /
+                         BLOCK_LINES);
         if (!is_sparse) add_block(&b, height, panels, i++, partial);
         for (size_t entry;
              is_sparse && i < live.count && (entry = live.entries[i] - first) / (2 * BLOCK_LINES) == block;
              i++) {
-            UNROLLED (p, panels) prefetch(b.weights + p * b.apart, b.lead + i * b.pace);
+            UNROLLED (p, panels) prefetch(b.weights + p * b.apart, sparse_lead(b.lead, b.pace, i, entry / 2));
             UNROLLED (v, vectors) {
                 const uint8_t *line = b.weights + v / PER_PANEL * b.apart + entry / 2 * LINE;
                 Ints w = nibbles_of(line + v % PER_PANEL * sizeof w, entry % 2);

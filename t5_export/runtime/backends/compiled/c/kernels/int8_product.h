@@ -3,6 +3,8 @@
 #pragma once
 #include "tiles.h"
 
+enum { PIECE_SIXTEENTHS = 12 };  // Laying a piece out takes as long as a row with that many live.
+
 // Adds to each lane the dot product of its four unsigned levels and its four weights, each plus the offset.
 INLINE Ints add_dots(Ints sums, Ints levels, Ints weights, bool may_saturate);
 
@@ -26,17 +28,15 @@ INLINE void put_int8(const Tile *tile, int height, int vectors, const Ints *dots
     }
 }
 
-INLINE void int8_tile(const Tile *tile, int height, int panels, bool may_saturate, bool is_sparse) {
+INLINE void int8_tile(const Tile *tile, int height, int panels, bool may_saturate) {
     const Operand *input = tile->product->input;
-    size_t apart = panel_bytes(tile->product->matrix), stride = input->stride, first = tile->line;
+    size_t apart = tile->product->matrix->panel_bytes, stride = input->stride, first = tile->line;
     const uint8_t *levels = input->levels + tile->row * stride + first * 4, *weights = first_weights(tile);
-    Live live = is_sparse ? live_in(input, tile->row, tile->line, tile->lines) : (Live){NULL, tile->lines};
     size_t ahead = tile->lead, pace = tile->pace;
     Ints sums[6 * PER_STRIP];
     UNROLLED (r, height)
         UNROLLED (v, panels * PER_PANEL) sums[r * PER_STRIP + v] = earlier_sum(tile, r, v * LANES);
-    for (size_t i = 0; i < live.count; i++, ahead += pace) {
-        size_t line = is_sparse ? live.entries[i] - first : i;
+    for (size_t line = 0, lines = tile->lines; line < lines; line++, ahead += pace) {
         UNROLLED (p, panels) {
             prefetch(weights + p * apart, ahead);
             Ints w[PER_PANEL];
@@ -51,12 +51,94 @@ INLINE void int8_tile(const Tile *tile, int height, int panels, bool may_saturat
     put_int8(tile, height, panels * PER_PANEL, sums, PER_STRIP, input->zero);
 }
 
+// The low 16 bits of each lane of both, and then the high ones.
+INLINE void interleave_halves(Words a, Words b, Words out[2]) {
+    out[0] = (a & 0xFFFF) | b << 16;
+    out[1] = a >> 16 | (b & 0xFFFF0000);
+}
+
+// Adds two rows of a matrix that `is_by_rows`. No two products are neighbours, so none can saturate.
+INLINE void add_two_rows(const uint8_t *first, const uint8_t *second, uint32_t levels, Ints sums[PER_STRIP]) {
+    Words even = levels + (Words){0}, w[2];
+    UNROLLED (v, PER_PANEL) {
+        interleave_halves((Words)load_ints(first + v * sizeof *w), (Words)load_ints(second + v * sizeof *w),
+                          w);
+        UNROLLED (p, STRIP / PANEL)
+            sums[p * PER_PANEL + v] =
+                add_dots(sums[p * PER_PANEL + v], (Ints)(even << p % 2 * 8), (Ints)w[p / 2], false);
+    }
+}
+
+static void multiply_live_rows(const Product *product, Part part) {
+    const Operand *input = product->input;
+    const uint8_t *weights = product->matrix->panels + part.column / PANEL * product->matrix->panel_bytes;
+    const uint8_t *from = weights + (size_t)part.line * 4 * LINE;
+    for (Tile tile = sparse_tile_of(product, part, 4 * part.lines); tile.row < part.row + part.rows;
+         next_sparse_row(&tile)) {
+        const uint8_t *levels = input->levels + tile.row * input->stride;
+        Live live = live_in(input, tile.row, part.line, part.lines);
+        Ints sums[PER_STRIP];
+        UNROLLED (v, PER_STRIP) sums[v] = earlier_sum(&tile, 0, v * LANES);
+        for (size_t i = 0; i + 1 < live.count; i += 2) {
+            size_t first = live.entries[i], second = live.entries[i + 1];
+            UNROLLED (j, 2)
+                prefetch(from, sparse_lead(tile.lead, tile.pace, i + j, live.entries[i + j] - 4 * part.line));
+            add_two_rows(weights + first * LINE, weights + second * LINE,
+                         levels[first] | levels[second] << 16, sums);
+        }
+        if (live.count % 2) {
+            size_t last = live.entries[live.count - 1];
+            add_two_rows(weights + last * LINE, weights + last * LINE, levels[last], sums);
+        }
+        put_int8(&tile, 1, PER_STRIP, sums, 0, 0);
+    }
+}
+
+// Makes the four panels' lines out of a line's four rows.
+INLINE void transpose_rows(const uint8_t *rows, uint8_t *line, size_t panel_bytes) {
+    UNROLLED (v, PER_PANEL) {
+        Words w[4], even[2], odd[2];
+        UNROLLED (i, 4) w[i] = (Words)load_ints(rows + i * LINE + v * sizeof *w);
+        interleave_halves(w[0], w[2], even), interleave_halves(w[1], w[3], odd);
+        UNROLLED (i, 2) {
+            w[2 * i] = (even[i] & 0x00FF00FF) | (odd[i] << 8 & 0xFF00FF00);
+            w[2 * i + 1] = (even[i] >> 8 & 0x00FF00FF) | (odd[i] & 0xFF00FF00);
+        }
+        UNROLLED (p, 4) store(line + p * panel_bytes + v * sizeof *w, (Floats)w[p]);
+    }
+}
+
+// Where too many of its rows are live, a matrix that `is_by_rows` is laid out in panels a piece at a time.
+static void multiply_by_rows(const Product *product, Part part, int sixteenths, Multiply *multiply_panels) {
+    enum { PIECE = 4 * DEPTH_STEP };
+    if (is_sparse_enough(product, part, sixteenths + PIECE_SIXTEENTHS / part.rows))
+        return multiply_live_rows(product, part);
+    _Alignas(LINE) uint8_t panels[STRIP / PANEL][PIECE][LINE];
+    Matrix matrix = *product->matrix;
+    size_t strip_bytes = STRIP / PANEL * matrix.panel_bytes;
+    const uint8_t *rows = matrix.panels + part.column / STRIP * strip_bytes + (size_t)part.line * 4 * LINE;
+    matrix.is_by_rows = false, matrix.panel_bytes = sizeof *panels;
+    Product piece = *product;
+    piece.matrix = &matrix;
+    for (int end = part.line + part.lines; part.line < end; part.line += PIECE) {
+        part.lines = min(end - part.line, PIECE);
+        for (int line = 0; line < part.lines; line++, rows += 4 * LINE) {
+            UNROLLED (i, 4) prefetch(rows, sizeof panels + i * LINE);
+            transpose_rows(rows, panels[0][line], sizeof *panels);
+        }
+        // Only this piece of it is read.
+        matrix.panels =
+            (uint8_t *)((uintptr_t)panels - part.column / PANEL * sizeof *panels - (size_t)part.line * LINE);
+        multiply_panels(&piece, part);
+    }
+}
+
 static void multiply_int8(const Product *product, Part part) {
-    if (INT8_CAN_SATURATE && product->matrix->may_saturate) {
-        COVER_ROWS(int8_tile, 4, INT8_PANELS, product, part, true, false)
-    } else if (is_sparse_enough(product, part, INT8_SPARSE_SIXTEENTHS)) {
-        COVER_SPARSELY(int8_tile, 4, product, part, false, true)
+    if (product->matrix->is_by_rows) {
+        multiply_by_rows(product, part, INT8_SPARSE_SIXTEENTHS, multiply_int8);
+    } else if (INT8_CAN_SATURATE && product->matrix->may_saturate) {
+        COVER_ROWS(int8_tile, 4, INT8_PANELS, product, part, true)
     } else {
-        COVER_ROWS(int8_tile, INT8_TALLEST, INT8_PANELS, product, part, false, false)
+        COVER_ROWS(int8_tile, INT8_TALLEST, INT8_PANELS, product, part, false)
     }
 }

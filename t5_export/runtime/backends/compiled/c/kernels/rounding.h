@@ -2,6 +2,8 @@
 #pragma once
 #include "vectors.h"
 
+enum { LISTED_AT_ONCE = 8 };
+
 // NaN if any value is not finite, which then reaches every result through the scale.
 INLINE float peak_magnitude(const float *x, int width, float least) {
     Floats peaks[2] = {splat(least), splat(least)};
@@ -42,28 +44,36 @@ INLINE void round_blocks(const float *x, int width, uint8_t *levels, float *scal
     }
 }
 
-// Lists the words from `first` to `end` that are not zero, or with `in_pairs` the pairs of them.
-INLINE int list_live(const int32_t *words, int first, int end, bool in_pairs, uint16_t *live) {
-    int count = 0;
-    for (int i = first; i < end; i += 32) {
-        uint32_t found = 0;
-        UNROLLED (v, 32 / LANES) found |= nonzero_lanes(load_ints(words + i + v * LANES)) << v * LANES;
-        if (end - i < 32) found &= (1u << (end - i)) - 1;
-        if (in_pairs) found = (found | found >> 1) & 0x55555555;
-        for (; found; found &= found - 1) live[count++] = (i + __builtin_ctz(found)) >> in_pairs;
-    }
+// Appends `first` plus the place of each bit, and may write a few entries more. Branching on each would be
+// slower.
+INLINE int list_bits(uint64_t bits, int first, int shift, uint16_t *live) {
+    int count = __builtin_popcountll(bits);
+    for (int i = 0; !i || i < count; i += LISTED_AT_ONCE)
+        UNROLLED (j, LISTED_AT_ONCE) {
+            live[i + j] = (first + __builtin_ctzll(bits | UINT64_C(1) << 63)) >> shift;
+            bits &= bits - 1;
+        }
     return count;
 }
 
-INLINE void find_live(const Matrix *matrix, const Operand *input, int row, const void *words) {
-    int *before = input->live_before + row * input->live_marks;
-    int words_in_a_line = matrix->precision == BFLOAT16 || matrix->precision == INT4 ? 2 : 1;
-    *before = 0;
-    for (int line = 0; line < matrix->lines; line += DEPTH_STEP, before++)
-        before[1] =
-            *before + list_live(words, line * words_in_a_line,
-                                min(line + DEPTH_STEP, matrix->lines) * words_in_a_line,
-                                matrix->precision == BFLOAT16, input->live + row * input->stride + *before);
+// Goes through bytes for INT8, and otherwise through words, of which a BFLOAT16 line has two.
+INLINE void find_live(const Matrix *matrix, const Operand *input, int row, const void *values,
+                      bool are_bytes) {
+    int *before = input->live_before + row * input->live_marks, count = *before = 0;
+    bool in_pairs = matrix->precision == BFLOAT16;
+    int in_a_line = entries_in_a_line(matrix) << in_pairs, length = matrix->lines * in_a_line;
+    uint16_t *live = input->live + row * input->stride;
+    for (int first = 0; first < length; *++before = count)
+        for (int end = min(first + DEPTH_STEP * in_a_line, length); first < end; first += 64) {
+            uint64_t found = 0;
+            for (int i = first; i < min(first + 64, end); i += LANES)
+                found |= (uint64_t)nonzero_lanes(are_bytes ? load_bytes((const int8_t *)values + i)
+                                                           : load_ints((const int32_t *)values + i))
+                         << (i - first);
+            if (end - first < 64) found &= (UINT64_C(1) << (end - first)) - 1;
+            if (in_pairs) found = (found | found >> 1) & UINT64_MAX / 3;
+            count += list_bits(found, first, in_pairs, live + count);
+        }
 }
 
 static void round_row(const Matrix *matrix, const Operand *input, int row) {
@@ -79,5 +89,8 @@ static void round_row(const Matrix *matrix, const Operand *input, int row) {
             round_values(x, width, matrix->lines * 8, 1e-20f, 127, 0, levels, &input->sums[row]);
     if (matrix->precision == INT4)
         round_blocks(x, width, levels, input->scales + first_block, input->sums + first_block);
-    if (input->is_sparse) find_live(matrix, input, row, matrix->precision >= INT8 ? (const void *)levels : x);
+    if (input->is_sparse && matrix->precision == INT8)
+        find_live(matrix, input, row, levels, true);
+    else if (input->is_sparse)
+        find_live(matrix, input, row, matrix->precision == INT4 ? (const void *)levels : x, false);
 }

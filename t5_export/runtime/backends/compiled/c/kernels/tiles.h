@@ -11,11 +11,10 @@ typedef struct {
     size_t lead, pace;
 } Tile;
 
-INLINE size_t panel_bytes(const Matrix *matrix) { return (size_t)matrix->lines * LINE; }
-
 INLINE const uint8_t *first_weights(const Tile *tile) {
     const Matrix *matrix = tile->product->matrix;
-    return matrix->panels + tile->column / PANEL * panel_bytes(matrix) + (size_t)tile->line * LINE;
+    return (uint8_t *)((uintptr_t)matrix->panels + tile->column / PANEL * matrix->panel_bytes +
+                       (size_t)tile->line * LINE);
 }
 
 // A lone tile waits for memory, and fetches just ahead of itself. Several share the fetching of the next
@@ -23,7 +22,7 @@ INLINE const uint8_t *first_weights(const Tile *tile) {
 INLINE Tile tile_of(const Product *product, Part part, int row, int number, int count) {
     Tile tile = {product, row, part.column, part.line, part.lines, NEAR_LEAD, LINE};
     if (count > 1) {
-        tile.lead = part.columns / PANEL * panel_bytes(product->matrix) + number * part.lines / count * LINE;
+        tile.lead = part.columns / PANEL * product->matrix->panel_bytes + number * part.lines / count * LINE;
         tile.pace = parts_of(LINE, count);
     }
     return tile;
@@ -89,8 +88,30 @@ INLINE size_t live_count(const Product *product, Part part) {
 // sixteenths.
 INLINE bool is_sparse_enough(const Product *product, Part part, int sixteenths) {
     if (!product->input->is_sparse) return false;
-    size_t entries = (size_t)part.lines << (product->matrix->precision == INT4);
+    size_t entries = (size_t)part.lines * entries_in_a_line(product->matrix);
     return 16 * live_count(product, part) <= entries * (part.rows == 1 ? 12 : part.rows * sixteenths);
+}
+
+// Rows that meet most of the `lines` between them share the fetching of the next part. On a Zen 5 that
+// took a quarter off their time. Fewer have no pace.
+INLINE Tile sparse_tile_of(const Product *product, Part part, size_t lines) {
+    size_t live = live_count(product, part);
+    return (Tile){product,
+                  part.row,
+                  part.column,
+                  part.line,
+                  part.lines,
+                  part.columns / PANEL * product->matrix->panel_bytes,
+                  live > lines ? lines * LINE / live + 1 : 0};
+}
+
+// What to prefetch while entry i reads `line`. Without a pace, it is the same line of the next part.
+INLINE size_t sparse_lead(size_t lead, size_t pace, size_t i, size_t line) {
+    return lead + (pace ? i * pace : line * LINE);
+}
+
+INLINE void next_sparse_row(Tile *tile) {
+    tile->lead += tile->pace * live_in(tile->product->input, tile->row++, tile->line, tile->lines).count;
 }
 
 // Runs `tile_kernel(&tile, height, panels, ...)` across a part, with both sizes as constants.
@@ -123,23 +144,12 @@ INLINE bool is_sparse_enough(const Product *product, Part part, int sixteenths) 
         row_ = tile_.row;                                                                         \
     }
 
-// Several rows meet most lines between them, so they too share the fetching of the next part.
-INLINE Tile sparse_tile_of(const Product *product, Part part) {
-    size_t live = live_count(product, part);
-    Tile tile = {product, part.row, part.column, part.line, part.lines};
-    if (live > (size_t)part.lines) {
-        tile.lead = part.columns / PANEL * panel_bytes(product->matrix);
-        tile.pace = (size_t)part.lines * LINE / live + 1;
-    }
-    return tile;
-}
-
 // Covers a part row by row, for a kernel that reads only the live entries.
-#define COVER_SPARSELY(tile_kernel, panels, product, part, ...)                                             \
-    for (Tile tile_ = sparse_tile_of(product, part); tile_.row < (part).row + (part).rows;) {               \
-        size_t fetched_ = tile_.pace * live_in((product)->input, tile_.row, tile_.line, tile_.lines).count; \
-        ACROSS_PART(tile_kernel, tile_, part, 1, panels, __VA_ARGS__);                                      \
-        tile_.lead += fetched_;                                                                             \
+#define COVER_SPARSELY(tile_kernel, panels, product, part, ...)                                          \
+    for (Tile tile_ = sparse_tile_of(product, part, (part).lines); tile_.row < (part).row + (part).rows; \
+         next_sparse_row(&tile_)) {                                                                      \
+        Tile row_ = tile_;                                                                               \
+        ACROSS_PART(tile_kernel, row_, part, 1, panels, __VA_ARGS__);                                    \
     }
 
 // As wide as leaves the sums in registers: 24 of AVX-512's and Arm's 32, and 12 of AVX2's 16.
