@@ -86,6 +86,20 @@ def test_a_greedy_batch_gets_the_whole_projections_answers(wide_exports, whole, 
     assert exact_share(backend.tally()) < 0.1
 
 
+def test_a_large_greedy_batch_finds_the_best_token_with_or_without_bans(wide_exports, whole):
+    """It keeps only the scores that might be the best, unless they are edited."""
+    backend, copies = opened(wide_exports["int8"]), 3
+    handles, slots = np.repeat(backend.encode(IDS, LENGTHS), copies), [*range(copies)] * len(LENGTHS)
+    found = backend.advance(rows_of(handles, slot=slots), STEPS)
+    np.testing.assert_array_equal(found.ids, whole[0][..., 0].repeat(copies, axis=0))
+    assert backend.tally()["coarse_rows"] == 0
+    banned = np.unique(whole[0][:, 0, :7])
+    ranked = backend.advance(rows_of(handles, candidates=len(banned) + 1, slot=slots), 1).ids
+    backend.advance(rows_of(handles, tokens=9, slot=slots), 1)  # Leaves other scores behind.
+    found = backend.advance(rows_of(handles, slot=slots, edits=biasing(len(handles), banned, -np.inf)), 1)
+    assert found.ids[:, 0].tolist() == [next(x for x in row if x not in banned) for row in ranked]
+
+
 def test_beams_get_the_whole_projections_candidates(wide_exports, whole):
     backend, tokens = opened(wide_exports["int8"]), 0
     handles = backend.encode(IDS, LENGTHS)

@@ -51,6 +51,12 @@ static bool has_edits(const Edits *edits, int row) {
             edits->penalized.starts[row] < edits->penalized.starts[row + 1] || edits->mask_of[row] >= 0);
 }
 
+bool is_edited(const Choice *choice, int vocab_size, char *scratch) {
+    if (!choice->searches) return has_edits(choice->edits, choice->row);
+    Edits made = edits_for(choice, vocab_size, scratch);
+    return has_edits(&made, 0);
+}
+
 static void apply_mask(Scores *scores, const uint32_t *mask) {
     for (int first = 0; first < scores->count; first += 32)
         for (uint32_t banned = ~mask[first / 32]; banned; banned &= banned - 1)

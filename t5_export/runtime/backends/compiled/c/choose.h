@@ -31,4 +31,6 @@ INLINE bool penalizes(const Choice *choice) {
 }
 
 size_t scratch_bytes_for(int vocab_size);
+// Whether anything is added to its scores, or any token is banned.
+bool is_edited(const Choice *choice, int vocab_size, char *scratch);
 void choose(const Choice *choice, Scores *scores, char *scratch);

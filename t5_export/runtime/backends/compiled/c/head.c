@@ -1,6 +1,7 @@
 #include "head.h"
 
 #include <math.h>
+#include <stdatomic.h>
 #include <string.h>
 
 #include "estimates.h"
@@ -24,6 +25,8 @@ typedef struct {
     // What rounding took from each state goes through the product too, as a further row: 16 bits in all.
     bool adds_remainders;
     float *reaches, *offsets;  // [row]. An offset is what the center adds to every score.
+    // [row]: a score that its best token is known to reach, or NaN if it needs every score. Or NULL.
+    _Atomic float *floors;
 } Group;
 
 static float *state_of(const Group *group, int row) {
@@ -101,6 +104,29 @@ static void multiply_with_remainders(const Group *group, int strip) {
     }
 }
 
+// Stores only the strips that might hold a row's best token, and the first, where the search for it starts.
+// The others get a peak of minus infinity, so nothing reads them. On a Zen 5 that took 15% off T5-Small's
+// projection.
+static void keep_contenders(const Group *group, int strip) {
+    const Kernels *kernels = group->work->model->kernels;
+    _Alignas(LINE) float found[HEAD_ROWS][STRIP];
+    float *column_0 = (float *)((uintptr_t)found - strip * sizeof *found);  // Only this strip is written.
+    kernels->multiply_int8(&(Product){group->matrix, &group->input, column_0, STRIP, false},
+                           whole_strip(group->matrix, group->rows, strip));
+    for (int row = 0; row < group->rows; row++) {
+        if (group->head->cap) kernels->floats->cap(found[row], STRIP, group->head->cap);
+        float peak = kernels->floats->peak(found[row]),
+              floor = atomic_load_explicit(&group->floors[row], memory_order_relaxed);
+        float doubt = group->reaches[row] * group->estimates->strip_errors[strip] + fabsf(peak) * 1e-6f;
+        bool is_dropped = strip && peak + doubt < floor;
+        group->work->peaks[row * group->strips + strip] = is_dropped ? -INFINITY : peak;
+        if (!is_dropped) memcpy(scores_of(group, row) + strip * STRIP, found[row], sizeof *found);
+        // Another thread's higher floor may be lost, which only keeps more strips.
+        if (peak - doubt > floor)
+            atomic_store_explicit(&group->floors[row], peak - doubt, memory_order_relaxed);
+    }
+}
+
 // Each strip's peak is taken while its scores are at hand, so that most of them are never read again.
 static void score_task(const void *context, int index, int thread) {
     const Group *group = context;
@@ -108,6 +134,10 @@ static void score_task(const void *context, int index, int thread) {
     const Kernels *kernels = group->work->model->kernels;
     for (int strip = index * STRIPS_IN_A_TASK; strip < min((index + 1) * STRIPS_IN_A_TASK, group->strips);
          strip++) {
+        if (group->floors) {
+            keep_contenders(group, strip);
+            continue;
+        }
         if (group->adds_remainders)
             multiply_with_remainders(group, strip);
         else if (group->matrix)
@@ -177,10 +207,23 @@ static void choose_estimates(Group *group) {
         group->estimates = &head->fine, group->adds_remainders = true;
 }
 
+static void start_floors(Group *group, _Atomic float *floors) {
+    const Model *model = group->work->model;
+    char *scratch = model->scratch + team_number(group->work->team) * model->scratch_bytes;
+    for (int row = 0; row < group->rows; row++)
+        atomic_init(&floors[row],
+                    is_edited(&group->work->choices[group->first + row], group->head->table.tokens, scratch)
+                        ? NAN
+                        : -INFINITY);
+    group->floors = floors;
+}
+
 static void run_group(Group *group) {
     const Workspace *work = group->work;
     const Head *head = group->head;
+    _Atomic float floors[HEAD_ROWS];
     choose_estimates(group);
+    if (group->estimates == &head->fine && !group->adds_remainders) start_floors(group, floors);
     group->matrix = head->table.levels ? NULL : &head->table.floats;
     if (group->estimates) group->matrix = &group->estimates->matrix;
     group->input = operand_for(group->matrix ? group->matrix : &head->table.floats, work->operand,

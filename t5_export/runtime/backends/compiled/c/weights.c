@@ -119,7 +119,7 @@ static Matrix load_matrix(Loader *loader, Name name, int rows, int columns) {
     else if ((stored.values = values_of(loader, name, "", T5_FLOAT32, rows, columns)))
         precision = float_precision(stored.values, rows, columns);
     loader->weights->suits_tiles |= precision != FLOAT32;
-    bool meets_zeros = leaves_zeros(loader->a) && strstr(name.text, ".wo");
+    bool meets_zeros = leaves_zeros(loader->a) && strstr(name.text, ".wo") && !find(loader, name, ".balance");
     Matrix matrix = packed(loader, precision, stored, rows, columns, meets_zeros);
     if (loader->a->biases) matrix.bias = load_vector(loader, name, ".bias", columns);
     matrix.balance = load_optional(loader, name, ".balance", rows);
