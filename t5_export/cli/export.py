@@ -72,8 +72,9 @@ FLAGS = (
         "quantize",
         str,
         None,
-        "How weights are stored. The default, none, is float32. int4 is for ONNX and Triton only.",
-        ("none", "int8", "int4"),
+        "How weights are stored. The default, none, is float32. int4 is for ONNX and Triton only. "
+        "bfloat16 is for a SavedModel that is served on a CPU with AMX or AVX-512 BF16.",
+        ("none", "bfloat16", "int8", "int4"),
     ),
     Flag(
         "draft",

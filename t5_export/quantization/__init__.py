@@ -7,14 +7,14 @@ import numpy as np
 from t5_export.errors import InputError
 from t5_export.models.text import Seq2SeqModel
 
-_BITS = {"none": None, "int8": 8, "int4": 4}
+_BITS = {"none": None, "bfloat16": 16, "int8": 8, "int4": 4}
 # If the quality gate refuses, ever more of the most damaged matrices stay in float.
 _FLOAT_SHARES = (0.0, 0.05, 0.2)
 
 
 @dataclasses.dataclass(frozen=True)
 class Precision:
-    bits: int | None  # None is float32.
+    bits: int | None  # None is float32, and 16 is bfloat16.
     float_share: float = 0.0
 
     def stored_bytes(self, model: Seq2SeqModel) -> int:

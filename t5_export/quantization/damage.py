@@ -16,7 +16,7 @@ def worst_matrices(model: Seq2SeqModel, bits: int, share: float) -> tuple[str, .
 
     def measure(name: str, x: np.ndarray, matrix: np.ndarray) -> None:
         exact = x @ matrix
-        rounded = _rounded(x.T, 8).T @ _rounded(matrix, bits)
+        rounded = _rounded(x.T, max(bits, 8)).T @ _rounded(matrix, bits)
         errors[name] = float(
             np.mean(np.linalg.norm(rounded - exact, axis=1) / (np.linalg.norm(exact, axis=1) + 1e-20))
         )
@@ -33,5 +33,7 @@ def worst_matrices(model: Seq2SeqModel, bits: int, share: float) -> tuple[str, .
 
 
 def _rounded(matrix: np.ndarray, bits: int) -> np.ndarray:
+    if bits == 16:  # A bfloat16 is the upper half of a float32.
+        return ((matrix.view(np.uint32) + np.uint32(0x8000)) & np.uint32(0xFFFF0000)).view(np.float32)
     levels, scales = quantization.quantize(matrix, bits, len(matrix))
     return (levels * scales)[0]

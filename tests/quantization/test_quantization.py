@@ -47,6 +47,7 @@ def int8(wide, tmp_path_factory):
     ("target", "quantize", "file", "share", "gap"),
     [
         ("saved_model", "int8", "variables", 0.28, 0.05),
+        ("saved_model", "bfloat16", "variables", 0.52, 0.05),
         ("onnx", "int8", "weights.bin", 0.3, 0.1),
         ("onnx", "int4", "weights.bin", 0.22, 0.6),
     ],
@@ -70,6 +71,13 @@ def test_a_quantized_export_is_small_and_close(
         "token_log_probs"
     ]
     assert 0 < np.abs(found - expected)[expected != 0].mean() < gap
+    assert any("AVX-512 BF16" in note for note in result.notes) == (quantize == "bfloat16")
+
+
+@pytest.mark.parametrize("target", ["onnx", "triton"])
+def test_only_a_saved_model_takes_bfloat16(in_process, wide, tmp_path, target):
+    with pytest.raises(t5_export.InputError, match=f"only a SavedModel can hold bfloat16.* is {target}"):
+        t5_export.export(wide, tmp_path, target=target, quantize="bfloat16")
 
 
 def test_no_activation_scale_is_shared_among_rows(int8):

@@ -308,6 +308,7 @@ _ON_A_CPU = {
     "onnx-int4": _ours(target="onnx", quantize="int4"),
     "onnx-float32": _ours(target="onnx"),
     "saved-model": _ours(),
+    "saved-model-bfloat16": _ours(quantize="bfloat16"),
     "ctranslate2-int8": _ctranslate2("int8"),
     "ctranslate2-int8-1-thread": _ctranslate2("int8", on_one_thread=True),
     "ctranslate2-float32": _ctranslate2("float32"),

@@ -42,6 +42,12 @@ class OnnxExporter(Exporter):
 
     def plan(self, model: SourceModel) -> Plan:
         model = require_seq2seq(model)
+        if self.quantize == "bfloat16":
+            raise InputError(
+                f"only a SavedModel can hold bfloat16 weights, and the target is {self.target}.\n"
+                "Use --quantize=int8, which is faster, or --target=saved_model. "
+                "On a GPU, --dtype=bfloat16 runs any ONNX export so."
+            )
         attempts = quantization.attempts(self.quantize)
         if self.portable and attempts[0].bits:
             raise InputError(

@@ -12,6 +12,11 @@ from t5_export.models.base import SourceModel
 from t5_export.models.text import MeshOnlyModel, Seq2SeqModel, TextModel, require_seq2seq
 from t5_export.quantization import Precision
 
+_WHERE_BFLOAT16_BELONGS = (
+    "Serve this bfloat16 export on a CPU with AMX or AVX-512 BF16, such as Sapphire Rapids or Zen 4, "
+    "with TensorFlow's oneDNN left on. Anywhere else it is slower than float32."
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class NativeWriter(SavedModelWriter):
@@ -28,11 +33,12 @@ class NativeWriter(SavedModelWriter):
 
         kept = quantization.matrices_kept_in_float(self.model, self.precision)
         saving.save(self.model, directory, self.precision.bits, kept, self.instance_key, self.row_errors)
-        return quantization.notes_on(kept)
+        return quantization.notes_on(kept) + (_WHERE_BFLOAT16_BELONGS,) * (self.precision.bits == 16)
 
     def needs(self) -> tuple[int, int]:
         stored = self.precision.stored_bytes(self.model)
-        widened = 4 * self.model.parameter_count if self.precision.bits else 0
+        # At load, all of int8 becomes float32, and at most a quarter of bfloat16.
+        widened = {None: 0, 8: 4, 16: 1}[self.precision.bits] * self.model.parameter_count
         return stored, stored + widened + 10**9
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from t5_export.exporters.saved_model.native.products import permuted
 from t5_export.exporters.saved_model.native.weights import GraphWeights
 from t5_export.models.fusion import MASKED
 from t5_export.runtime.description.architecture import (
@@ -111,9 +112,9 @@ class Layers:
         counts = attention.head_counts(parts)
         if len(set(counts)) == 1:  # Then the parts are views.
             by_head = tf.reshape(fused, [rows, length, len(parts), counts[0], attention.d_kv])
-            return tf.unstack(tf.transpose(by_head, [2, 0, 3, 1, 4]), len(parts))
+            return tf.unstack(permuted(by_head, [2, 0, 3, 1, 4]), len(parts))
         by_head = tf.reshape(fused, [rows, length, sum(counts), attention.d_kv])
-        return tf.split(tf.transpose(by_head, [0, 2, 1, 3]), counts, axis=1)
+        return tf.split(permuted(by_head, [0, 2, 1, 3]), counts, axis=1)
 
     def _rms_norm(self, x: tf.Tensor, name: str) -> tf.Tensor:
         mean_square = tf.reduce_mean(tf.square(x), axis=1, keepdims=True)
@@ -279,7 +280,7 @@ class Decoder(Layers):
         own = _Keys(keys, values, self._bias(layer))
         if not attention.merged:
             return _attend(q, own, attention)
-        by_input = self._by_input(tf.transpose(q, [0, 2, 1, 3]))
+        by_input = self._by_input(permuted(q, [0, 2, 1, 3]))
         return _attend_to_both(q, own, by_input, self._memory_of(layer), attention)
 
     def cross_attend(self, q: tf.Tensor, layer: int) -> tf.Tensor:
@@ -289,7 +290,7 @@ class Decoder(Layers):
 
     def _by_input(self, q: tf.Tensor) -> tf.Tensor:
         """The queries of an input's beams together, by head."""
-        return tf.transpose(tf.reshape(q, self._cross_shape), [0, 2, 1, 3])
+        return permuted(tf.reshape(q, self._cross_shape), [0, 2, 1, 3])
 
     def _memory_of(self, layer: int) -> _Keys:
         return _Keys(*self._memory.projected[layer], self._memory.padding_bias)
@@ -360,7 +361,7 @@ def _product(
 
 
 def _by_token(by_head: tf.Tensor, *shape: int) -> tf.Tensor:
-    return tf.reshape(tf.transpose(by_head, [0, 2, 1, 3]), [-1, *shape])
+    return tf.reshape(permuted(by_head, [0, 2, 1, 3]), [-1, *shape])
 
 
 def _capped(x: tf.Tensor, cap: float | None) -> tf.Tensor:

@@ -1,7 +1,7 @@
 """How each matrix lies in memory, and the product that is quickest on that layout.
 
-A decoder step multiplies a few rows by every weight. For more than one row TensorFlow first copies the
-matrix into panels, which takes as long as the product. It skips that for a narrow, contiguous matrix.
+One graph has to serve with and without oneDNN, which TensorFlow turns on by the CPU at hand. The figures
+here are milliseconds for 1, 4 and 16 rows of T5-Small, on two cores of a Zen 5.
 """
 
 import copy
@@ -14,13 +14,25 @@ import tensorflow as tf
 from t5_export.models.base import Shape
 from t5_export.runtime.description.architecture import Architecture, Role, WeightSpec
 
+# All the layers and the output projection, with oneDNN: 5.3, 6.5, 11.5 at 64; 5.3, 6.9, 11.5 at 32.
 _PANEL_WIDTH = 64
-_FLOATS_FOR_MORE_OPS = 2**22
+# The output projection twice, without oneDNN: 5.8, 5.2, 9.8 in such shares; 9.3, 7.9, 11.3 whole; and
+# 6.5, 11.1, 17.3 in panels, each of which TensorFlow copies before a product with several rows.
+_SHARE_WIDTH = 4096
+# Without oneDNN, one row by 96 MB takes 7.4 of CPU time at a width of 4,016, 9.5 at 1,024, 16.5 at 256, and
+# 6.9 in panels. So narrow shares do not pay, and a few wide ones would leave cores idle.
+_WIDE = 4 * _SHARE_WIDTH
+
+
+def permuted(x: tf.Tensor, order: list[int]) -> tf.Tensor:
+    """Transposes as integers, which oneDNN leaves alone. Its own op took a fifth of a beam search."""
+    return tf.bitcast(tf.transpose(tf.bitcast(x, tf.int32), order), tf.float32)
 
 
 class Matrix:
     """[inputs, outputs], as it is. Best for the encoder's many rows."""
 
+    dtype = tf.float32
     parts: tuple[tf.Tensor, ...]  # The stored tensor, and then any views of it that the product reads.
 
     def __init__(self, shape: Shape) -> None:
@@ -68,47 +80,25 @@ class _AfterRelu(Matrix):
         return tf.cond(tf.shape(places)[0] <= self.shape[0], sparse, lambda: tf.matmul(x, self.stored))
 
 
-class _LookedUp(Matrix):
-    """A token table that no product reads."""
+class _Shares(Matrix):
+    """[shares, inputs, width]. One op with few rows keeps to one core, so each share has an op of its own."""
 
-    def __init__(self, shape: Shape) -> None:
-        self.shape, self.stored_shape = shape, shape[::-1]
-
-    def arrange(self, values: Any, library: Any) -> Any:
-        return library.transpose(values)
-
-    def multiply(self, x: tf.Tensor) -> tf.Tensor:
-        return tf.matmul(x, self.stored, transpose_b=True)
-
-    def columns(self, ids: tf.Tensor) -> tf.Tensor:
-        return tf.gather(self.stored, ids)
-
-
-class _Panels(Matrix):
-    """[panels, inputs, width]. One op takes its panels in turn, so several ops share them among the cores."""
-
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, count: int) -> None:
         inputs, outputs = self.shape = shape
-        self._ops = 4 if inputs * outputs >= _FLOATS_FOR_MORE_OPS else 2
-        self._width = min(_PANEL_WIDTH, math.ceil(outputs / self._ops))
-        panels = self._ops * math.ceil(outputs / (self._ops * self._width))
-        self._padded = panels * self._width
-        self.stored_shape = (panels, inputs, self._width)
+        self._count, self._width = count, math.ceil(outputs / count)
+        self._padding = count * self._width - outputs
+        self.stored_shape = (count, inputs, self._width)
 
     def arrange(self, values: Any, library: Any) -> Any:
-        inputs, outputs = self.shape
-        if self._padded > outputs:
-            values = library.pad(values, [[0, 0], [0, self._padded - outputs]])
-        return library.transpose(library.reshape(values, [inputs, -1, self._width]), [1, 0, 2])
+        if self._padding:
+            values = library.pad(values, [[0, 0], [0, self._padding]])
+        return library.transpose(library.reshape(values, [self.shape[0], self._count, -1]), [1, 0, 2])
 
     def attach(self, stored: tf.Tensor) -> None:
-        self.parts = (stored, *tf.split(stored, self._ops))  # Views, not copies.
+        self.parts = (stored, *tf.unstack(stored))  # Views, not copies.
 
     def multiply(self, x: tf.Tensor) -> tf.Tensor:
-        # Not BatchMatMulV2, which oneDNN would take over and compile anew for every count of rows.
-        parts = [tf.raw_ops.BatchMatMulV3(x=x, y=share, Tout=tf.float32) for share in self.parts[1:]]
-        product = tf.reshape(tf.transpose(tf.concat(parts, axis=0), [1, 0, 2]), [-1, self._padded])
-        return product if self._padded == self.shape[1] else tf.slice(product, [0, 0], [-1, self.shape[1]])
+        return self._joined([tf.matmul(x, share) for share in self.parts[1:]])
 
     def columns(self, ids: tf.Tensor) -> tf.Tensor:
         inputs, ids = self.shape[0], tf.cast(ids, tf.int64)
@@ -116,13 +106,65 @@ class _Panels(Matrix):
         steps = np.arange(inputs, dtype=np.int64) * self._width
         return tf.gather(tf.reshape(self.stored, [-1]), firsts[:, None] + steps)
 
+    def _joined(self, products: list[tf.Tensor]) -> tf.Tensor:
+        product = products[0] if len(products) == 1 else tf.concat(products, axis=1)
+        return tf.slice(product, [0, 0], [-1, self.shape[1]]) if self._padding else product
 
-def matrix_for(architecture: Architecture, name: str, spec: WeightSpec, shape: Shape) -> Matrix:
-    if spec.role is Role.TOKEN_TABLE:
-        is_head = architecture.decoder_layers and name == architecture.head_name
-        return _Panels(shape) if is_head else _LookedUp(shape)
-    if spec.stack == "encoder" or (spec.block == "cross_attention" and spec.part in ("k", "v")):
-        return Matrix(shape)
+
+class _Panels(_Shares):
+    """Shares so narrow that each is one run of memory. Two ops each take half of them in turn."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape, 2 * math.ceil(shape[1] / _PANEL_WIDTH / 2))
+
+    def attach(self, stored: tf.Tensor) -> None:
+        self.parts = (stored, *tf.split(stored, 2))
+
+    def multiply(self, x: tf.Tensor) -> tf.Tensor:
+        # Not BatchMatMulV2, which oneDNN would take over and compile anew for every count of rows.
+        halves = [tf.raw_ops.BatchMatMulV3(x=x, y=half, Tout=tf.float32) for half in self.parts[1:]]
+        return self._joined(
+            [tf.reshape(permuted(tf.concat(halves, 0), [1, 0, 2]), [-1, self._count * self._width])]
+        )
+
+
+class _Transposed(_Shares):
+    """[shares, width, inputs]: for a table that is only looked up, and for bfloat16.
+
+    The layers in bfloat16 take 3.2, 4.3, 5.6 so, and 3.2, 4.5, 7.1 untransposed. As constants, which oneDNN
+    packs only once, they take 3.1, 4.1, 5.1, but a graph cannot hold more than 2 GB of those.
+    """
+
+    def __init__(self, shape: Shape, count: int, dtype: tf.DType) -> None:
+        super().__init__(shape, count)
+        self.dtype, self.stored_shape = dtype, (count, self._width, shape[0])
+
+    def arrange(self, values: Any, library: Any) -> Any:
+        return library.transpose(super().arrange(values, library), [0, 2, 1])
+
+    def multiply(self, x: tf.Tensor) -> tf.Tensor:
+        x = tf.cast(x, self.dtype)
+        product = self._joined([tf.matmul(x, share, transpose_b=True) for share in self.parts[1:]])
+        return tf.cast(product, tf.float32)
+
+    def columns(self, ids: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.gather(tf.reshape(self.stored, [-1, self.shape[0]]), ids), tf.float32)
+
+
+def matrix_for(
+    architecture: Architecture, name: str, spec: WeightSpec, shape: Shape, dtype: tf.DType
+) -> Matrix:
+    """The matrix's own `dtype` is float32 where that is the faster."""
+    is_head = architecture.decoder_layers and name == architecture.head_name
+    if spec.role is Role.TOKEN_TABLE and not is_head:
+        return _Transposed(shape, 1, dtype)
+    if not is_head and (
+        spec.stack == "encoder" or (spec.block == "cross_attention" and spec.part in ("k", "v"))
+    ):
+        return Matrix(shape) if dtype == tf.float32 else _Transposed(shape, 1, dtype)
     if spec.part == "wo" and architecture.activation == "relu":
         return _AfterRelu(shape)
-    return _Panels(shape)
+    count = 2 * math.ceil(shape[1] / _SHARE_WIDTH / 2)
+    if dtype != tf.float32:
+        return _Transposed(shape, count, dtype)
+    return _Shares(shape, count) if shape[1] >= _WIDE else _Panels(shape)

@@ -70,22 +70,31 @@ class Variables(GraphWeights):
             if spec.role not in (Role.MATRIX, Role.TOKEN_TABLE):
                 self._values[name] = self._add_float(name, shape, read)
                 continue
-            matrix = self._matrices[name] = products.matrix_for(model.architecture, name, spec, shape)
-            add = self._add_int8 if bits and name not in kept_in_float else self._add_float_matrix
-            matrix.attach(add(name, matrix, read))
+            own_bits = None if name in kept_in_float else bits
+            dtype = tf.bfloat16 if own_bits == 16 else tf.float32
+            matrix = self._matrices[name] = products.matrix_for(model.architecture, name, spec, shape, dtype)
+            if own_bits == 8:
+                matrix.attach(self._add_int8(name, matrix, read))
+            else:
+                matrix.attach(self._add_float_matrix(name, matrix, read, dtype))
 
     def _declare(self, name: str, shape: Shape, dtype: tf.DType) -> tf.Variable:
         self.saved[name] = _variable(name, shape, dtype, tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
         return self.saved[name]
 
-    def _add_float(self, name: str, shape: Shape, read: Callable[[], np.ndarray]) -> tf.Tensor:
-        self._readers[name] = lambda: {name: np.ascontiguousarray(read())}
-        return self._declare(name, shape, tf.float32).read_value()
+    def _add_float(
+        self, name: str, shape: Shape, read: Callable[[], np.ndarray], dtype: tf.DType = tf.float32
+    ) -> tf.Tensor:
+        self._readers[name] = lambda: {name: np.ascontiguousarray(read(), dtype.as_numpy_dtype)}
+        return self._declare(name, shape, dtype).read_value()
 
     def _add_float_matrix(
-        self, name: str, matrix: products.Matrix, read: Callable[[], np.ndarray]
+        self, name: str, matrix: products.Matrix, read: Callable[[], np.ndarray], dtype: tf.DType
     ) -> tf.Tensor:
-        return self._add_float(name, matrix.stored_shape, lambda: matrix.arrange(read(), np))
+        if dtype == matrix.dtype:
+            return self._add_float(name, matrix.stored_shape, lambda: matrix.arrange(read(), np), dtype)
+        narrow = self._add_float(f"{name}.{dtype.name}", matrix.shape, read, dtype)
+        return self._widened(name, matrix, lambda: tf.cast(narrow, tf.float32))
 
     def _add_int8(self, name: str, matrix: products.Matrix, read: Callable[[], np.ndarray]) -> tf.Tensor:
         """TensorFlow's int8 kernels are slower than its float ones, so these are widened once, at load."""
@@ -93,13 +102,17 @@ class Variables(GraphWeights):
         block = _INT8_BLOCK if rows % _INT8_BLOCK == 0 else rows
         levels = self._declare(f"{name}.levels", (rows // block, block, columns), tf.int8)
         scales = self._declare(f"{name}.scales", (rows // block, 1, columns), tf.float32)
+        names = (f"{name}.levels", f"{name}.scales")
+        self._readers[name] = lambda: dict(zip(names, quantization.quantize(read(), 8, block), strict=True))
+        return self._widened(
+            name, matrix, lambda: tf.reshape(tf.cast(levels, tf.float32) * scales, matrix.shape)
+        )
+
+    def _widened(self, name: str, matrix: products.Matrix, values: Callable[[], tf.Tensor]) -> tf.Tensor:
         widened = _variable(name, matrix.stored_shape, tf.float32, tf.compat.v1.GraphKeys.LOCAL_VARIABLES)
         # One after another, so that only one matrix at a time needs room for a temporary.
         with tf.control_dependencies([self.widening] if self.widening else []):
-            values = tf.reshape(tf.cast(levels, tf.float32) * scales, matrix.shape)
-            self.widening = widened.assign(matrix.arrange(values, tf), read_value=False)
-        names = (f"{name}.levels", f"{name}.scales")
-        self._readers[name] = lambda: dict(zip(names, quantization.quantize(read(), 8, block), strict=True))
+            self.widening = widened.assign(matrix.arrange(values(), tf), read_value=False)
         return widened.read_value()
 
     def write_checkpoint(self, prefix: str) -> None:
