@@ -179,6 +179,9 @@ static void try_rows(Trial *trial, Buffers *b) {
                      floats->sum_exp(x, 2),
                      floats->doubt(x, weight, 2 * STRIP, 0.5f, 0.1f, 2)};
     record(trial, found, COUNT_OF(found));
+    float added[STRIP];
+    Summary summary = floats->add_up(x, x + STRIP, weight, added);
+    record(trial, added, STRIP), record(trial, (float[]){summary.peak, summary.sum}, 2);
     uint64_t reaching = floats->reaching(x, weight, 0.5f, 0.1f);
     for (int i = 0; i < STRIP; i++) record(trial, &(float){reaching >> i & 1}, 1);
     for (int i = 0; i < 2 * STRIP; i++) record(trial, &(float){lines[i / 8][0] >> i % 8 * 4 & 15}, 1);

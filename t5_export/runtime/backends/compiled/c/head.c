@@ -98,9 +98,11 @@ static void multiply_with_remainders(const Group *group, int strip) {
     group->work->model->kernels->multiply_int8(&(Product){&unbiased, &group->input, column_0, STRIP, false},
                                                whole_strip(&unbiased, 2 * group->rows, strip));
     for (int row = 0; row < group->rows; row++) {
-        for (int i = 0; i < STRIP; i++)
-            parts[row][i] += parts[group->rows + row][i] + group->head->bias[strip * STRIP + i];
-        memcpy(scores_of(group, row) + strip * STRIP, parts[row], sizeof *parts);
+        Summary summary = group->work->model->kernels->floats->add_up(parts[row], parts[group->rows + row],
+                                                                      group->head->bias + strip * STRIP,
+                                                                      scores_of(group, row) + strip * STRIP);
+        group->work->peaks[row * group->strips + strip] = summary.peak;
+        group->work->sums[row * group->strips + strip] = summary.sum;
     }
 }
 
@@ -127,6 +129,8 @@ static void keep_contenders(const Group *group, int strip) {
     }
 }
 
+static bool has_summaries(const Group *group) { return group->adds_remainders && !group->head->cap; }
+
 // Each strip's peak is taken while its scores are at hand, so that most of them are never read again.
 static void score_task(const void *context, int index, int thread) {
     const Group *group = context;
@@ -146,7 +150,7 @@ static void score_task(const void *context, int index, int thread) {
             score_exactly(group, strip);
         for (int row = 0; group->matrix && group->head->cap && row < group->rows; row++)
             kernels->floats->cap(scores_of(group, row) + strip * STRIP, STRIP, group->head->cap);
-        for (int row = 0; row < group->rows; row++)
+        for (int row = 0; !has_summaries(group) && row < group->rows; row++)
             group->work->peaks[row * group->strips + strip] =
                 kernels->floats->peak(scores_of(group, row) + strip * STRIP);
     }
@@ -160,6 +164,7 @@ static void choose_task(const void *context, int row, int thread) {
     Scores scores = {
         .values = scores_of(group, row),
         .peaks = group->work->peaks + row * group->strips,
+        .sums = has_summaries(group) ? group->work->sums + row * group->strips : NULL,
         .count = group->head->table.tokens,
         .head = group->head,
         .estimates = group->estimates,

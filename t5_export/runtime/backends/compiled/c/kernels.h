@@ -164,6 +164,12 @@ typedef struct {
     float length, lost;  // Of the weights, and of what rounding took from them.
 } Rounded;
 
+// Of a strip's scores.
+typedef struct {
+    float peak;  // NaN if any is.
+    float sum;   // Of exp(score - peak), within 0.00001 of itself.
+} Summary;
+
 // All of these may read and write up to a vector past the end of a row.
 typedef struct {
     void (*normalize)(const Norm *norm, const float *x, int width, float *out);
@@ -178,7 +184,9 @@ typedef struct {
     // Writes (levels x scale - center) x factors as one token of an ESTIMATES matrix.
     Rounded (*estimate)(const int8_t *levels, float scale, const float *center, const float *factors,
                         int width, uint8_t *first_line);
-    float (*peak)(const float *strip);                 // NaN if any score is.
+    float (*peak)(const float *strip);  // NaN if any score is.
+    // Stores the sum of two parts of a strip's scores and of its bias.
+    Summary (*add_up)(const float *first, const float *second, const float *bias, float *strip);
     float (*sum_exp)(const float *strip, float peak);  // Of each score less the peak.
     // A bit for each score that is at least `floor` once `reach` times its error is added.
     uint64_t (*reaching)(const float *strip, const float *errors, float reach, float floor);

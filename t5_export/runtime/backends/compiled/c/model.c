@@ -184,6 +184,7 @@ static Status reserve_tokens(Workspace *work, int capacity) {
     work->operand = new_operand(arena, block, max(max(width, inner), d_ff));
     char *passing = arena_take(arena, pages * page_bytes);
     work->peaks = take_rows(work, HEAD_ROWS, strips);
+    work->sums = take_rows(work, HEAD_ROWS, strips);
     work->estimated = arena_take(arena, HEAD_ROWS * strips * sizeof(uint64_t));
     work->scores = take_rows(work, HEAD_ROWS, row_stride(a->vocab_size));
     if (arena->has_failed) return empty(work), fail_for_memory();

@@ -58,7 +58,7 @@ typedef struct {
     float *turns;            // [token][rotation][d_kv]
     float *normed, *hidden, *carried;  // [ROWS_AT_ONCE][...]
     Operand operand;
-    float *scores, *peaks;  // [HEAD_ROWS][...]
+    float *scores, *peaks, *sums;  // [HEAD_ROWS][...]
     uint64_t *estimated;
 } Workspace;
 

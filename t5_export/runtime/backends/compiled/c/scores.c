@@ -121,20 +121,37 @@ void find_best(Scores *scores, int count, Candidate *best) {
     }
 }
 
-// Of the exponentials of the scores less `peak`.
-static double total_of(const Scores *scores, float peak) {
-    double total = 0;
-    for (int strip = 0; strip * STRIP < scores->count; strip++)
-        if (peak - scores->peaks[strip] < IGNORED_DEPTH)
-            total += scores->floats->sum_exp(scores->values + strip * STRIP, peak);
-    return total;
+typedef struct {
+    double total;  // Of the exponentials of the scores less the best.
+    float doubt;   // The most by which the estimates among them make it wrong.
+} Sum;
+
+// Only estimates that cannot reach `floor` are left.
+static void add_values(Sum *sum, const Scores *scores, int strip, float floor, float best) {
+    const float *values = scores->values + strip * STRIP;
+    sum->total += scores->floats->sum_exp(values, best);
+    if (scores->estimates)
+        sum->doubt += scores->floats->doubt(values, scores->estimates->errors + strip * STRIP, STRIP,
+                                            scores->reach, floor, best);
 }
 
-// The most by which the estimates that cannot reach `floor` make that total wrong.
-static float doubt_below(const Scores *scores, float floor, float peak) {
-    if (!scores->estimates) return 0;
-    return scores->floats->doubt(scores->values, scores->estimates->errors, round_up(scores->count, STRIP),
-                                 scores->reach, floor, peak);
+// Most strips are as the product left them, and their values need not be fetched again.
+static Sum sum_up(const Scores *scores, float floor, float best) {
+    Sum sum = {0};
+    float weights[STRIP];
+    for (int strip = 0, strips = parts_of(scores->count, STRIP); strip < strips; strip++) {
+        if (scores->sums && strip % STRIP == 0)
+            scores->floats->weigh(scores->peaks + strip, min(strips - strip, STRIP), best, 1, weights);
+        float bound = scores->estimates ? scores->reach * scores->estimates->strip_errors[strip] : 0;
+        if (!(best - scores->peaks[strip] - bound < IGNORED_DEPTH)) continue;
+        if (scores->sums && scores->estimated[strip] == UINT64_MAX && bound < 1) {
+            float part = scores->sums[strip] * weights[strip % STRIP];
+            sum.total += part, sum.doubt += part * bound * (1 + bound);  // That is over e^bound - 1.
+        } else {
+            add_values(&sum, scores, strip, floor, best);
+        }
+    }
+    return sum;
 }
 
 float log_total(Scores *scores) {
@@ -143,8 +160,7 @@ float log_total(Scores *scores) {
     if (!isfinite(best.score)) return best.score;
     for (float depth = FIRST_DEPTH;; depth *= 1.5f) {
         refine_down_to(scores, best.score - depth);
-        double total = total_of(scores, best.score);
-        if (!(doubt_below(scores, best.score - depth, best.score) > MOST_DOUBT * total))
-            return best.score + log(total);
+        Sum sum = sum_up(scores, best.score - depth, best.score);
+        if (!(sum.doubt > MOST_DOUBT * sum.total)) return best.score + log(sum.total);
     }
 }

@@ -7,6 +7,8 @@ typedef struct {
     float *values;
     float *peaks;         // For each strip: no less than its values.
     uint64_t *estimated;  // For each strip, a bit for each value that is not exact yet. Or NULL.
+    // For each strip, until one of its values changes: the sum of exp(value - its peak). Or NULL.
+    const float *sums;
     int count;
     const Head *head;
     const Estimates *estimates;  // What they were made with. Or NULL.

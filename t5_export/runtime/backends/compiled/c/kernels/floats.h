@@ -12,5 +12,5 @@
         .normalize = normalize, .activate = activate, .scale = scale, .round = round_row,             \
         .store = store_tokens, .cap = cap_scores, .attend = attend, .multiply = multiply_floats,      \
         .dot_levels = dot_levels, .estimate = estimate, .peak = strip_peak, .sum_exp = strip_sum_exp, \
-        .reaching = strip_reaching, .doubt = doubt, .weigh = weigh,                                   \
+        .reaching = strip_reaching, .doubt = doubt, .weigh = weigh, .add_up = add_up,                 \
     }

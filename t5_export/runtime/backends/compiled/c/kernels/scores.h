@@ -1,6 +1,6 @@
 // Work on the scores of the whole vocabulary, and on single tokens of an int8 output projection.
 #pragma once
-#include "vectors.h"
+#include "softmax.h"
 
 static float strip_peak(const float *strip) {
     Floats peaks = splat(-INFINITY);
@@ -17,6 +17,21 @@ static float strip_sum_exp(const float *strip, float peak) {
     Floats sums = splat(0);
     for (int i = 0; i < STRIP; i += LANES) sums += exponential(load(strip + i) - peak);
     return sum_of(sums);
+}
+
+static Summary add_up(const float *first, const float *second, const float *bias, float *strip) {
+    Floats scores[PER_STRIP], peaks = splat(-INFINITY), sums = splat(0);
+    Ints is_nan = {0};
+    UNROLLED (v, PER_STRIP) {
+        __builtin_prefetch(strip + STRIP + v * LANES, 1, 2);
+        scores[v] = load(first + v * LANES) + (load(second + v * LANES) + load(bias + v * LANES));
+        store(strip + v * LANES, scores[v]);
+        peaks = larger(peaks, scores[v]);
+        is_nan |= scores[v] != scores[v];
+    }
+    float peak = largest_of(peaks);
+    UNROLLED (v, PER_STRIP) sums += rough_exponential(scores[v] - peak);
+    return (Summary){nonzero_lanes(is_nan) ? NAN : peak, sum_of(sums)};
 }
 
 static uint64_t strip_reaching(const float *strip, const float *errors, float reach, float floor) {
