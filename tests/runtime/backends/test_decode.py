@@ -2,6 +2,7 @@
 
 import array
 import collections
+import contextlib
 import dataclasses
 import queue
 import random
@@ -9,6 +10,7 @@ import random
 import numpy as np
 import pytest
 
+from t5_export.runtime import machine
 from t5_export.runtime.api.calls import Placement
 from t5_export.runtime.api.options import Options, Policy
 from t5_export.runtime.backends import open_backend
@@ -16,6 +18,8 @@ from t5_export.runtime.backends.seam import ENDED, GOING, PAGE, Ragged, Rows, Un
 from t5_export.runtime.decoding.search import SearchBatch, SearchContext
 from t5_export.runtime.decoding.slots import Slots
 from t5_export.runtime.decoding.tasks import Search, SearchParams, Turn
+from t5_export.runtime.model import OnnxT5
+from t5_export.runtime.scheduling import scheduler
 from t5_export.runtime.scheduling.scheduler import Limits, Scheduler
 from t5_export.runtime.scheduling.submissions import Submission
 from t5_export.runtime.text.vocabulary import SpecialTokens
@@ -25,9 +29,9 @@ from tests.runtime.backends.calls import ints, packed
 COMMON = range(3, 11)  # A bias keeps outputs to these, so that they repeat, copy and stop.
 
 
-def compiled(name, **settings):
+def compiled(name, threads=1, **settings):
     description = models.export(name)
-    backend = open_backend(description, Placement(2, backend="compiled", **settings))
+    backend = open_backend(description, Placement(threads, backend="compiled", **settings))
     return backend, description.architecture.vocab_size
 
 
@@ -116,6 +120,54 @@ def test_the_compiled_searches_are_pythons_and_either_can_take_over(name, seeds)
     assert min(seen[True], seen[False]) > len(seeds)
 
 
+def test_compiled_searches_are_the_same_on_many_threads():
+    (alone, vocabulary), (crowd, _) = compiled("wide-int8"), compiled("wide-int8", threads=16)
+    for trial in map(Trial, range(3)):
+        assert trial.run(crowd, vocabulary, share=1) == trial.run(alone, vocabulary, share=1)
+
+
+def test_a_compiled_model_has_no_more_threads_than_cores(monkeypatch):
+    monkeypatch.setattr(machine, "usable_cores", lambda: 3)
+    directory = models.export("gated-float32").directory
+    for threads, lanes in ((2, 2), (None, 3), (16, 3)):
+        with contextlib.closing(OnnxT5(directory, threads, backend="compiled")) as model:
+            assert model._backend.lanes_for(10**6) == lanes
+
+
+class Copying(Trial):
+    """One search, whose beams mostly go round the same ids as its input."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        cycle = list(range(20, 34))
+        biases = [
+            ((token, cycle[place - 13]), self.random.uniform(5, 12)) for place, token in enumerate(cycle)
+        ]
+        biases += [((token,), 3.0) for token in cycle]
+        self.special = dataclasses.replace(self.special, stops=(self.random.choice([1, 1, 33]),))
+        self.policy = dataclasses.replace(self.policy, sequence_bias=tuple(biases))
+        params, beams = self.asked[0][1], self.random.randint(2, 5)
+        own = {
+            "beam_size": beams,
+            "temperature": 0,
+            "max_decode_length": 40,
+            "encoder_no_repeat_ngram_size": 0,
+        }
+        self.asked = [(cycle * 3, params._replace(options=dataclasses.replace(params.options, **own)))]
+
+
+def test_compiled_beams_that_copy_their_input_take_fewer_steps_to_the_same_outputs():
+    (backend, vocabulary), passes = compiled("gated-float32"), collections.Counter()
+    for seed in range(20):
+        trial, found = Copying(seed), []
+        for share in (0, 1, 0.5):
+            before = backend.tally()["passes"]
+            found.append(trial.run(backend, vocabulary, share))
+            passes[share] += backend.tally()["passes"] - before
+        assert found[0] == found[1] == found[2], seed
+    assert passes[1] < 0.9 * passes[0]
+
+
 def test_compiled_searches_that_outgrow_the_caches_start_over_and_lose_no_page():
     (roomy, vocabulary), (backend, _) = (
         compiled("gated-float32"),
@@ -132,6 +184,32 @@ def test_compiled_searches_that_outgrow_the_caches_start_over_and_lose_no_page()
         )
         assert ended.get() is None and outputs(tasks) == trial.run(roomy, vocabulary, share=0)
     backend.encode(*packed([[5] * PAGE] * 20))
+
+
+def test_a_compiled_call_returns_for_a_refill_or_an_answer_and_not_for_every_row(monkeypatch):
+    monkeypatch.setattr(scheduler, "_LONE_SECONDS", 99)
+    (backend, vocabulary), calls, answers = compiled("gated-float32"), [], queue.SimpleQueue()
+    decode, context = backend.decode, SearchContext(backend, SpecialTokens(stops=()), Policy(), vocabulary)
+    backend.decode = lambda *arguments: calls.append(decode(*arguments)) or calls[-1]
+    scheduled = Scheduler(lambda _: SearchBatch(context), Limits(16, backend.capacity, lambda _: 1))
+
+    def submit(limits, finish, **settings):
+        options = [Options(max_decode_length=limit) for limit in limits]
+        tasks = [Search([5], SearchParams(own, models.START), Policy()) for own in options]
+        scheduled.submit(Submission(finish), tasks, **settings)
+
+    submit([*range(1, 17), *range(101, 109)], answers.put, lends_thread=True)
+    assert answers.get() is None and [outcomes.sum() for outcomes in calls] == [4, 4, 16]
+
+    def add_a_short_one(*arguments):
+        backend.decode = lambda rows, *others: (decode(rows, *others), calls.append(rows.lengths.tolist()))[0]
+        submit([3], answers.put)
+        return decode(*arguments)
+
+    calls.clear()
+    backend.decode = add_a_short_one
+    submit([50, 50], answers.put)
+    assert [answers.get(), answers.get()] == [None, None] and calls[0][-1] == 3 and max(calls[0]) < 30
 
 
 class Direct:

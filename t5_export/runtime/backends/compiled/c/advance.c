@@ -13,6 +13,8 @@
 
 // With more tokens a step is bound by arithmetic, and guesses are no longer cheap.
 enum { DRAFTED_STEP_TOKENS = LONGEST_DRAFT + 1 };
+// Three of BART's summaries with 4 beams took 191 steps without guesses, 171 at 8, 165 at 12 and 161 at 16.
+enum { DRAFTED_BEAM_TOKENS = 16 };
 
 typedef struct {
     int number;  // Its place in the call's arrays.
@@ -49,6 +51,8 @@ static int candidates_of(const Call *call, int number) {
     return min(call->asked->candidates[number], call->work->model->architecture.vocab_size);
 }
 
+static const Past *parent_of(const Row *row) { return &row->input->slots[row->parent]; }
+
 static Status find_rows(Call *call) {
     const Rows *asked = call->asked;
     const Searches *searches = call->searches;
@@ -77,7 +81,7 @@ static Status find_rows(Call *call) {
 static Status reserve(Call *call) {
     Cache *cache = &call->work->model->cache;
     for (Row *row = call->rows; row < call->rows + call->count; row++) {
-        const Past *parent = &row->input->slots[row->parent];
+        const Past *parent = parent_of(row);
         TRY(reserve_past(parent == row->past ? row->past : &row->inherited, row->length + row->fed_count));
         if (parent != row->past) share_past(&row->inherited, parent, row->length);
     }
@@ -88,9 +92,18 @@ static Status reserve(Call *call) {
         pages += parts_of(row->length + row->fed_count, PAGE) - parts_of(row->length, PAGE) +
                  (row->length % PAGE && past->pages[row->length / PAGE]->references > 1);
     }
-    TRY(begin_pass(call->work, max(call->count, DRAFTED_STEP_TOKENS)));
+    TRY(begin_pass(call->work, max(call->count, DRAFTED_BEAM_TOKENS)));
     return_pages(cache, call->pages);
     return take_pages(cache, pages, &call->pages);
+}
+
+// After a refusal, what was shared is given up again.
+static void disinherit(Call *call) {
+    for (Row *row = call->rows; row < call->rows + call->count; row++) {
+        cut_past(&row->inherited, 0, &call->pages);
+        free(row->inherited.pages);
+        row->inherited = (Past){0};
+    }
 }
 
 static void inherit(Call *call) {
@@ -137,7 +150,7 @@ static void add_row(Call *call, Row *row) {
     Workspace *work = call->work;
     Past *past = row->past;
     for (int j = 0; j < row->fed_count; j++) {
-        int position = past->length + j;
+        int position = past->length + j, at = j * max(candidates_of(call, row->number), 1);
         ASSERT(row->written + j < call->steps);
         if (position / PAGE == past->page_count) append_page(past, &call->pages);
         ASSERT(past->pages[position / PAGE]->references == 1);  // Nobody else reads what this row writes.
@@ -150,8 +163,8 @@ static void add_row(Call *call, Row *row) {
             .sampling = asked->sampling,
             .row = row->number,
             .step = row->written + j,
-            .ids = row->ids + j,
-            .scores = row->scores + j,
+            .ids = row->ids + at,
+            .scores = row->scores + at,
             .searches = call->searches,
             .pages = past->pages,
             .length = position,
@@ -210,17 +223,30 @@ static Outcome follow_writer(Call *call, Row *row) {
     return !outcome && row->length >= call->searches->limit[i] ? T5_ENDED : outcome;
 }
 
+// Takes the search's steps for as long as each new beam's token is the guess that its parent was fed.
 static Outcome follow_beams(Call *call, Row *first, int beams) {
     const Rows *asked = call->asked;
-    for (Row *row = first; row < first + beams; row++) keep_fed(call, row, 1);
-    for (Row *row = first; row < first + beams; row++)
-        if (isnan(*row->scores)) return T5_FAILED;
-    bool is_over = advance_beams(&(BeamStep){asked, call->searches, first->number, first->ids, first->scores,
-                                             candidates_of(call, first->number), call->choices->width,
-                                             call->beam_scratch});
-    for (Row *row = first; row < first + beams; row++)
-        row->parent = asked->parents[row->number], row->fed[0] = asked->tokens[row->number];
-    return is_over ? T5_ENDED : T5_GOING;
+    int32_t *parents = asked->parents + first->number, *tokens = asked->tokens + first->number;
+    int32_t holders[beams];  // The row that has each beam's past.
+    for (int beam = 0; beam < beams; beam++) holders[beam] = beam;
+    int width = candidates_of(call, first->number), kept = 0;
+    Outcome outcome = T5_GOING;
+    for (bool is_fed = true; is_fed && !outcome;) {
+        outcome = advance_beams(&(BeamStep){asked, call->searches, first->number, first->ids + kept * width,
+                                            first->scores + kept * width, holders, width,
+                                            call->choices->width, call->beam_scratch});
+        is_fed = ++kept < first->fed_count;
+        for (int beam = 0; outcome != T5_FAILED && beam < beams; beam++) {
+            parents[beam] = holders[parents[beam]];
+            is_fed = is_fed && first[parents[beam]].fed[kept] == tokens[beam];
+        }
+        memcpy(holders, parents, sizeof holders);
+    }
+    for (int beam = 0; beam < beams; beam++) {
+        keep_fed(call, &first[beam], kept);
+        first[beam].parent = parents[beam], first[beam].fed[0] = tokens[beam];
+    }
+    return outcome;
 }
 
 // For t5_decode. Drops the rows that are over, and returns whether the others should go on.
@@ -239,33 +265,53 @@ static bool follow_searches(Call *call) {
     return goes_on && going && call->asked->count - going < call->until->ended_rows;
 }
 
-static void guess(Call *call) {
-    const Model *model = call->work->model;
+static void guess_for_writer(Call *call, Row *row) {
+    // Forced tokens lie where the choices after a guess would go.
+    if (call->searches && row->length < call->searches->forced[row->number]) return;
+    int most = min(DRAFTED_STEP_TOKENS / call->count, tokens_left(call, row)) - 1;
+    if (most < 1) return;
+    const Past *past = parent_of(row);
+    int count = draft(row->input, past, row->fed[0], most, row->fed + 1);
+    if (call->has_draft && count <= 1) {  // A row that is copying has its guesses for free.
+        Ids stops = {call->asked->stops, call->asked->stop_count};
+        int drafted = ask_draft(call->work, row->input, past, row->fed[0], stops, most, row->fed + 1);
+        if ((call->is_drafted = drafted)) count = drafted;
+    }
+    row->fed_count = 1 + count;
+}
+
+// Every beam's guess must be right, so they go half as far ahead as a row that writes.
+static void guess_for_beams(Call *call, Row *first, int beams) {
+    int most = min(DRAFTED_BEAM_TOKENS / call->count, tokens_left(call, first)) - 1;
+    for (Row *row = first; row < first + beams && most > 0; row++)
+        most = min(most, draft(row->input, parent_of(row), row->fed[0], LONGEST_DRAFT, row->fed + 1) / 2);
+    for (Row *row = first; row < first + beams && most > 0; row++) row->fed_count = 1 + most;
+}
+
+static void forget_guesses(Call *call) {
     call->is_drafted = false;
-    int most_guesses = model->architecture.source_vocab_size ? 0 : DRAFTED_STEP_TOKENS / call->count - 1;
-    for (Row *row = call->rows; row < call->rows + call->count; row++) {
-        // Forced tokens lie where the choices after a guess would go.
-        bool is_free = !call->asked->candidates[row->number] &&
-                       !(call->searches && row->length < call->searches->forced[row->number]);
-        int most = is_free ? min(most_guesses, tokens_left(call, row) - 1) : 0;
-        int count = most > 0 ? draft(row->input, row->past, row->fed[0], most, row->fed + 1) : 0;
-        if (call->has_draft && most > 0 && count <= 1) {  // A row that is copying has its guesses for free.
-            Ids stops = {call->asked->stops, call->asked->stop_count};
-            int drafted =
-                ask_draft(call->work, row->input, row->past, row->fed[0], stops, most, row->fed + 1);
-            if ((call->is_drafted = drafted)) count = drafted;
-        }
-        row->fed_count = 1 + count;
+    for (int i = 0; i < call->count; i++) call->rows[i].fed_count = 1;
+}
+
+static void guess(Call *call) {
+    forget_guesses(call);
+    if (call->work->model->architecture.source_vocab_size) return;
+    for (int first = 0, beams; first < call->count; first += beams) {
+        Row *row = &call->rows[first];
+        beams = call->searches ? call->searches->beams[row->number] : 1;
+        beams > 1 ? guess_for_beams(call, row, beams) : guess_for_writer(call, row);
     }
 }
 
-// A draft model guesses from the first step on, since a stream's calls have few.
+// It has guesses too, since a stream's calls have few steps, and so have a large model's.
 static Status reserve_first_step(Call *call) {
-    Row *row = call->rows;
-    if (call->has_draft && row->past == &row->input->slots[row->parent] && row->length == row->past->length) {
+    bool guesses = call->searches || call->has_draft;
+    for (Row *row = call->rows; row < call->rows + call->count; row++)
+        guesses &= row->length == parent_of(row)->length;
+    if (guesses) {
         guess(call);
         if (reserve(call) == T5_OK) return T5_OK;
-        row->fed_count = 1, call->is_drafted = false;
+        forget_guesses(call), disinherit(call);
     }
     return reserve(call);
 }
@@ -299,10 +345,7 @@ static Status run_call(Model *model, Call *call) {
     Status status = find_rows(call);
     if (status == T5_OK) status = run_steps(call);
     if (call->has_draft) return_draft(model->draft);
-    for (int i = 0; i < call->count; i++) {  // After a refusal, what was shared is given up again.
-        cut_past(&call->rows[i].inherited, 0, &call->pages);
-        free(call->rows[i].inherited.pages);
-    }
+    disinherit(call);
     return_pages(&model->cache, call->pages);
     free(call->rows);
     leave(call->work);
@@ -355,8 +398,9 @@ Status t5_decode(Model *model, const Rows *asked, const Searches *searches, cons
     TRY(check_searches(asked, searches));
     for (int i = 0; i < asked->count; i++)
         width = max(width, min(asked->candidates[i], vocab_size)), beams = max(beams, searches->beams[i]);
-    size_t entries = (size_t)asked->count * width;
-    Choices candidates = {malloc(entries * sizeof(int32_t)), malloc(entries * sizeof(float)), NULL, width};
+    int stride = width * (1 + LONGEST_DRAFT / 2);
+    size_t entries = (size_t)asked->count * stride;
+    Choices candidates = {malloc(entries * sizeof(int32_t)), malloc(entries * sizeof(float)), NULL, stride};
     Call call = {NULL,
                  asked,
                  until->steps,

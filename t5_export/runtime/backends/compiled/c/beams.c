@@ -47,7 +47,7 @@ static void find_best_extensions(const Search *search) {
         best->parent = -1;
         for (int beam = 0; beam < search->beams; beam++) {
             if (search->taken[beam] == step->width) continue;
-            size_t at = (size_t)beam * step->stride + search->taken[beam];
+            size_t at = (size_t)step->lists[beam] * step->stride + search->taken[beam];
             float log_prob = step->log_probs[at], added = adds_nothing && log_prob > -INFINITY ? 0 : log_prob;
             float total = added + (float)step->searches->total[step->first + beam];
             if (best->parent < 0 || total > best->total)
@@ -145,8 +145,10 @@ static bool is_done(const Search *search) {
     return bar >= best / penalty_for(search, may_grow ? limit : search->length + 1);
 }
 
-bool advance_beams(const BeamStep *step) {
+Outcome advance_beams(const BeamStep *step) {
     int beams = step->searches->beams[step->first];
+    for (int beam = 0; beam < beams; beam++)
+        if (isnan(step->log_probs[(size_t)step->lists[beam] * step->stride])) return T5_FAILED;
     Search search = {*step, beams, step->rows->lengths[step->first], (Extension *)step->scratch};
     // Enough of the best that a full set of beams goes on, even if every beam ends here.
     search.best_count = beams * (1 + min(step->rows->stop_count, step->width - 1));
@@ -156,5 +158,5 @@ bool advance_beams(const BeamStep *step) {
     find_best_extensions(&search);
     finish_those_that_end(&search, is_at_limit);
     go_on(&search);
-    return is_at_limit || is_done(&search);
+    return is_at_limit || is_done(&search) ? T5_ENDED : T5_GOING;
 }

@@ -7,9 +7,10 @@ typedef struct {
     const Rows *rows;
     const Searches *searches;
     int first;  // The row of its first beam.
-    // The candidates of that beam, best first. The next beam's lie `stride` further on.
+    // Lists of `width` candidates, best first, that lie `stride` apart.
     const int32_t *ids;
     const float *log_probs;
+    const int32_t *lists;  // Which of them each beam has.
     int width, stride;
     char *scratch;
 } BeamStep;
@@ -21,5 +22,5 @@ INLINE bool is_stop(const Rows *rows, int32_t id) {
 }
 
 size_t beam_scratch_bytes(const Searches *searches, int beams, int width);
-// Notes the outputs that end here, and gives each beam its parent and its token. Returns whether it is over.
-bool advance_beams(const BeamStep *step);
+// Notes the outputs that end here, and gives each beam its parent and its token.
+Outcome advance_beams(const BeamStep *step);
