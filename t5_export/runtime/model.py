@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import os
 import queue
@@ -11,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-from . import versions
+from . import machine, versions
 from .api.calls import Activity, Call, Kind, Placement, Result, Text, require_rules_kept
 from .api.errors import CLOSED, NotANumber, RowError
 from .api.model import Model, checked_texts, warned
@@ -192,7 +193,9 @@ class OnnxT5(LoadedModel):
             self._backend.close()
 
     def _open_backend(self) -> Backend:
-        return open_backend(self._description, self._placement)
+        # On two cores, 16 threads took up to 1.5 times as long as two.
+        threads = self._placement.threads and min(self._placement.threads, machine.usable_cores())
+        return open_backend(self._description, dataclasses.replace(self._placement, threads=threads))
 
     def _start(self, backend: Backend) -> None:
         architecture = self._description.architecture

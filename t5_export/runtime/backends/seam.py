@@ -169,6 +169,11 @@ class Backend(abc.ABC):
     instruction_set: str | None = None  # Of the compiled back end's kernels, such as "avx2".
     instruction_set_note: str = ""  # Why a better one that this CPU has was passed over.
 
+    @property
+    def batch_tokens(self) -> int:
+        """What one call may encode or force, so that the rows that are running never wait long."""
+        return 32 * self.batch_rows
+
     def lanes_for(self, rows: int) -> int:
         """How many batches should run side by side, when that many rows want to."""
         return 1

@@ -12,16 +12,13 @@ from ..api.errors import NotANumber, RowError, by_halves
 from ..backends.seam import Backend, CacheFull
 from .tasks import Embedding, Forcing, Task, Turn
 
-# For each of `batch_rows`: what one call may take on, so that the tasks that are running never wait long.
-TOKENS_FOR_A_ROW = 32
-
 Own = TypeVar("Own", bound=Task)
 
 
 class EncodingBatch(abc.ABC, Generic[Own]):
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._most_tokens = backend.batch_rows * TOKENS_FOR_A_ROW
+        self._most_tokens = backend.batch_tokens
         self._arrivals: collections.deque[Own] = collections.deque()
         self._handles: dict[Own, int] = {}  # Oldest first.
         self._left: list[Own] = []

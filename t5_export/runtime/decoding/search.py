@@ -103,7 +103,7 @@ class SearchBatch(EncodingBatch[Search]):
         return Until(
             1 if self._arrivals else min(max(entries // slots.count, 4), _MOST_STEPS),
             min(turn.seconds, _STREAM_SECONDS) if slots.needs & STREAMS else turn.seconds,
-            turn.ended_slots,
+            turn.ended_slots - (len(slots.tasks) - slots.count),  # Some of a task's samples may be over.
             np.frombuffer(turn.interrupt, np.int32),  # type: ignore[call-overload]
         )
 

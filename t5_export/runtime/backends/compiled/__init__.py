@@ -47,14 +47,14 @@ _ARRAYS = {
 }
 _TABLES = ("ids", "log_probs", "ended_ids", "ended_log_probs")
 _MOST_STEPS = 256  # Of one call, which bounds its arrays.
-_ROWS_FOR_A_LANE = 24  # With fewer, a core would wait for the weights more than it multiplies.
+_CACHED_WEIGHT_BYTES = 128 << 20  # T5-Small's in int8 are 82 MB, of which a step reads a third.
 
 
 class CompiledBackend(Backend):
     name = "compiled"
     decodes = True
     features = frozenset(Feature)
-    batch_rows = 64
+    batch_tokens = 2048
 
     def __init__(
         self, description: Description, threads: int | None = None, capacity: int | None = None
@@ -69,11 +69,12 @@ class CompiledBackend(Backend):
         self.instruction_set_note = _text(self._library.t5_instruction_set_note(model))
         sizes = self._library.t5_sizes(model)
         affordable = machine.cache_budget(sizes.weights, sizes.workspaces) / sizes.token
-        self.token_bytes = sizes.token
+        self._lane_rows = _rows_for_a_lane(sizes.weights, self._threads)
+        self.batch_rows, self.token_bytes = max(2 * self._lane_rows, 64), sizes.token
         self.resize((capacity or int(min(affordable, 2**30))) // PAGE * PAGE)
 
     def lanes_for(self, rows: int) -> int:
-        return max(min(self._threads, rows // _ROWS_FOR_A_LANE), 1)
+        return max(min(self._threads, rows // self._lane_rows), 1)
 
     def encode(self, ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         held, handles = _Held(), np.full(len(lengths), self._library.T5_NO_HANDLE, np.int32)
@@ -183,6 +184,22 @@ class CompiledBackend(Backend):
     def _check(self, status: int) -> None:
         if status:
             raise _ERRORS[ffi.typeof("Status").elements[status]](_text(self._library.t5_error()))
+
+
+def _rows_for_a_lane(weight_bytes: int, threads: int) -> int:
+    """Each lane reads all the weights at every step, so fewer rows had better share one, and its team.
+
+    Microseconds a token in int8 on two cores of a Zen 5, as one lane / as two:
+
+        rows       16         32         64         128        256
+        T5-Small   146 / 187  101 / 98   89 / 85               91 / 82
+        T5-Base    340 / 823  275 / 463  297 / 304  280 / 245  248 / 223
+
+    Many cores each get less of the memory's bandwidth. That has not been measured.
+    """
+    if weight_bytes <= _CACHED_WEIGHT_BYTES:
+        return 24
+    return 64 if threads <= 8 else 128
 
 
 class _Held(list[Any]):
