@@ -77,7 +77,8 @@ static float encoding_cost(const DraftModel *draft, const Input *input) {
 static Status follow(DraftModel *draft, Workspace *work, const Input *input) {
     if (draft->followed == input) return T5_OK;
     if (draft->handle != T5_NO_HANDLE) free_input(&draft->model->cache, draft->handle);
-    draft->followed = NULL, draft->handle = T5_NO_HANDLE;
+    draft->followed = NULL;
+    draft->handle = T5_NO_HANDLE;
     int32_t length = input->memory.length;
     TRY(encode(work, &(Sequences){input->ids, &length, length, 1}, &draft->handle));
     draft->followed = input;
@@ -121,7 +122,10 @@ int ask_draft(const Workspace *large, const Input *input, const Past *past, int3
     Status status = follow(draft, work, input);
     if (status == T5_OK) status = write_guesses(draft, work, past, token, stops, &count, own);
     // It may have fewer ids or positions than the large model.
-    if (status != T5_OK) draft->followed = NULL, draft->credit = 0;
+    if (status != T5_OK) {
+        draft->followed = NULL;
+        draft->credit = 0;
+    }
     part(work);
     for (; status == T5_OK && usable < count && own[usable] < large->model->architecture.vocab_size; usable++)
         guesses[usable] = own[usable];
