@@ -52,10 +52,9 @@ class Beams:
         going: Any = slice(None), slice(beams)
         if np.count_nonzero(stops) or np.count_nonzero(at_limit):
             ends = self._ending(slots, firsts, stops, at_limit, beams) & (totals > -np.inf)
-            finals = totals / self._penalty(length, slots.length_penalty[firsts])[:, None]
-            found = (column[ends].tolist() for column in (parents, tokens, log_probs, finals))
-            for parent, token, log_prob, score in zip(*found, strict=True):
-                self._finish(slots, parent, token, log_prob, score)
+            if len(some := np.flatnonzero(ends.any(axis=1))):
+                found = (parents, tokens, log_probs, np.where(ends, totals, -np.inf))
+                self._finish(slots, firsts[some, None] + np.arange(beams), *(x[some] for x in found))
             going = np.arange(count)[:, None], stops.argsort(axis=1, kind="stable")[:, :beams]
             totals[stops] = -np.inf
         self._continue(slots, rows, *(column[going].ravel() for column in (parents, tokens, log_probs)))
@@ -69,25 +68,36 @@ class Beams:
             return (stops | at_limit[:, None]) & (np.arange(stops.shape[1]) < beams)
         return stops | (at_limit & ~stops.any(axis=1) & (slots.ended_length[firsts] == 0))[:, None]
 
-    def _finish(self, slots: Slots, parent: int, token: int, log_prob: float, score: float) -> None:
-        first, length = int(parent - slots.slot[parent]), int(slots.length[parent]) + 1
-        rows = slice(first, first + slots.beams[first])
-        lines, lengths, scores = slots.line[rows], slots.ended_length[rows], slots.ended_score[rows]
-        place = np.count_nonzero(scores >= score)
-        if place == len(lines):
-            return
-        for column, own in ((lengths, length), (scores, score)):
-            column[place + 1 :], column[place] = column[place:-1], own
-        for ended, going, last in (
-            (slots.ended_ids, slots.ids, token),
-            (slots.ended_log_probs, slots.log_probs, log_prob),
-        ):
-            ended[lines[place + 1 :]] = ended[lines[place:-1]]
-            ended[lines[place]] = going[slots.line[parent]]
-            ended[lines[place], length] = last
-        if (count := np.count_nonzero(lengths)) >= slots.enough[first]:
-            is_enough = slots.early_stopping[first] == 1 and not self._is_mesh
-            slots.bar[first] = np.inf if is_enough else scores[count - 1]
+    def _finish(
+        self,
+        slots: Slots,
+        rows: np.ndarray,
+        parents: np.ndarray,
+        tokens: np.ndarray,
+        log_probs: np.ndarray,
+        totals: np.ndarray,
+    ) -> None:
+        """Keeps the best of each search's outputs, old before new. `rows` is [searches, beams]."""
+        firsts, beams, searches = rows[:, 0], rows.shape[1], np.arange(len(rows))[:, None]
+        length = slots.length[firsts] + 1
+        finals = totals / self._penalty(length, slots.length_penalty[firsts])[:, None]
+        scores = np.concatenate([slots.ended_score[rows], finals], axis=1)
+        order = (-scores).argsort(axis=1, kind="stable")[:, :beams]
+        sources, is_new = np.concatenate([rows, parents], axis=1)[searches, order], order >= beams
+        slots.ended_score[rows] = scores = scores[searches, order]
+        slots.ended_length[rows] = lengths = np.where(is_new, length[:, None], slots.ended_length[sources])
+
+        lines, sources, width = slots.line[rows], slots.line[sources], length.max() + 1
+        new = is_new.nonzero()[0], order[is_new] - beams
+        tables = [(slots.ended_ids, slots.ids, tokens), (slots.ended_log_probs, slots.log_probs, log_probs)]
+        for ended, going, latest in tables if slots.needs & SCORED else tables[:1]:
+            ended[lines, :width] = np.where(is_new[..., None], going[sources, :width], ended[sources, :width])
+            ended[lines[is_new], lengths[is_new]] = latest[new]
+
+        counts = (lengths > 0).sum(axis=1)
+        is_enough = (slots.early_stopping[firsts] == 1) & (not self._is_mesh)
+        bars = np.where(is_enough, np.inf, scores[searches[:, 0], counts - 1])
+        slots.bar[firsts] = np.where(counts >= slots.enough[firsts], bars, np.nan)
 
     def _continue(
         self, slots: Slots, rows: Any, parents: np.ndarray, tokens: np.ndarray, log_probs: np.ndarray

@@ -47,6 +47,15 @@ class _RunningBatch:
         self.owners: dict[Task, Submission] = {}
         self.slots = 0
 
+    def fewest_slots(self) -> int:
+        """That any submission has here, or fewer."""
+        held: collections.Counter[Submission] = collections.Counter()
+        for task, submission in self.owners.items():
+            if submission.running == 1:  # As most of a server's are.
+                return 1
+            held[submission] += task.slots
+        return min(held.values())
+
 
 class _Lane:
     def __init__(self, began: float, guest: Submission | None = None) -> None:
@@ -245,13 +254,11 @@ class Scheduler:
         """How many must end before a submission can be whole, or a waiting task can come in."""
         if self._is_cache_full or self._queue.has_idle:
             return 1
-        held = dict.fromkeys(running.owners.values(), 0)
-        for task, submission in running.owners.items():
-            held[submission] += task.slots
+        fewest = running.slots if len(self._submissions) == 1 else running.fewest_slots()
         if not self._queue.tasks:
-            return min(held.values())
+            return fewest
         group, free = self._refilled_slots(), self._limits.slots - running.slots
-        return min(group - free if free < group else group, *held.values())
+        return min(group - free if free < group else group, fewest)
 
     def _refilled_slots(self) -> int:
         return min(self._limits.slots // _REFILLED_PART, self._queue.slots)
