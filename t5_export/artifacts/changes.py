@@ -92,14 +92,18 @@ def _architecture(record: Mapping[str, Any]) -> dict[str, Any]:
         return fields
     fields = dataclasses.asdict(from_json(Architecture, migration.architecture_of(fields)))
     for stack in ("encoder", "decoder"):
-        own = fields.pop(stack)
-        layers = own.pop("layers")
-        own["layers"] = len(layers)
-        for name in layers[0] if layers else ():
-            values = [layer[name] for layer in layers]
-            own[name] = values[0] if values == values[:1] * len(values) else values
+        own = folded(fields.pop(stack))
         fields |= {f"{stack}.{name}": value for name, value in own.items()}
     return fields
+
+
+def folded(stack: Mapping[str, Any]) -> dict[str, Any]:
+    """A stack's fields for a reader: its depth, and each setting of its layers once if they all agree."""
+    layers, found = stack["layers"], dict(stack, layers=len(stack["layers"]))
+    for name in layers[0] if layers else ():
+        values = [layer.get(name) for layer in layers]
+        found[name] = values[0] if values == values[:1] * len(values) else values
+    return found
 
 
 def _listed(names: set[str]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from t5_export import sources
-from t5_export.artifacts import layout, loading, manifest, publishing
+from t5_export.artifacts import changes, layout, loading, manifest, publishing
 from t5_export.errors import InputError
 from t5_export.models.text import MeshOnlyModel
 from t5_export.sources.request import SourceRequest
@@ -151,6 +151,8 @@ def _readable(facts: Table) -> dict[str, Any]:
             table[name] = f"{value:,}"
         elif name == "checks" and isinstance(value, list):
             table |= {str(check.get("name")): check.get("detail") for check in value if type(check) is dict}
+        elif name in ("encoder", "decoder") and isinstance(value, Mapping) and "layers" in value:
+            table[name] = _readable(changes.folded(value))
         elif value not in (None, "", [], {}):
             table[name] = _readable(value) if isinstance(value, Mapping) else value
     return table

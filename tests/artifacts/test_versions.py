@@ -49,3 +49,14 @@ def test_export_says_which_settings_have_changed(publish, checkpoint, tmp_path, 
     publish()
     result = t5_export.export(checkpoint, tmp_path / "prod", target="onnx", max_decode_length=4)
     assert "Changed since version 1:\n  max_decode_length: 16 -> 4\n" in repr(result)
+
+
+def test_an_architecture_with_one_set_of_sizes_is_compared_by_its_meaning(publish):
+    def as_format_3(record, d_ff):
+        kept = {name: record["architecture"][name] for name in ("vocab_size", "activation", "logit_scale")}
+        sizes = {"d_model": 32, "d_kv": 8, "num_heads": 4, "d_ff": d_ff, "encoder_layers": 2}
+        record["architecture"] = kept | sizes | {"decoder_layers": 2, "gated": False, "tied": True}
+
+    publish(lambda record: as_format_3(record, d_ff=48))
+    lines = changes.since_previous(publish())
+    assert lines[1:] == ("  encoder.d_ff: 48 -> 64", "  decoder.d_ff: 48 -> 64")

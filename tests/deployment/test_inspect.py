@@ -179,6 +179,7 @@ def test_a_checkpoint_is_described_and_is_no_saved_model(command, tiny_checkpoin
     assert facts["size_bytes"] > 4 * facts["parameters"] > 0
     status, table = command("inspect", tiny_checkpoint, platform="vertex")
     assert (status, "--target=saved_model" in table) == (1, True)
+    assert table.count("kv_heads") == 2, "once for each stack, and not for each layer"
 
 
 def test_a_path_with_nothing_to_inspect_is_explained(command, tmp_path):
