@@ -9,7 +9,7 @@ from onnx import TensorProto
 from t5_export.exporters.onnx.graph import Graph
 from t5_export.exporters.onnx.layers import THE_END, Layers
 from t5_export.runtime.description import wiring
-from t5_export.runtime.description.architecture import Architecture
+from t5_export.runtime.description.architecture import Architecture, AttentionSpec
 
 _LONGEST_AT_ONCE = 2048
 _SCORES_AT_ONCE = 2**23
@@ -62,43 +62,25 @@ class Encoder(Layers):
 
     def attend_with_global_tokens(self, qkv: str, global_qkv: str | None, layer: int) -> str:
         op, attention = self.op, self.architecture.attention("encoder", layer)
-        q, *pair = self.split(op("Gather", qkv, self._tokens), "qkv", attention)
-        k, v = (self.by_head(half, attention) for half in pair)
+        q, k, v = self._with_keys_by_head(op("Gather", qkv, self._tokens), attention)
         if not self._attends_in_blocks and not attention.window:
             if (table := self.architecture.position_bias_name("encoder", layer)) not in self._biases:
                 positions = op("Range", 0, self._length, 1)
                 self._biases[table] = self._bias(layer, positions, positions, self._padding_bias)
-            return op(
-                "Gather", self.attend(q, k, v, self._biases[table], attention).context, self._real_cells
-            )
+            context = self.attend(q, k, v, self._biases[table], attention).context
+            return op("Gather", context, self._real_cells)
         if global_qkv:
-            shape = op(
-                "Concat", op("Shape", self._mask, end=1), [-1], op("Shape", global_qkv, start=1), axis=0
-            )
-            _, *pair = self.split(op("Reshape", global_qkv, shape), "qkv", attention)
-            global_k, global_v = (self.by_head(half, attention) for half in pair)
+            batch, width = op("Shape", self._mask, end=1), op("Shape", global_qkv, start=1)
+            by_row = op("Reshape", global_qkv, op("Concat", batch, [-1], width, axis=0))
+            _, global_k, global_v = self._with_keys_by_head(by_row, attention)
 
         def attend(queries: str) -> str:
-            first, end, seen = op("Identity", 0), self._length, (k, v, self._padding_bias)
-            if attention.window:
-                first = op("Max", op("Sub", op("Gather", queries, 0), attention.window[0]), 0)
-                end = op("Min", op("Add", op("Gather", queries, -1), attention.window[1] + 1), end)
-                span = op("Unsqueeze", first, [0]), op("Unsqueeze", end, [0])
-                seen = (
-                    op("Slice", k, *span, [2]),
-                    op("Slice", v, *span, [2]),
-                    op("Slice", seen[2], *span, [3]),
-                )
-            some, bias = (
-                op("Gather", q, queries, axis=1),
-                self._bias(layer, queries, op("Range", first, end, 1), seen[2]),
-            )
-            near = self.attend(some, seen[0], seen[1], bias, attention)
+            some = op("Gather", q, queries, axis=1)
+            near = self.attend(some, *self._in_windows(k, v, queries, layer), attention)
             if not global_qkv:
                 return near.context
-            return self.merged(
-                near, self.attend(some, global_k, global_v, self._global_bias(layer, queries), attention)
-            )
+            far = self.attend(some, global_k, global_v, self._global_bias(layer, queries), attention)
+            return self.merged(near, far)
 
         if attention.window:
             count = op("Div", op("Add", self._length, _WINDOWED_QUERIES - 1), _WINDOWED_QUERIES)
@@ -106,6 +88,22 @@ class Encoder(Layers):
             scores = op("Mul", op("Size", self._mask), self._length)
             count = op("Add", op("Div", scores, _SCORES_AT_ONCE // attention.num_heads), 1)
         return self._in_blocks(count, attend, attention.num_heads * attention.head_size)
+
+    def _with_keys_by_head(self, qkv: str, attention: AttentionSpec) -> tuple[str, str, str]:
+        q, k, v = self.split(qkv, "qkv", attention)
+        return q, self.by_head(k, attention), self.by_head(v, attention)
+
+    def _in_windows(self, k: str, v: str, queries: str, layer: int) -> tuple[str, str, str]:
+        """The keys and values that any of the queries at those positions sees, and their bias."""
+        op, window = self.op, self.architecture.attention("encoder", layer).window
+        if not window:
+            return k, v, self._bias(layer, queries, op("Range", 0, self._length, 1), self._padding_bias)
+        first = op("Max", op("Sub", op("Gather", queries, 0), window[0]), 0)
+        end = op("Min", op("Add", op("Gather", queries, -1), window[1] + 1), self._length)
+        span = op("Unsqueeze", first, [0]), op("Unsqueeze", end, [0])
+        padding_bias = op("Slice", self._padding_bias, *span, [3])
+        bias = self._bias(layer, queries, op("Range", first, end, 1), padding_bias)
+        return op("Slice", k, *span, [2]), op("Slice", v, *span, [2]), bias
 
     def _positions(self) -> str:
         op = self.op
