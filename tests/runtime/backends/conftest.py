@@ -7,7 +7,8 @@ from t5_export.runtime.backends import open_backend
 from tests.runtime.backends import models
 from tests.runtime.backends.calls import Caller
 
-KINDS = ("onnxruntime", "compiled", "cuda")
+ON_A_CPU = ("onnxruntime", "compiled")
+KINDS = (*ON_A_CPU, "cuda")
 
 
 def _open(kind, export, threads=1, capacity=None, dtype="float32", **settings):

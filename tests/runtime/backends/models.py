@@ -13,10 +13,10 @@ from unittest import mock
 import numpy as np
 
 import t5_export
-from t5_export.reference.transformer import NumpyTransformer
+from t5_export.reference.transformer import NumpyTransformer, log_softmax
 from t5_export.runtime.description import Description
 from t5_export.runtime.description.architecture import Architecture
-from tests.builders import families, huggingface, translators
+from tests.builders import families, huggingface, translators, windowed
 from tests.fixtures.sharing import built_once
 
 KEEP_VARIABLE = "T5_EXPORT_CONFORMANCE_DIR"
@@ -65,10 +65,22 @@ BUILDERS = {
     **{name: translators.TRANSLATORS[name] for name in ("m2m", "mbart50")},
     "bart": functools.partial(families.FAMILIES["bart"], max_position_embeddings=72, **_ODD),
 }
+# Their windows are shorter than the inputs and targets. The last two are wide enough for rounded caches.
+_FAR = {"max_position_embeddings": 700}
+_WINDOWED = windowed.WINDOWED | {
+    "longt5_global": functools.partial(windowed.WINDOWED["longt5_global"], d_kv=32, num_heads=4),
+    "wide_gemma": functools.partial(
+        windowed.tiny_t5gemma,
+        encoder={"head_dim": 32, "sliding_window": 19, "num_hidden_layers": 2, **_FAR},
+        decoder={"head_dim": 68, "sliding_window": 18, **_FAR},
+    ),
+}
 _BITS = {"float32": None, "int8": 8, "int4": 4}
 EXACT = [f"{name}-float32" for name in BUILDERS if name != "encoder"]
 QUANTIZED = [f"{name}-{form}" for name in ("t5", "gated", "wide", "bart") for form in ("int8", "int4")]
 QUANTIZED += ["pegasus-int8"]
+WINDOWED_EXACT = [f"{name}-float32" for name in _WINDOWED]
+WINDOWED_QUANTIZED = ["wide_gemma-int8", "wide_gemma-int4", "t5gemma_2-int8", "longt5_global-int8"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,10 +153,7 @@ def _read(directory):
 
 
 def _checkpoint(name, directory):
-    import torch
-    import transformers
-
-    BUILDERS[name](directory)
+    (BUILDERS | _WINDOWED)[name](directory)
     model = _read(directory)
     architecture, random = model.architecture, np.random.default_rng(0)
     source_size = architecture.source_vocab_size or architecture.vocab_size
@@ -152,28 +161,61 @@ def _checkpoint(name, directory):
     targets = [random.integers(3, architecture.vocab_size, length).tolist() for length in TARGET_LENGTHS]
     inputs[1][0], targets[-1][0] = source_size - 1, architecture.vocab_size - 1
     inputs[1][3] = targets[-1][3] = architecture.positionless_id or 0
-    auto = transformers.AutoModelForSeq2SeqLM if architecture.decoder_layers else transformers.T5EncoderModel
-    network, answers = auto.from_pretrained(directory).eval(), Answers([], [])
-    with torch.no_grad():
-        for number, (ids, target) in enumerate(zip(inputs, targets, strict=True)):
-            encoded = network.get_encoder()(input_ids=torch.tensor([ids]))
-            answers.states.append(encoded.last_hidden_state[0].numpy())
-            if architecture.decoder_layers:
-                answers.log_probs.append(_decoded(network, encoded, target, number < GREEDY))
     tensors = {name: tensor.read() for name, tensor in model.tensors.items()}
+    if name == "t5gemma_2":  # Only transformers 5 has it, whose stored answers hold the NumPy pass.
+        ask = functools.partial(_ask_numpy, NumpyTransformer(architecture, tensors.__getitem__))
+    else:
+        ask = functools.partial(_ask_transformers, _network(directory, architecture))
+    answers = Answers([], [])
+    for number, (ids, target) in enumerate(zip(inputs, targets, strict=True)):
+        states, after = ask(ids)
+        answers.states.append(states)
+        if architecture.decoder_layers:
+            answers.log_probs.append(_decoded(after, target, number < GREEDY))
     return Checkpoint(directory, architecture, tensors, inputs, targets, answers)
 
 
-def _decoded(network, encoded, target, writes_the_target):
-    """A token at a time, as `generate` does."""
+def _network(directory, architecture):
+    import transformers
+
+    auto = transformers.AutoModelForSeq2SeqLM if architecture.decoder_layers else transformers.T5EncoderModel
+    # The default attention leaves out T5Gemma's cap.
+    return auto.from_pretrained(directory, attn_implementation="eager").eval().requires_grad_(False)
+
+
+def _ask_transformers(network, ids):
+    """The input's states, and a function from the ids fed so far to the next one's log-probabilities."""
     import torch
 
-    past, log_probs = None, []
-    for place in range(len(target)):
-        fed = torch.tensor([[target[place - 1] if place else START]])
-        found = network(encoder_outputs=encoded, decoder_input_ids=fed, past_key_values=past, use_cache=True)
+    mask, past = torch.ones(1, len(ids), dtype=torch.long), None
+    encoded = network.get_encoder()(input_ids=torch.tensor([ids]), attention_mask=mask)
+
+    def after(fed):
+        nonlocal past
+        if network.config.model_type == "t5gemma":  # Its cache lets the window cut the encoder's keys.
+            own = {"use_cache": False, "decoder_attention_mask": torch.ones(1, len(fed), dtype=torch.long)}
+        else:
+            own, fed = {"use_cache": True, "past_key_values": past}, fed[-1:]
+        found = network(
+            encoder_outputs=encoded, attention_mask=mask, decoder_input_ids=torch.tensor([fed]), **own
+        )
         past = found.past_key_values
-        log_probs.append(found.logits[0, 0].log_softmax(-1).numpy())
+        return found.logits[0, -1].log_softmax(-1).numpy()
+
+    return encoded.last_hidden_state[0].numpy(), after
+
+
+def _ask_numpy(network, ids):
+    states, past = network.encode([ids]), {}
+    memory = network.project_memory(states)
+    return states[0], lambda fed: log_softmax(network.logits(network.decode_last([fed], memory, [past])))[0]
+
+
+def _decoded(after, target, writes_the_target):
+    """A token at a time, as `generate` does."""
+    log_probs = []
+    for place in range(len(target)):
+        log_probs.append(after([START, *target[:place]]))
         if writes_the_target:
             target[place] = int(log_probs[-1].argmax())
     return np.array(log_probs)

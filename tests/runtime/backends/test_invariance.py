@@ -10,9 +10,10 @@ import pytest
 
 from tests.runtime.backends import models
 from tests.runtime.backends.calls import Row
+from tests.runtime.backends.conftest import ON_A_CPU
 
-ON_A_CPU = ["onnxruntime", "compiled"]
 NAMES = ["wide-float32", "wide-int8", "wide-int4", "t5-int8", "bart-int8"]
+WINDOWED = ["t5gemma_2-float32", "wide_gemma-int8", "longt5_global-int8"]
 
 
 def assert_same(kind, name, found, expected):
@@ -42,7 +43,10 @@ def answers(caller, inputs, targets, count):
     ]
 
 
-@pytest.mark.parametrize(("kind", "name"), [*itertools.product(ON_A_CPU, NAMES), ("cuda", NAMES[0])])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [*itertools.product(ON_A_CPU, NAMES), ("cuda", NAMES[0]), *itertools.product(["compiled"], WINDOWED)],
+)
 def test_neither_the_batch_nor_the_threads_change_an_answer(kind, opened, open_own, name):
     source, caller = models.checkpoint(name), opened(name)
     pairs = list(zip(source.inputs, source.targets, strict=True))[: 2 if caller.is_slow else None]
@@ -64,6 +68,15 @@ def test_writing_stepping_searching_and_forcing_agree(kind, opened, name):
         stepped = [caller.advance([own.but(candidates=candidates)])[0][1][0] for own in rows]
         assert_same(kind, name, np.array(stepped), scores)
     assert_same(kind, name, caller.force([row.handle], [ids]).log_probs, scores)
+
+
+@pytest.mark.parametrize("kind", ["compiled"])
+@pytest.mark.parametrize("name", ["wide_gemma-float32", "wide_gemma-int8"])
+def test_writing_and_forcing_agree_where_a_softmax_is_taken_in_parts(opened, name):
+    caller = opened(name)
+    row = Row(*caller.encode([5, 6, 7] * 100), temperature=1)
+    ((ids, scores),) = caller.write([row], 300)
+    np.testing.assert_array_equal(caller.force([row.handle], [ids]).log_probs, scores)
 
 
 @pytest.mark.parametrize("kind", ON_A_CPU)

@@ -142,3 +142,34 @@ def test_a_row_writes_as_far_as_there_is_room(open_own):
     with pytest.raises(CacheFull):
         follower.advance([row])
     follower.advance([row.but(length=3)])
+
+
+@pytest.mark.parametrize("kind", ["onnxruntime", "compiled"])
+@pytest.mark.parametrize("name", ["wide_gemma-float32", "t5gemma_2-float32"])
+def test_rows_fork_and_forget_up_to_a_page_while_their_windows_move_on(opened, name):
+    follower, random = Follower(opened(name), name, [1]), np.random.default_rng(3)
+    (handle,) = follower.inputs
+    follower.fill(Row(handle), 3 * PAGE)
+    parents = [0, 0, 0]
+    for step in range(24):
+        forgotten = random.choice([0, 1, PAGE], 3) * (step % 4 == 3)
+        lengths = [len(follower.pasts[handle, parent]) for parent in parents] - forgotten
+        rows = [Row(handle, 20 + slot, lengths[slot], slot, parents[slot]) for slot in range(3)]
+        follower.advance(rows, steps=7)
+        parents = random.integers(3, size=3).tolist()
+
+
+@pytest.mark.parametrize("kind", ["compiled"])
+def test_layers_with_a_window_give_up_what_it_has_left_behind(open_own):
+    name, pages = "wide_gemma-float32", 10  # One of its two layers has a window.
+    follower = Follower(open_own(name, capacity=pages * PAGE), name, [0])
+    caller, (handle,), length = follower.caller, follower.inputs, (pages + 2) * PAGE
+    follower.fill(Row(handle), length)
+    with pytest.raises(ValueError, match="window has left that behind"):
+        caller.advance([Row(handle, 5, length - 3 * PAGE)])
+    follower.advance([Row(handle, 5, length - PAGE)])
+    follower.advance([Row(handle, 5, 0)])
+    caller.release(handle)
+    caller.release(*caller.encode([5] * pages * PAGE))
+    with pytest.raises(CacheFull):
+        caller.encode([5] * (pages * PAGE + 1))

@@ -10,7 +10,7 @@ from tests.builders import huggingface
 from tests.fixtures.sharing import built_once
 from tests.fixtures.workers import no_workers
 
-# Just large enough for estimates of the output projection, and for float16 caches.
+# Just large enough for estimates of the output projection, and for rounded caches.
 VOCABULARY = 8201
 WIDE = {"vocab_size": VOCABULARY, "d_model": 136, "d_kv": 32, "d_ff": 200, "tie_word_embeddings": False}
 

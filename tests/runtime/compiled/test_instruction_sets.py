@@ -101,6 +101,21 @@ def test_tiles_change_no_answer_and_the_caller_gets_its_own_shapes_back(
     assert (backend.states(*packed([range(3, 12)])) != states).any()  # So the tiles did take part.
 
 
+@pytest.mark.parametrize("name", ["wide-int8", "wide_gemma-int8", "longt5_global-int8"])
+def test_an_encoder_that_attends_in_tiles_is_as_near_to_transformers_in_any_batch(
+    emulated, monkeypatch, name
+):
+    source = models.checkpoint(name)
+    inputs, expected = source.inputs[:2], np.concatenate(source.answers.states[:2])
+    backend = emulated.open(name)
+    in_tiles = backend.states(*packed(inputs))
+    np.testing.assert_array_equal(in_tiles[len(inputs[0]) :], backend.states(*packed(inputs[1:])))
+    monkeypatch.setenv("T5_EXPORT_ISA", "avx512_vnni")
+    in_vectors = emulated.open(name).states(*packed(inputs))
+    assert (in_tiles != in_vectors).any()
+    assert np.abs(in_tiles - expected).mean() < 1.2 * np.abs(in_vectors - expected).mean()
+
+
 @pytest.mark.parametrize(
     ("name", "cap", "state", "requests", "reason"),
     [

@@ -1,4 +1,4 @@
-"""Estimates of the output projection, drafts and float16 caches save time, and must change no answer."""
+"""Estimates of the output projection and drafts save time, and must change no answer."""
 
 import dataclasses
 
@@ -10,6 +10,7 @@ from t5_export.artifacts import manifest
 from t5_export.runtime.api.options import CUTS, TABLE
 from t5_export.runtime.backends.compiled import CompiledBackend
 from t5_export.runtime.backends.seam import Sampling
+from t5_export.runtime.description import Description
 from t5_export.verification import shortlist
 from tests.runtime.compiled.conftest import VOCABULARY, biasing, ints, opened, rows_of
 
@@ -109,6 +110,22 @@ def test_beams_get_the_whole_projections_candidates(wide_exports, whole):
         np.testing.assert_allclose(found.scores, whole[1][:, step], atol=0.001)
         tokens = found.ids[:, 0]
     assert exact_share(backend.tally()) < 0.02
+
+
+@pytest.mark.parametrize("precision", ["none", "int8"])
+def test_estimates_change_no_token_under_a_cap_on_the_logits(wide_exports, precision):
+    plain = Description.load(wide_exports[precision])
+    architecture = dataclasses.replace(plain.architecture, logit_cap=10.0)
+    backend = CompiledBackend(dataclasses.replace(plain, architecture=architecture), 1)
+    handles, exact = backend.encode(IDS, LENGTHS), with_every_score_exact(len(LENGTHS))
+    expected = backend.advance(rows_of(handles, scored=1, edits=exact), 30)
+    assert expected.scores.max() < -1  # The cap leaves no token far ahead.
+    for scored in (0, 1):
+        found, work = tallied(backend, backend.advance, rows_of(handles, scored=scored), 30)
+        np.testing.assert_array_equal(found.ids, expected.ids)
+        assert scored or exact_share(work) < 0.5
+    forced = backend.force(handles, 0, expected.ids.ravel(), ints([30] * len(handles)))
+    np.testing.assert_allclose(forced.log_probs, expected.scores.ravel(), atol=0.01)
 
 
 def test_targets_get_the_whole_projections_log_probabilities(wide_exports, whole):

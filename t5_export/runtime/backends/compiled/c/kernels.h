@@ -137,6 +137,11 @@ typedef struct {
     const float *bias;  // [head][bias_stride], or NULL.
 } Keys;
 
+// The keys from `start` up to `end`.
+typedef struct {
+    int start, end;
+} Range;
+
 // Neighbouring tokens' queries, of the heads that share one key-value head.
 typedef struct {
     Keys keys[2];  // One softmax covers both. The second may have none.
@@ -147,6 +152,8 @@ typedef struct {
     int position;  // Of the first token.
     float cap;     // Of the scores, or 0.
     int reach;
+    HeadCache next;   // What this thread is likely to read next, which is fetched meanwhile,
+    Range next_keys;  // and how much of it.
 } Attention;
 
 typedef void Store(const HeadCache *cache, int position, int count, const float *keys, const float *values,

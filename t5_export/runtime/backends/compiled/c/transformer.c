@@ -226,6 +226,11 @@ static void attend_span(const Attending *job, const Span *span, int head) {
                               spec->global_block,
                               spec->global_block ? layer->global_bias + bias_offset : NULL};
     }
+    const Span *next = span + (head + 1 == spec->kv_heads);
+    if (!job->spans->is_split && next < job->spans->items + job->spans->count) {
+        attention.next = head_cache(job, next->keys.pages, job->layer_offset, (head + 1) % spec->kv_heads);
+        attention.next_keys = (Range){max(next->position - own->before, 0) / PAGE * PAGE, next->keys.count};
+    }
     const Kernels *kernels = pass->work->model->kernels;
     (uses_tiles(pass) ? kernels->attend_in_tiles : kernels->floats->attend)(&attention);
 }

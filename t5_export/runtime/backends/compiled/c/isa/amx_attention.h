@@ -5,7 +5,7 @@
 #pragma once
 #include "../kernels/softmax.h"
 
-enum { TILE_STRETCH = 8 * TILE_KEYS };  // Its scores and weights take 48 KB, a core's first cache.
+enum { TILE_STRETCH = 8 * TILE_KEYS };  // Its scores and weights are about a core's first cache. Not timed.
 
 typedef uint16_t Bfloats __attribute__((vector_size(2 * LANES)));
 

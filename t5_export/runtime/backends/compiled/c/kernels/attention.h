@@ -7,7 +7,9 @@
 #include "softmax.h"
 #include "tiles.h"
 
-enum { STRETCH = 32 * PAGE, MOST_QUERIES = 6 };
+// On a Zen 5 core, heads of 64 and 512 keys: 16 scores take 15 ns in levels, and 25 to 29 in floats. A
+// stretch of 512 is no faster, and leaves each weight fewer levels.
+enum { STRETCH = 16 * PAGE, MOST_QUERIES = 6 };
 
 // In levels: the length of a query, a key or a value, and the sum of a stretch's weights. No sum of products
 // can then pass 31 bits.
@@ -23,7 +25,7 @@ typedef struct {
     Query queries[MOST_QUERIES];
     float query_steps[MOST_QUERIES], weight_steps[MOST_QUERIES];
     const char *heads[STRETCH / PAGE];
-    const char *next[STRETCH / PAGE];  // What is fetched meanwhile: the next stretch, or the next head.
+    const char *next[STRETCH / PAGE];  // What is fetched meanwhile.
     _Alignas(LINE) float key_steps[STRETCH], value_steps[STRETCH];
     _Alignas(LINE) float words[MOST_QUERIES][MAX_HEAD], weights[MOST_QUERIES][STRETCH + PANEL];
     _Alignas(LINE) float added[MOST_QUERIES][MAX_HEAD], mixed[MOST_QUERIES][MAX_HEAD];
@@ -81,7 +83,7 @@ INLINE Floats add_products(Floats sums, const float *word, Floats words, bool is
                       : multiply_add(splat(*word), words, sums);
 }
 
-// Few queries wait for memory. More have it in the core's cache after the first.
+// Few queries wait for memory: on a Zen 5, one with 35 keys takes 0.8 us with this, and 0.93 without.
 INLINE bool fetches_ahead(int queries) { return queries <= 4; }
 
 INLINE void score_tile(Progress *progress, int queries, int pages, int first_page, bool is_rounded) {
@@ -198,16 +200,20 @@ INLINE void attend_to_stretch_of(Progress *progress, int queries, bool is_rounde
         attend_to_stretch(progress, 1, is_rounded);
 }
 
-// Finds the stretch that starts at `start`, of the keys that are `seen`.
+// Finds the stretch that starts at `start`, of the keys that are `seen`, and the one after it.
 static void open_stretch(Progress *progress, Range seen, int start) {
-    const HeadCache *cache = &progress->keys->cache;
-    int end = min(seen.end, (start / STRETCH + 1) * STRETCH), first = seen.start / PAGE * PAGE;
+    const Attention *a = progress->attention;
+    const HeadCache *cache = &progress->keys->cache, *next = &a->next;
+    int end = min(seen.end, (start / STRETCH + 1) * STRETCH);
+    Range ahead = a->next_keys;
+    if (end < seen.end)
+        next = cache, ahead = (Range){end, seen.end};
+    else if (progress->keys == a->keys && a->keys[1].count)
+        next = &a->keys[1].cache, ahead = (Range){0, a->keys[1].count};
     progress->stretch = (Range){start, end};
     for (int i = 0; i < end - start; i += PAGE) {
         const char *head = progress->heads[i / PAGE] = head_in(cache, start + i);
-        progress->next[i / PAGE] =
-            end + i < seen.end ? head_in(cache, end + i)
-                               : head_in(cache, first + i) + head_bytes(cache->size, cache->is_rounded);
+        progress->next[i / PAGE] = ahead.start + i < ahead.end ? head_in(next, ahead.start + i) : head;
         if (!cache->is_rounded) continue;
         UNROLLED (line, 2) prefetch(progress->next[i / PAGE], line * LINE);
         UNROLLED (v, PER_PANEL) {

@@ -12,11 +12,6 @@ typedef struct {
     float *out;
 } Query;
 
-// The keys from `start` up to `end`.
-typedef struct {
-    int start, end;
-} Range;
-
 INLINE Query query_of(const Attention *a, int number) {
     int token = number / a->heads, head = number % a->heads, channel = head * a->keys->cache.size;
     return (Query){a->position + token, head, .peak = -FLT_MAX,
