@@ -150,7 +150,7 @@ def main() -> None:
     parser.add_argument("--document_ids", help="each line's document; 20 lines make a document by default")
     parser.add_argument("--device", choices=_FILE_ROWS, default="cpu", help="chooses the usual contenders")
     parser.add_argument("--contenders", nargs="+", help=" ".join(CONTENDERS))
-    columns = [*_USUAL_COLUMNS, "summary", "embed", *_ONLY_OURS, "export"]
+    columns = [*_USUAL_COLUMNS, "summary", "report", "embed", *_ONLY_OURS, "export"]
     parser.add_argument("--workloads", nargs="*", choices=columns, default=_USUAL_COLUMNS)
     parser.add_argument("--rounds", type=int, default=5, help="timings of each contender on a workload")
     parser.add_argument("--file_rounds", type=int, default=3, help="the same for the files, load and export")

@@ -18,6 +18,7 @@ _FILE_BATCH_SIZE = 64
 _EMBEDDING_BATCH_SIZE = 8
 _GPU_BATCH_SIZES = (64, 128, 256, 512, 1024)
 _OWN_INPUT_LENGTH = 1024  # BART's and Pegasus's.
+REPORT_LENGTH = 8192  # What a LongT5 reads.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,13 @@ def _generates(model: str) -> bool:
     return transformers.AutoConfig.from_pretrained(model).architectures != ["T5EncoderModel"]
 
 
+def _input_length(model: str) -> int:
+    import transformers
+
+    is_long = transformers.AutoConfig.from_pretrained(model).model_type == "longt5"
+    return REPORT_LENGTH if is_long else MAX_INPUT_LENGTH
+
+
 def _export(model: str, directory: str, **options: Any) -> None:
     import transformers
 
@@ -46,7 +54,7 @@ def _export(model: str, directory: str, **options: Any) -> None:
 
     # With beams it has settings of its own. transformers 5 leaves an unset number as None.
     if _generates(model) and transformers.GenerationConfig.from_pretrained(model).num_beams in (1, None):
-        options |= {"max_input_length": MAX_INPUT_LENGTH, "max_decode_length": MAX_DECODE_LENGTH}
+        options |= {"max_input_length": _input_length(model), "max_decode_length": MAX_DECODE_LENGTH}
     t5_export.export(model, directory, **options)
 
 
@@ -174,11 +182,11 @@ def _load_pretrained(directory: str, threads: int, library: str, gpu_dtype: str 
     )
     if gpu_dtype:
         model.to("cuda", getattr(torch, gpu_dtype))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(directory)
+    tokenizer, input_length = transformers.AutoTokenizer.from_pretrained(directory), _input_length(directory)
 
     # It keeps finished rows to the end, so on a CPU smaller batches serve it better.
     def answer(texts: list[str], beams: int | None, batch_size: int = _FILE_BATCH_SIZE // 2) -> list[str]:
-        longest = MAX_INPUT_LENGTH if beams else _OWN_INPUT_LENGTH
+        longest = input_length if beams else _OWN_INPUT_LENGTH
         settings = (
             {"num_beams": beams, "do_sample": False, "max_new_tokens": MAX_DECODE_LENGTH} if beams else {}
         )
