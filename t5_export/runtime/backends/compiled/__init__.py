@@ -238,7 +238,6 @@ class _Held(list[Any]):
             architecture,
             encoder=self.stack(architecture.encoder),
             decoder=self.stack(architecture.decoder),
-            d_model=architecture.decoder.d_model,
             activation=_constant(architecture.activation),
             subtracts_mean=architecture.norm == "layer",
             **{name: -1 if value is None else value for name, value in ids.items()},

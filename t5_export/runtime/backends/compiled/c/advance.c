@@ -121,7 +121,7 @@ static void copy_task(const void *context, int index, int thread) {
     const Call *call = context;
     (void)thread;
     const Model *model = call->work->model;
-    int layers = model->architecture.decoder_layers;
+    int layers = model->architecture.decoder.depth;
     const Row *row = &call->rows[index / layers];
     if (row->to_copy)
         copy_layer(&model->cache, row->past->pages[row->past->length / PAGE], row->to_copy, index % layers,
@@ -141,7 +141,7 @@ static void unshare(Call *call) {
         has_copies = true;
     }
     if (has_copies)
-        team_run(call->work->team, call->count * call->work->model->architecture.decoder_layers, copy_task,
+        team_run(call->work->team, call->count * call->work->model->architecture.decoder.depth, copy_task,
                  call);
 }
 

@@ -30,7 +30,8 @@ typedef struct {
 } Group;
 
 static float *state_of(const Group *group, int row) {
-    return group->work->x + (group->first + row) * row_stride(group->work->model->architecture.d_model);
+    return group->work->x +
+           (group->first + row) * row_stride(group->work->model->architecture.decoder.d_model);
 }
 
 static float *scores_of(const Group *group, int row) {
@@ -52,7 +53,7 @@ static void bound_errors(const Group *group, int row, const float *input) {
 static void prepare_state(const void *context, int row) {
     const Group *group = context;
     const FloatKernels *floats = group->work->model->kernels->floats;
-    int width = group->work->model->architecture.d_model, padded = round_up(width, STRIP);
+    int width = group->work->model->architecture.decoder.d_model, padded = round_up(width, STRIP);
     float *state = state_of(group, row), *input = group->input.values + row * group->input.values_stride;
     if (group->head->balance) floats->scale(state, group->head->balance, width, state);
     memset(state + width, 0, (padded - width) * sizeof(float));
@@ -72,7 +73,7 @@ static void score_exactly(const Group *group, int strip) {
             scores_of(group, row)[id] =
                 id < group->head->table.tokens
                     ? exact_score(group->head, model->kernels->floats, state_of(group, row),
-                                  model->architecture.d_model, id)
+                                  model->architecture.decoder.d_model, id)
                     : -INFINITY;
 }
 
@@ -119,7 +120,8 @@ static void keep_contenders(const Group *group, int strip) {
         if (group->head->cap) kernels->floats->cap(found[row], STRIP, group->head->cap);
         float peak = kernels->floats->peak(found[row]),
               floor = atomic_load_explicit(&group->floors[row], memory_order_relaxed);
-        float doubt = group->reaches[row] * group->estimates->strip_errors[strip] + fabsf(peak) * 1e-6f;
+        float doubt = group->reaches[row] * group->estimates->strip_errors[strip] +
+                      (fabsf(peak) + group->head->cap) * 1e-6f;
         bool is_dropped = strip && peak + doubt < floor;
         group->work->peaks[row * group->strips + strip] = is_dropped ? -INFINITY : peak;
         if (!is_dropped) memcpy(scores_of(group, row) + strip * STRIP, found[row], sizeof *found);
@@ -232,7 +234,7 @@ static void run_group(Group *group) {
     group->matrix = head->table.levels ? NULL : &head->table.floats;
     if (group->estimates) group->matrix = &group->estimates->matrix;
     group->input = operand_for(group->matrix ? group->matrix : &head->table.floats, work->operand,
-                               work->normed, row_stride(work->model->architecture.d_model));
+                               work->normed, row_stride(work->model->architecture.decoder.d_model));
     for_each_row(work, group->rows, prepare_state, group);
     team_run(work->team, parts_of(group->strips, STRIPS_IN_A_TASK), score_task, group);
     team_run(work->team, group->rows, choose_task, group);

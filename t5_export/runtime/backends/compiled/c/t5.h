@@ -30,7 +30,6 @@ typedef struct {
 
 typedef struct {
     StackSpec encoder, decoder;
-    int32_t d_model, decoder_layers;
     int32_t vocab_size, source_vocab_size, activation, gated, tied, subtracts_mean, norm_first, output_norms;
     int32_t max_positions, biases, embedding_norm, positionless_id, own_vector_id;
     float norm_epsilon, logit_cap;
