@@ -219,7 +219,7 @@ class Scheduler:
                 now = self._clock()
                 self._drop_unwanted(lane, now, reports)
                 running = self._next_batch(lane)
-                turn = running and self._turn(lane, running, now)
+                turn = self._turn(lane, running, now) if running else None
                 waits_for_memory = running is None and lane.lacks_memory
             for report in reports:
                 report()
