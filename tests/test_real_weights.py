@@ -102,3 +102,10 @@ def test_t5_small_translates_a_few_sentences_as_transformers_does(in_process, pa
     model = t5_export.load(result.path)
     assert model.predict(texts) == reference.generate(texts, 128)[0]
     assert model.predict(texts, beam_size=4) == reference.generate(texts, 128, num_beams=4)[0]
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+def test_a_bfloat16_saved_model_passes_the_gate_with_no_matrix_in_float(in_process, name, tmp_path):
+    result = t5_export.export(name, tmp_path, quantize="bfloat16")
+    assert result.report.oracle.startswith("transformers")
+    assert not any("stay in float" in note for note in result.notes)

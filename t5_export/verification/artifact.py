@@ -3,8 +3,8 @@
 import collections
 import contextlib
 import dataclasses
-import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from t5_export.artifacts import loading
@@ -14,12 +14,14 @@ from t5_export.runtime.api.errors import NotANumber
 from t5_export.runtime.api.limits import MAX_TOP_TOKENS
 from t5_export.runtime.api.options import Options, Policy
 from t5_export.runtime.model import LoadedModel
+from t5_export.system import files, resources
 from t5_export.verification.oracles.question import OraclePrompt
 
 Run = Callable[..., Any]  # Takes a function and its arguments, and runs it where the export is.
 TopTokens = Sequence[Mapping[int, float]]  # For each step, the log-probabilities of the likeliest ids.
 
 _ROWS_AT_ONCE = 256  # A SavedModel limits the padding of one reply.
+_MOST_BYTES_LOADED_TWICE = 2**29  # Of files. A larger model's second load would take the 2 s that it saves.
 
 
 class Broken(InputError):
@@ -93,38 +95,52 @@ class Artifact:
 
 
 _loaded: list[LoadedModel] = []  # At most one.
+_for_generate: list[Future[LoadedModel]] = []  # The same SavedModel again, if any.
 
 
 def unload() -> None:
     _loaded.clear()
+    _for_generate.clear()
 
 
 def _open(directory: str, placement: Placement, policy: Policy) -> tuple[str, str, bool]:
     """Its back end, its dtype, and whether it gives output ids. A SavedModel gets its manifest later."""
     unload()
+    record = {"decoding": dataclasses.asdict(policy)}
     try:
-        model = loading.open(directory, placement, {"decoding": dataclasses.asdict(policy)})
+        model = loading.open(directory, placement, record)
     except InputError as error:
         if placement.device != "cpu":  # A missing GPU is no finding about the export.
             raise
         raise Broken(str(error)) from error
     _loaded.append(model)
     if model.backend == "tensorflow" and "rank" in model.signatures:
-        threading.Thread(target=_prepare, args=(model, "rank", "serving_default")).start()
+        # A session optimizes each signature at its first call, one at a time, and generate takes the longest.
+        meanwhile, size = ThreadPoolExecutor(2), files.tree_size(directory)
+        meanwhile.submit(_prepared, model, "rank", "serving_default")
+        has_room = size <= _MOST_BYTES_LOADED_TWICE and 4 * size + 10**9 <= resources.available_memory()
+        if has_room and not policy.choices:
+            again = meanwhile.submit(
+                lambda: _prepared(loading.open(directory, placement, record), "generate")
+            )
+            _for_generate.append(again)
+        meanwhile.shutdown(wait=False)
     generate = model.signatures.get("generate")
     return model.backend, model.dtype, generate is not None and "output_ids" in generate.outputs
 
 
-def _prepare(model: Any, *signatures: str) -> None:
-    """TensorFlow optimizes a signature at its first call, on one core. These are the last to be asked."""
+def _prepared(model: Any, *signatures: str) -> LoadedModel:
     for name in signatures:
         with contextlib.suppress(Exception):  # The real request meets the error again.
             model.prepare(name)
+    return model
 
 
 def _answer(call: Call) -> list[Result]:
     (model,) = _loaded
     try:
+        if _for_generate and call.kind is Kind.GENERATE and call.log_probs:
+            model = _for_generate[0].result()
         model.options({}, call.kind)  # Refuses a kind that the export lacks.
         return model.answer(call)
     except (InputError, ValueError, NotANumber) as error:
