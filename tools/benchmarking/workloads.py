@@ -38,7 +38,7 @@ def build(text_file: str | None, document_ids: str | None, file_rows: int) -> di
     mixed = _spread(sentences, 2 * BATCH_SIZE)
     long = [[SUMMARIZE + document] for document in _spread(documents, 4)]
     traffic = [[sentence] for sentence in _spread(sentences, 128)]
-    words = itertools.cycle(" ".join(lines).split())
+    words = itertools.islice(itertools.cycle(" ".join(lines).split()), REPORT_LENGTH)  # It will be cut.
     return {
         "short": Workload(short),
         "long": Workload(long),
@@ -49,9 +49,7 @@ def build(text_file: str | None, document_ids: str | None, file_rows: int) -> di
         "load": Workload(traffic, job="from_many_clients"),
         "models": Workload(traffic, job="on_several_models"),
         "servers": Workload(traffic, job="on_several_servers"),
-        "report": Workload(
-            [[" ".join(itertools.islice(words, REPORT_LENGTH))]]
-        ),  # It is cut to as many tokens.
+        "report": Workload([[" ".join(words)]]),
         "summary": Workload([[document] for document in _spread(documents, 3)], beam_size=None),
         "embed": Workload([_spread([line for line in lines if line.strip()], 64)], job="embed"),
         "rank": Workload(long, job="rank"),
