@@ -9,7 +9,7 @@
 
 // On a Zen 5 core, heads of 64 and 512 keys: 16 scores take 15 ns in levels, and 25 to 29 in floats. A
 // stretch of 512 is no faster, and leaves each weight fewer levels.
-enum { STRETCH = 16 * PAGE, MOST_QUERIES = 6 };
+enum { STRETCH = 16 * PAGE, MOST_QUERIES = 6, STORED_AHEAD = 4 };
 
 // In levels: the length of a query, a key or a value, and the sum of a stretch's weights. No sum of products
 // can then pass 31 bits.
@@ -71,11 +71,21 @@ INLINE void store_token(const HeadCache *cache, int position, const float *key, 
 
 static void store_tokens(const HeadCache *cache, int position, int count, const float *keys,
                          const float *values, size_t stride) {
-    for (int i = 0; i < count; i++)
+    size_t bytes = head_bytes(cache->size, cache->is_rounded), share = round_up(bytes / PAGE, LINE);
+    for (int i = 0; i < count; i++) {
+        // The next page and the next rows are rarely in the cache. On a Zen 5, this takes a head from 60 ns
+        // to 46.
+        for (size_t at = 0; at < share && i + PAGE - (position + i) % PAGE < count; at += LINE)
+            prefetch(head_in(cache, position + i + PAGE), (position + i) % PAGE * share + at);
+        for (int d = 0; d < cache->size && i + STORED_AHEAD < count; d += PANEL) {
+            __builtin_prefetch(keys + (i + STORED_AHEAD) * stride + d);
+            __builtin_prefetch(values + (i + STORED_AHEAD) * stride + d);
+        }
         if (cache->is_rounded)
             store_token(cache, position + i, keys + i * stride, values + i * stride, true);
         else
             store_token(cache, position + i, keys + i * stride, values + i * stride, false);
+    }
 }
 
 INLINE Floats add_products(Floats sums, const float *word, Floats words, bool is_rounded) {
