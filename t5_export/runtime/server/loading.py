@@ -108,10 +108,8 @@ class Finder:
             )
         for path, version in named:
             if version:
-                self._add(
-                    path if versions.number_of(path) is None or path != version else os.path.dirname(path),
-                    version,
-                )
+                is_numbered = path == version and versions.number_of(path) is not None
+                self._add(os.path.dirname(path) if is_numbered else path, version)
         self.look_again(is_first=True)
 
     def look_again(self, is_first: bool = False) -> list[str]:

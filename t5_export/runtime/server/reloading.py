@@ -4,10 +4,11 @@ import asyncio
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from .. import versions
-from ..api.signatures import Signature, TensorSpec
+from ..api.model import Model
+from ..api.signatures import TensorSpec
 from .catalog import Catalog
 from .loading import Finder, Version, number_of
 from .settings import CannotServe, Settings, say
@@ -86,7 +87,7 @@ class Watcher:
                 return None
             version = self._loader.load(path, self._settings, checks_first=True)
             version.name = name
-            if current and (losses := list(_losses(current.model.signatures, version.model.signatures))):
+            if current and (losses := list(_losses(current.model, version.model))):
                 version.model.close()
                 raise _BreaksClients(
                     f"{path} would break the clients of version {current.number}: {'; '.join(losses)}.\n"
@@ -115,8 +116,11 @@ class Watcher:
         return is_news
 
 
-def _losses(running: Mapping[str, Signature], new: Mapping[str, Signature]) -> Iterator[str]:
+def _losses(old_model: Model, new_model: Model) -> Iterator[str]:
     """What a request that works on the running version would miss in the new one."""
+    if old_model.adapters and not new_model.adapters:  # Some may be retired, but this is a forgotten flag.
+        yield "it has no adapters"
+    running, new = old_model.signatures, new_model.signatures
     for name, before in running.items():
         if name not in new:
             yield f"it has no signature {name}"

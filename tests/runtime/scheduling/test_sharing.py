@@ -63,6 +63,7 @@ def test_the_caches_keep_to_one_budget_and_no_answer_changes(share, exports):
     assert [texts_of(future.result(60)) for future in futures] == [expected] * 3
     assert 128 < max(map(sum, totals)) <= 192
     assert any(all(cached) for cached in totals)
+    until(lambda: not any(toy.capacity for toy in toys))  # Which frees an idle model's spare memory.
 
 
 def test_a_row_that_needs_the_whole_budget_gets_it_beside_a_busy_model(share):

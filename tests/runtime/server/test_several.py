@@ -175,7 +175,7 @@ class Signers(Loader):
     def open(self, version, placement):
         if (word := pathlib.Path(version, "word").read_text()) == "damaged":
             raise OSError("it is damaged")
-        return Typist() if word == "typist" else Signer(word)
+        return Typist() if word == "typist" else Signer(word, adapters=word.split(":")[1:])
 
 
 @pytest.fixture
@@ -248,6 +248,15 @@ def test_reload_follows_versions_and_folders_and_a_damaged_model_stops_no_other(
     for _ in range(20):
         server.wait(1)
         assert answers() == ["A3", "B2", 404]
+
+
+def test_a_new_version_may_retire_some_adapters_but_not_all(start, publish):
+    finder = Finder([publish("a", "A:x:y")], Signers(), Settings())
+    server = start(process._loaded(finder, Settings()), Watcher(finder, Settings()))
+    publish("a", "A")
+    server.wait_until(lambda: server.metric("t5_reloads_total", result="refused"))
+    publish("a", "A:y")
+    server.wait_until(lambda: server.current.adapters == ("y",))
 
 
 def test_an_exports_own_server_takes_a_folder_of_real_exports(onnx_export, tmp_path):

@@ -40,6 +40,10 @@ Status t5_take_draft(Model *model, Model *small) {
     return T5_OK;
 }
 
+void rest_draft(DraftModel *draft) {
+    if (draft) free_spare_memory(draft->model);
+}
+
 void free_draft(DraftModel *draft) {
     if (draft) t5_close(draft->model);
     free(draft);

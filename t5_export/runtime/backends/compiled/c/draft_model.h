@@ -17,6 +17,8 @@ void judge_draft(DraftModel *draft, int guessed, int right);
 
 // Any thread calls this before it frees an input.
 void forget_input(DraftModel *draft, const Input *input);
+// Frees its spare memory, between calls.
+void rest_draft(DraftModel *draft);
 void free_draft(DraftModel *draft);
 // Of its weights and its workspaces, or 0 without one.
 int64_t draft_bytes(const DraftModel *draft);

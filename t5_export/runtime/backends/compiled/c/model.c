@@ -107,13 +107,17 @@ Sizes t5_sizes(const Model *model) {
                    .token = (model->cache.page_bytes + PAGE - 1) / PAGE};
 }
 
+void free_spare_memory(Model *model) {
+    free_spare_pages(&model->cache);
+    for (int i = 0; i < model->threads; i++) empty(&model->workspaces[i]);
+    rest_draft(model->draft);
+}
+
 Status t5_set_capacity(Model *model, int64_t tokens) {
     lock_shared();
     model->cache.most_pages = tokens / PAGE;
     unlock_shared();
-    if (tokens) return T5_OK;
-    free_spare_pages(&model->cache);
-    for (int i = 0; i < model->threads; i++) empty(&model->workspaces[i]);
+    if (!tokens) free_spare_memory(model);
     return T5_OK;
 }
 

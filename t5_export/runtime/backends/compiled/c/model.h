@@ -95,5 +95,7 @@ void leave(Workspace *work);
 // The same, with a team that the caller leads already.
 Workspace *join(Model *model, Team *team);
 void part(Workspace *work);
+// Of the caches and the workspaces. No call may be running.
+void free_spare_memory(Model *model);
 // Empties the pass, and makes room for that many tokens.
 Status begin_pass(Workspace *work, int tokens);
