@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import t5_export
+from t5_export.runtime import machine
 from t5_export.runtime.api.calls import Activity
 from t5_export.runtime.api.errors import RowError
 from t5_export.runtime.scheduling.sharing import Resources
@@ -100,7 +101,7 @@ def test_compiled_models_share_their_threads(exports):
     expected, before = texts_of(generate(models[0], PROMPTS * 30).result()), threads()
     for model in models:
         model.share(resources)
-    until(lambda: threads() <= before - 2 * 4)
+    until(lambda: threads() <= before - 2 * (min(machine.usable_cores(), 5) - 1))
     models.pop(0).close()
     for _ in range(2):  # The second time, after they have freed their workspaces.
         futures = [generate(model, PROMPTS * 30) for model in models]
