@@ -18,7 +18,7 @@ LAYERS = [
 ]
 RUNTIME_LAYERS = [
     *("__init__", "serve", "server", "model", "processing", "documents", "scheduling", "decoding"),
-    *("backends", "text", "description", "versions", "machine", "api"),
+    *("backends", "description", "text", "versions", "machine", "api"),
 ]
 
 

@@ -29,7 +29,7 @@ from t5_export.runtime import machine  # noqa: E402
 from t5_export.runtime.text.tokenizer import Tokenizer  # noqa: E402
 from t5_export.sources.request import SourceRequest  # noqa: E402
 from t5_export.system import files  # noqa: E402
-from tools.benchmarking import workloads  # noqa: E402
+from tools.benchmarking import adapters, workloads  # noqa: E402
 from tools.benchmarking.contenders import CONTENDERS, usual_on  # noqa: E402
 from tools.benchmarking.worker import ENVIRONMENT, Worker, contender_of, prepared  # noqa: E402
 
@@ -195,6 +195,8 @@ def main() -> None:
     else:
         print(f"{given.model} on {given.threads} threads of {processor}: median (range), output tokens\n")
         print(_table(results, given.contenders))
+        if adapters.APART in directories:
+            print("", *adapters.targets(results, directories[adapters.APART]), sep="\n")
 
 
 if __name__ == "__main__":

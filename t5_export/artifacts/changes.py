@@ -73,6 +73,7 @@ def _settings(record: Mapping[str, Any]) -> dict[str, Any]:
     if "defaults" in decoding:  # Which fills in the settings that an older export does not name.
         decoding = dataclasses.asdict(Policy.from_json(decoding))
         decoding = decoding.pop("defaults") | decoding
+        decoding["adapters"] = [defaults["adapter"] for defaults in decoding["adapters"]]
     return {
         "checkpoint": record["source"]["location"],
         "step": record["source"]["step"],

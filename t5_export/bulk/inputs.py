@@ -84,6 +84,13 @@ class Inputs:
     ) -> None:
         """A file is checked to its end. The cells of `columns` come last in each record's."""
         self._operation, self._templates = operation, _templates(settings, operation.second_input)
+        if operation.adapter_template:
+            if not settings.is_table:
+                raise InputError(
+                    "--adapter names a column, and this is no table.\nAdd --column or --template."
+                )
+            no_second = [Template.parse("")] * (not operation.second_input)
+            self._templates += [*no_second, Template.parse(operation.adapter_template)]
         self._fields = list(dict.fromkeys(name for x in self._templates for name in x.fields))
         if not settings.is_table:
             self.table = _plain(file, settings, has_tabs=bool(operation.second_input))

@@ -25,6 +25,7 @@ _VECTORS_PER_CALL = 32  # Few, for memory's sake.
 
 class Operation(abc.ABC):
     second_input: str | None = None  # What each record must bring beside its text.
+    adapter_template: str | None = None  # Makes a table's record a third text: the name of its adapter.
     prefix = ""  # Goes before each record's text.
     labels: Sequence[str] = ()  # The choices, where all records have the same.
     output_names: Sequence[str] = ("outputs",)
@@ -104,8 +105,15 @@ class _Prediction(Operation):
             self.output_names = _plain_outputs(self.output_names)
         gives_vectors = not {"outputs", "scores"} & signature.outputs.keys()
         self.pace = pace._replace(rows=_VECTORS_PER_CALL) if gives_vectors else pace
+        chosen = dict(settings.options)
+        if model.adapters and "{" in str(chosen.get("adapter")):
+            self.adapter_template = chosen.pop("adapter")
         try:
-            self._options = model.options(settings.options, signature.kind)
+            self._options = model.options(chosen, signature.kind)
+            self._adapted = {
+                name: model.options(chosen | {"adapter": name}, signature.kind)
+                for name in (model.adapters if self.adapter_template else ())
+            }
         except OptionError as error:
             raise InputError(f"{error}.\nChange the options.") from error
         _refuse_idle_options(settings.options, policy, shows_all)
@@ -124,13 +132,16 @@ class _Prediction(Operation):
         call = Call(kind, rows, self._log_probs, self._echoes, row_errors=True, signature=self._name)
         return model.submit(call)
 
-    def _row(self, text: str, second: str = "") -> Row:
+    def _row(self, text: str, second: str = "", adapter: str = "") -> Row:
+        options = self._options
+        if adapter:  # The model refuses the row of one that it lacks.
+            options = self._adapted.get(adapter) or dataclasses.replace(options, adapter=adapter)
         if self._signature.kind is Kind.TENSORS:
             given = {"inputs": text, self.second_input or "choices": "\t".join(self._choices) or second}
             return Row(tensors={x: np.array([given.get(x, "")], object) for x in self._signature.inputs})
         if self.second_input == "choices":
-            return Row(text, self._options, _encodable(second).split("\t", MAX_CHOICES))
-        return Row(text, self._options, [second] if self.second_input else self._choices)
+            return Row(text, options, _encodable(second).split("\t", MAX_CHOICES))
+        return Row(text, options, [second] if self.second_input else self._choices)
 
     def checked(self, result: Result) -> Result:
         if result.breaks_rule and self._name == "serving_default":

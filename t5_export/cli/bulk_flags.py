@@ -52,7 +52,14 @@ OUTPUT_FILE = Flag(
 )
 CHOICE = Flag("choice", list, (), "Answer with the likeliest of these texts. Repeat it for each.")
 TRUNCATE = of_option("truncate")
-_SHORTHANDS = ("source_language", "target_language", "beam_size", "temperature", "max_decode_length")
+_SHORTHANDS = (
+    "adapter",
+    "source_language",
+    "target_language",
+    "beam_size",
+    "temperature",
+    "max_decode_length",
+)
 MODEL = (
     Flag("prefix", str, None, "Put this before each input, as in 'translate English to German: '."),
     Flag("options", str, "", "Decoding options, such as beam_size=4,n_best=2."),

@@ -38,6 +38,13 @@ SOURCE_FLAGS = (
         "A PyTorch file or a LoRA adapter to apply over --model_dir. For ELMo, the HDF5 file to read.",
     ),
     Flag(
+        "adapter",
+        list,
+        None,
+        "NAME=DIR: a LoRA to keep unmerged beside --model_dir, which a row chooses with the option adapter. "
+        "For ONNX and Triton. Repeatable.",
+    ),
+    Flag(
         "ignore_setting",
         list,
         None,

@@ -1,8 +1,10 @@
 """The models that have a vocabulary: T5 and its relatives, and those that only Mesh-TF can run."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
 
 from t5_export.errors import InputError
 from t5_export.models import decoding as decoding_rules
@@ -14,6 +16,8 @@ from t5_export.runtime.api.options import Policy
 from t5_export.runtime.description.architecture import Architecture
 from t5_export.runtime.text.tokenizer import Tokenizer, Vocabulary
 from t5_export.runtime.text.vocabulary import SpecialTokens
+
+_OWN_TO_AN_ADAPTER = ("defaults", "sequence_bias", "decode_length_limit")  # Of a policy's fields.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +82,24 @@ class TextModel(SourceModel):
         }
 
 
+class LowRank(NamedTuple):
+    """With it, a matrix gives gain * (x @ matrix) + x @ down @ up."""
+
+    down: np.ndarray
+    up: np.ndarray
+    gain: np.ndarray | None  # DoRA's, for each output.
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """A fine-tune that shares its base's matrices and token tables. Names are the base's tensors'."""
+
+    model: "Seq2SeqModel"  # As it would be exported merged.
+    updates: Mapping[str, Callable[[], LowRank]]
+    copies: tuple[str, ...]  # The small tensors of which `model` has its own, such as biases and norms.
+    stored_bytes: int  # Roughly, in float32.
+
+
 @dataclasses.dataclass(frozen=True)
 class Seq2SeqModel(TextModel):
     """Every graph and the NumPy pass can compute it. Its tensors are those of `architecture.tensors()`."""
@@ -85,23 +107,50 @@ class Seq2SeqModel(TextModel):
     architecture: Architecture
     # A smaller model that guesses this one's tokens. It changes the time, and never the answer.
     draft: "Seq2SeqModel | None" = dataclasses.field(default=None, kw_only=True)
+    adapters: Mapping[str, Adapter] = dataclasses.field(default_factory=dict, kw_only=True)
 
     @property
     def policy(self) -> Policy:
         reads_documents = all(layer.window for layer in self.architecture.encoder.layers)
-        return decoding_rules.resolve(self.decoding, self.architecture.max_positions, reads_documents)
+        base = decoding_rules.resolve(self.decoding, self.architecture.max_positions, reads_documents)
+        own = {name: x.model.policy for name, x in self.adapters.items()}
+        return dataclasses.replace(
+            base,
+            adapters=tuple(dataclasses.replace(x.defaults, adapter=name) for name, x in own.items()),
+            decode_length_limit=max(x.decode_length_limit for x in (base, *own.values())),
+        )
+
+    @property
+    def base(self) -> Self:
+        return dataclasses.replace(self, adapters={})
+
+    def with_adapters_decoding(self, decodings: Mapping[str, Decoding]) -> Self:
+        adapters, shared = {}, self.base.policy
+        for name, adapter in self.adapters.items():
+            own = adapter.model.with_decoding(decodings[name])
+            for setting, value in vars(own.policy).items():
+                if setting not in _OWN_TO_AN_ADAPTER and value != getattr(shared, setting):
+                    raise cannot_stay_apart(name, own, "chat template" if setting == "chat" else setting)
+            adapters[name] = dataclasses.replace(adapter, model=own)
+        return dataclasses.replace(self, adapters=adapters)
 
     def with_decoding(self, decoding: Decoding) -> Self:
         if decoding.choices and not self.architecture.decoder_layers:
             raise InputError(f"{self.source.location} has no decoder to rank with.\nLeave --choice out.")
-        model, size = super().with_decoding(decoding), self.architecture.vocab_size
+        model, size = TextModel.with_decoding(self.base, decoding), self.architecture.vocab_size
         if beyond := [token for ids, _ in model.policy.sequence_bias for token in ids if token >= size]:
             raise InputError(f"sequence_bias has the id {beyond[0]}, and the model has only {size} ids.")
-        return model
+        model = dataclasses.replace(model, adapters=self.adapters)
+        return model.with_adapters_decoding(dict.fromkeys(self.adapters, decoding))
 
     def describe(self) -> dict[str, Any]:
         draft = {"draft": self.draft.source.location} if self.draft else {}
-        return super().describe() | {"architecture": dataclasses.asdict(self.architecture)} | draft
+        adapters = {
+            name: {"location": x.model.source.location, "sequence_bias": x.model.policy.sequence_bias}
+            for name, x in self.adapters.items()
+        }
+        described = super().describe() | {"architecture": dataclasses.asdict(self.architecture)}
+        return described | draft | ({"adapters": adapters} if adapters else {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +159,13 @@ class MeshOnlyModel(TextModel):
 
     mesh: MeshRecipe
     reason: str  # Such as "it has talking heads".
+
+
+def cannot_stay_apart(name: str, merged: Seq2SeqModel, what: str) -> InputError:
+    return InputError(
+        f"the adapter {name} has its own {what}, so it cannot share an export with its base.\n"
+        f"Export it merged, on its own: give --weights={merged.source.location} in place of --adapter."
+    )
 
 
 def _require_room_for_input(policy: Policy, tokenizer: Tokenizer) -> None:

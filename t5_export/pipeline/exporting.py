@@ -17,6 +17,7 @@ from t5_export.errors import CheckFailed, ExportError, InputError
 from t5_export.exporters.base import Exporter, Plan, Writer
 from t5_export.models.base import Source, SourceModel
 from t5_export.models.decoding import as_meant
+from t5_export.models.text import Seq2SeqModel
 from t5_export.pipeline.draft import with_draft
 from t5_export.pipeline.export_dir import check_export_dir
 from t5_export.pipeline.result import ExportResult
@@ -44,6 +45,11 @@ def run(job: ExportJob, live_model: Any = None) -> ExportResult:
     if exporters.target_of(settings.target, settings.exporter, job.configured_exporters) == "saved_model":
         if settings.draft:
             raise InputError("a SavedModel cannot have a draft.\nAdd --target=onnx, or leave --draft out.")
+        if settings.adapters:
+            raise InputError(
+                "a SavedModel cannot keep adapters apart.\n"
+                "Add --target=onnx, or export each one merged, with --weights in place of --adapter."
+            )
         packages.require_tensorflow()  # Now, and not after a download.
     with contextlib.closing(verification.start_ahead(job.source_request, settings.oracle)) as head_start:
         return _export(job, live_model, head_start)
@@ -59,7 +65,9 @@ def _export(job: ExportJob, live_model: Any, head_start: isolation.Worker) -> Ex
         with progress.stage(f"Reading the draft {settings.draft}"):
             model = with_draft(model, settings.draft)
     job.refuse_idle_settings(model)
-    check_export_dir(settings.export_dir, model.source)
+    adapters = model.adapters.values() if isinstance(model, Seq2SeqModel) else ()
+    for source in (model.source, *(adapter.model.source for adapter in adapters)):
+        check_export_dir(settings.export_dir, source)
     exporter, plan = _plan(job, model)
     gate = settings.quality_gate if plan.is_quantized else None
     checks = VerificationSettings(inputs, gate, oracle=settings.oracle)

@@ -9,6 +9,7 @@ from t5_export import sources, verification
 from t5_export.artifacts import layout, loading, manifest
 from t5_export.errors import InputError
 from t5_export.models.decoding import Decoding, of_policy
+from t5_export.models.text import Seq2SeqModel
 from t5_export.pipeline.settings import ExportJob
 from t5_export.runtime import backends, versions
 from t5_export.runtime.api.calls import Placement
@@ -94,5 +95,30 @@ def _compare(version: str, record: dict[str, Any], job: ExportJob, checks: Verif
         is_text = "defaults" in record.get("decoding", {})
         decoding = of_policy(Policy.from_json(record["decoding"])) if is_text else Decoding()
         engine = manifest.Engine(record["engine"])
+        stored = _adapters_decoding(record)
+    if unknown := [name for name, _ in request.adapters if name not in stored]:
+        has = f"Its adapters are {', '.join(stored)}." if stored else "Leave --adapter out."
+        raise InputError(f"{version} has no adapter {unknown[0]}.\n{has}")
+    if isinstance(model, Seq2SeqModel):
+        model = dataclasses.replace(model.base.with_decoding(decoding), adapters=model.adapters)
+        model = model.with_adapters_decoding(stored)
+    else:
+        model = model.with_decoding(decoding)
     with progress.stage("Verifying"):
-        return verification.verify(model.with_decoding(decoding), version, engine, checks)
+        report = verification.verify(model, version, engine, checks)
+    if passed_over := [name for name in stored if name not in dict(request.adapters)]:
+        caveat = f"These adapters were not checked, for want of --adapter: {', '.join(passed_over)}."
+        return dataclasses.replace(report, caveat=f"{report.caveat} {caveat}".strip(), is_independent=False)
+    return report
+
+
+def _adapters_decoding(record: dict[str, Any]) -> dict[str, Decoding]:
+    if "adapters" not in record:
+        return {}
+    policy = Policy.from_json(record["decoding"])
+    return {
+        name: of_policy(
+            dataclasses.replace(policy, defaults=policy.defaults_of(name), sequence_bias=own["sequence_bias"])
+        )
+        for name, own in record["adapters"].items()
+    }

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,13 +18,17 @@ from t5_export.sources.request import SourceRequest
 from t5_export.verification.settings import ORACLES, QualityGate
 
 DECODING_NAMES = frozenset(field.name for field in dataclasses.fields(Decoding))
-FIELD_OF_FLAG = {"choice": "choices"}  # A repeatable flag names one of the field's items.
+FIELD_OF_FLAG = {
+    "choice": "choices",
+    "adapter": "adapters",
+}  # A repeatable flag names one of the field's items.
 _FOR_WRITING = {
     *(name for name in TABLE if name not in READING_OPTIONS),
     *("beam_scoring", "beam_size_limit", "n_best_limit", "sequence_bias"),
     *("decode_length_multiplier", "decode_length_constant"),
 }
 _PLAIN_KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
+_ADAPTER_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"  # It goes into URLs, headers and lists of options.
 _PATH_NAMES = ("model_dir", "export_dir", "vocabulary", "weights", "draft")
 
 
@@ -43,6 +48,7 @@ class ExportSettings:
     vocabulary: str | None = None
     weights: str | None = None
     draft: str | None = None
+    adapters: Any = ()  # A map from names to directories, or a list of NAME=DIR. It becomes pairs.
     module_import: Sequence[str] = ()
     ignore_setting: Sequence[str] = ()
     oracle: str = "auto"
@@ -80,7 +86,30 @@ def _plain(name: str, value: Any) -> Any:
         if not all(isinstance(item, str) for item in items):
             raise InputError(f"{name} must be text or a list of texts, not {value!r:.80}.")
         return items
-    return value
+    return _adapters(value) if name == "adapters" else value
+
+
+def _adapters(given: Any) -> tuple[tuple[str, str], ...]:
+    items = (
+        given.items() if isinstance(given, Mapping) else given if isinstance(given, list | tuple) else [given]
+    )
+    found: dict[str, str] = {}
+    for item in items:
+        match item.split("=", 1) if isinstance(item, str) else item:
+            case [str() as name, str() | os.PathLike() as location] if location:
+                if not re.fullmatch(_ADAPTER_NAME, name):
+                    raise InputError(
+                        f"an adapter cannot be named {name!r:.80}.\n"
+                        "Use at most 64 letters, digits and the signs _.- and do not start with a sign."
+                    )
+                if name in found:
+                    raise InputError(f"two adapters are named {name}.\nGive each a name of its own.")
+                found[name] = _plain("weights", location)
+            case _:
+                raise InputError(
+                    f"an adapter needs a name and a directory, not {item!r:.80}.\nWrite --adapter=NAME=DIR."
+                )
+    return tuple(found.items())
 
 
 def check_types(settings: Any) -> None:
@@ -131,6 +160,7 @@ class ExportJob:
             checkpoint_step=self.settings.checkpoint_step,
             vocabulary=self.settings.vocabulary,
             weights=self.settings.weights,
+            adapters=self.settings.adapters,
             module_imports=tuple(self.settings.module_import),
             upstream_bindings=self.upstream_bindings,
             ignored_settings=tuple(self.settings.ignore_setting),

@@ -33,6 +33,9 @@ def balancer_of(matrix: str) -> str:
 class Balanced(NamedTuple):
     model: Seq2SeqModel  # The same function, with other weights.
     typical_inputs: dict[str, np.ndarray]  # Of each matrix that has a bias: every channel's median.
+    # What multiplies a tensor along its inputs, and along its outputs. An adapter's must follow suit.
+    input_factors: dict[str, np.ndarray]
+    output_factors: dict[str, np.ndarray]
 
 
 def balance(model: Seq2SeqModel) -> Balanced:
@@ -62,16 +65,17 @@ def balance(model: Seq2SeqModel) -> Balanced:
     for name, maker in readers.items():
         scale(name, factors[maker] if name == architecture.head_name else factors[maker][:, None])
     added = {maker: 1 / factor for maker, factor in factors.items() if maker not in specs}
-    for maker, factor in factors.items():
-        for name in filter(specs.__contains__, (maker, bias_of(maker))):
-            scale(name, 1 / factor)
+    of_outputs = {x: 1 / by for maker, by in factors.items() for x in (maker, bias_of(maker)) if x in specs}
+    for name, by in of_outputs.items():
+        scale(name, by)
     if "encoder.final_norm" in factors:
         added[unbalancer_of("encoder.final_norm")] = factors["encoder.final_norm"]
     if architecture.decoder_layers and architecture.tied:
         added[unbalancer_of("embedding")] = 1 / factors[readers[architecture.head_name]]
     tensors |= {name: LazyTensor(name, by.shape, by.copy) for name, by in added.items()}
     typical = {name: x / factors[readers[name]] if name in readers else x for name, x in medians.items()}
-    return Balanced(dataclasses.replace(model, tensors=tensors), typical)
+    of_inputs = {name: factors[maker] for name, maker in readers.items()}
+    return Balanced(dataclasses.replace(model, tensors=tensors), typical, of_inputs, of_outputs)
 
 
 def _maker(name: str, spec: WeightSpec) -> str | None:

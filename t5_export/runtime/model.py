@@ -122,7 +122,12 @@ class OnnxT5(LoadedModel):
         self._processor = Processor(description, Vocabulary.load(description.directory))
         self.tokenizer, self._is_closed = self._processor.tokenizer, False
         pooling = [name for name, x in description.weights.index.items() if x.role == Role.POOLING.value]
-        self._pooling_weights = {name: description.weights.read(name) for name in pooling}
+        own = {name: description.weights.copies(name) for name in pooling}
+        shared = {name: description.weights.read(name) for name in pooling}
+        self._pooling_weights = [
+            {name: own[name].get(adapter, shared[name]) for name in pooling}
+            for adapter in range(1 + len(self.adapters))
+        ]
         self._futures: set[Future[list[Result]]] = set()
         self._start(self._open_backend())
 
@@ -200,13 +205,17 @@ class OnnxT5(LoadedModel):
     def _start(self, backend: Backend) -> None:
         architecture = self._description.architecture
         special, clock = self._processor.special, self._clock
-        context = SearchContext(backend, special, self.policy, architecture.vocab_size, clock)
-        pool = functools.partial(architecture.pooling.apply, weights=self._pooling_weights)
+        contexts = {"": SearchContext(backend, special, self.policy, architecture.vocab_size, clock)}
+        for group in set(self._processor.search_groups.values()):
+            rules = self._description.token_rules[group]
+            policy = dataclasses.replace(self.policy, sequence_bias=rules.sequence_bias)
+            contexts[group] = SearchContext(backend, rules.special, policy, architecture.vocab_size, clock)
+        pools = [functools.partial(architecture.pooling.apply, weights=x) for x in self._pooling_weights]
 
         def new_batch(kind: str) -> Batch:
             if kind == EMBEDDING:
-                return EmbeddingBatch(backend, pool)
-            return ForcingBatch(backend) if kind == FORCING else SearchBatch(context)
+                return EmbeddingBatch(backend, pools)
+            return ForcingBatch(backend) if kind == FORCING else SearchBatch(contexts[kind.partition(":")[2]])
 
         self._backend, self.backend, self.dtype = backend, backend.name, backend.dtype
         self.instruction_set, self.instruction_set_note = (

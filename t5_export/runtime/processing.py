@@ -20,6 +20,7 @@ from .api.signatures import as_str
 from .decoding.tasks import Embedding, Forcing, Hypothesis, Search, SearchParams, Task
 from .description import Description
 from .text.tokenizer import Tokenizer, Vocabulary
+from .text.vocabulary import SpecialTokens
 
 if TYPE_CHECKING:
     from .decoding.rules import RuleBook, Rules
@@ -40,12 +41,26 @@ class Processor:
         )
         self._vocabulary, self._vocabulary_size = vocabulary, description.architecture.vocab_size
         self.masks_unknown = vocabulary.masks_unknown
+        self.adapter_numbers = {
+            x.adapter: n for n, x in enumerate((self.policy.defaults, *self.policy.adapters))
+        }
+        self._token_rules = rules = description.token_rules
+        firsts = {own: name for name, own in reversed(rules.items())}
+        # Searches share steps if they share their token rules. Such a group is named after its first adapter.
+        self.search_groups = {name: firsts[own] for name, own in rules.items()}
+        self._rule_books: dict[tuple[int, ...], RuleBook] = {}
 
-    @functools.cached_property
-    def rule_book(self) -> "RuleBook":
+    def special_of(self, options: Options) -> SpecialTokens:
+        own = self._token_rules.get(options.adapter)
+        return own.special if own else self.special
+
+    def rule_book(self, options: Options) -> "RuleBook":
         from .decoding.rules import RuleBook
 
-        return RuleBook(self._vocabulary, self._vocabulary_size)
+        if (special := self.special_of(options)).stops not in self._rule_books:
+            vocabulary = dataclasses.replace(self._vocabulary, special=special)
+            self._rule_books.setdefault(special.stops, RuleBook(vocabulary, self._vocabulary_size))
+        return self._rule_books[special.stops]
 
     @functools.cached_property
     def _bare_tokenizer(self) -> Tokenizer:
@@ -69,7 +84,7 @@ class Processor:
     def search_params(
         self, options: Options, direction: Direction, is_scored: bool, rules: "Rules | None"
     ) -> SearchParams:
-        special = self.special.in_direction(direction)
+        special = self.special_of(options).in_direction(direction)
         opening = tuple(self.tokenizer.output_start(options.target_prefix, special))
         if options.target_prefix and len(opening) >= options.max_decode_length:
             raise OptionError(limits.PREFIX_TOO_LONG.format(length=len(opening)))
@@ -132,6 +147,7 @@ class CallState:
                 self._fail(number, RowError(str(error)))
                 continue
             if task:
+                task.adapter = self._processor.adapter_numbers[self.call.rows[number].options.adapter]
                 self._rows[task] = number
                 tasks.append(task)
         return sorted(tasks, key=lambda task: -len(task.input_ids))
@@ -168,6 +184,8 @@ class CallState:
 
     def _task(self, number: int) -> Task | None:
         call, row, result = self.call, self.call.rows[number], self.results[number]
+        if row.options.adapter:
+            self._policy.defaults_of(row.options.adapter)  # The options may be another model's.
         direction = self._direction(row)
         ids, result.truncated = self._processor.input_ids(row, direction)
         result.input_ids, result.input_tokens = ids, len(ids)
@@ -187,7 +205,7 @@ class CallState:
         if call.kind is Kind.TOKENIZE:
             result.outputs = [Output(self._tokenizer.decode(own), ids=own) for own in targets]
             return None
-        return Forcing(ids, self._processor.special.in_direction(direction).start, targets)
+        return Forcing(ids, self._processor.special_of(row.options).in_direction(direction).start, targets)
 
     def _direction(self, row: Row) -> Direction:
         languages, key = self._policy.languages, (row.options.source_language, row.options.target_language)
@@ -218,6 +236,8 @@ class CallState:
             )
             self._params[id(options)] = params
         task = Search(ids, params, self._policy)
+        if group := self._processor.search_groups.get(options.adapter):
+            task.kind += f":{group}"
         if call.listener:
             task.top_tokens = call.top_tokens
             if task.slots == 1:
@@ -227,11 +247,12 @@ class CallState:
     def _rules_of(self, options: Options) -> "Rules | None":
         if not options.has_rules:
             return None
-        if (key := (options.banned_words, options.regex, options.json_schema)) not in self._rules:
+        stops = self._processor.special_of(options).stops
+        if (key := (options.banned_words, options.regex, options.json_schema, stops)) not in self._rules:
             if len(self._rules) == _MOST_RULES:
                 raise OptionError(f"a request may have at most {_MOST_RULES} different rules: send several")
             try:
-                self._rules[key] = self._processor.rule_book.rules(options, self.is_over)
+                self._rules[key] = self._processor.rule_book(options).rules(options, self.is_over)
             except OptionError as error:
                 self._rules[key] = str(error)
         if isinstance(rules := self._rules[key], str):
@@ -244,7 +265,7 @@ class CallState:
             whole = [x for x in found if len(x.ids) < task.limit or rules.allows(x.ids)]
             found, result.breaks_rule = whole or found, not whole
         result.outputs = [self._processor.output(x, rules) for x in found[: params.options.n_best]]
-        ids, special = found[0].ids if found else [], self._processor.special
+        ids, special = found[0].ids if found else [], self._processor.special_of(params.options)
         was_forced = bool(special.forced_last) and len(ids) >= task.limit
         result.finished = task.was_stopped or (bool(ids) and ids[-1] in special.stops and not was_forced)
         result.output_tokens, result.first_token_time = len(ids), task.first_token_time
@@ -271,19 +292,25 @@ class CallState:
 
     def _reporter(self, number: int, *about: Any) -> "_TokenReporter":
         assert self.call.listener
-        return _TokenReporter(self._processor, functools.partial(self.call.listener, number), *about)
+        special = self._processor.special_of(self.call.rows[number].options)
+        return _TokenReporter(self._processor, special, functools.partial(self.call.listener, number), *about)
 
 
 class _TokenReporter:
     """Tells a listener one output's tokens, each with the text that it adds."""
 
     def __init__(
-        self, processor: Processor, tell: Any, opening: Sequence[int], rules: "Rules | None", top: Any
+        self,
+        processor: Processor,
+        special: SpecialTokens,
+        tell: Any,
+        opening: Sequence[int],
+        rules: "Rules | None",
+        top: Any,
     ) -> None:
         self._text = (rules.spelling if rules and rules.spells_plainly else processor.tokenizer).stream()
         self._tell, self._top, self._decode = tell, top, processor.tokenizer.decode
         self._ids: list[int] = []
-        special = processor.special
         self._special_ids = {special.pad, special.unknown, *special.stops}
         # Such as a language's token. A lone word start has no text either, but only at the very start.
         self._special_ids.update(token for token in opening[:1] if not self._decode([token, token]))

@@ -4,7 +4,7 @@ from typing import Any
 
 from t5_export.errors import InputError
 from t5_export.models.base import SourceModel
-from t5_export.models.text import TextModel
+from t5_export.models.text import Seq2SeqModel, TextModel
 from t5_export.sources.elmo import reader as elmo_reader
 from t5_export.sources.formats import hub
 from t5_export.sources.huggingface import reader as huggingface_reader
@@ -20,7 +20,13 @@ _READERS = (elmo_reader, huggingface_reader, t5x_reader, mesh_reader)
 
 def read(request: SourceRequest, live_model: Any = None) -> SourceModel:
     model = _read(request, live_model)
-    found = model.declined_settings if isinstance(model, TextModel) else ()
+    adapters = model.adapters if isinstance(model, Seq2SeqModel) else {}
+    if request.adapters and not adapters:
+        raise InputError(
+            f"{model.source.location} is no Hugging Face model, as a LoRA's base is.\nLeave --adapter out."
+        )
+    readings = [model, *(adapter.model for adapter in adapters.values())]
+    found = [key for own in readings if isinstance(own, TextModel) for key in own.declined_settings]
     if unused := [key for key in request.ignored_settings if key not in found]:
         raise InputError(
             f"{model.source.location} has no setting {unused[0]} that could be ignored.\n"

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -45,8 +46,14 @@ class Artifact:
     """Making one unloads the last, since each holds all the weights."""
 
     def __init__(self, directory: str, placement: Placement, policy: Policy, run: Run) -> None:
-        self.run, self._defaults = run, policy.defaults
+        self.run, self._defaults, self._adapter = run, policy.defaults, ""
         self.backend, self.dtype, self.gives_ids = run(_open, directory, placement, policy)
+
+    def with_adapter(self, name: str, defaults: Options | None = None) -> "Artifact":
+        """The same loaded export, which every row asks for that adapter."""
+        adapted = copy.copy(self)
+        adapted._adapter, adapted._defaults = name, defaults or self._defaults
+        return adapted
 
     def embed(self, prompts: Sequence[OraclePrompt], **fields: Any) -> list[Result]:
         return self._ask(Call(Kind.EMBED, self._rows(prompts), **fields))
@@ -75,7 +82,7 @@ class Artifact:
         targets: Sequence[Sequence[str]] = (),
         options: Options | None = None,
     ) -> list[Row]:
-        usual = options or self._defaults
+        usual = dataclasses.replace(options or self._defaults, adapter=self._adapter)
         by_languages = {None: usual} | {
             pair: dataclasses.replace(usual, source_language=pair[0], target_language=pair[1])
             for pair in {prompt.named_languages for prompt in prompts}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Sequence
 
 from t5_export.models.text import Seq2SeqModel
@@ -238,6 +239,28 @@ class NativeChecks:
         # A control may choose unlikely tokens throughout, and the gate's figure is for ordinary text.
         ceiling = min(error / 2, gate.max_divergence) if traces[0].options.is_plain_greedy else error / 2
         return comparison.mean_at_most(name, [*gaps, *more], ceiling, "mean gap")
+
+
+class AdapterChecks(NativeChecks):
+    """The base's checks have covered all but an adapter's weights, and its own generation config."""
+
+    def __init__(self, model: Seq2SeqModel, settings: VerificationSettings, is_brief: bool) -> None:
+        """A brief question lacks the further prompts that steady a gate's averages."""
+        self._has_defaults = os.path.exists(
+            os.path.join(model.source.weights or "", "generation_config.json")
+        )
+        own = model if self._has_defaults else None  # To replay its own search.
+        super().__init__(model.policy, model.vocabulary, model.architecture, settings, own)
+        asked = dataclasses.replace(settings, gate=None) if is_brief else settings
+        self.question = Question(
+            self._maker.prompts(asked, self._has_decoder),
+            self.question.greedy_length,
+            self.question.options if self._has_defaults else None,
+        )
+
+    def run(self, artifact: Artifact, answers: Await) -> list[Check]:
+        checks = self.of_backend(artifact, answers, with_defaults=self._has_defaults)
+        return checks + _of_settings(answers(), self._policy, self._vocabulary)
 
 
 def _of_settings(answers: Answers, policy: Policy, vocabulary: Vocabulary) -> list[Check]:

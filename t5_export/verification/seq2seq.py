@@ -7,12 +7,13 @@ from typing import Any
 
 from t5_export.artifacts.manifest import Engine
 from t5_export.errors import ExportError, InputError
-from t5_export.models.text import TextModel, require_seq2seq
+from t5_export.models.text import Seq2SeqModel, TextModel, require_seq2seq
 from t5_export.runtime.api.calls import Placement
 from t5_export.runtime.description import Description
 from t5_export.runtime.text.tokenizer import Vocabulary
-from t5_export.system import isolation, resources
+from t5_export.system import isolation, progress, resources
 from t5_export.verification import oracle_choice, shortlist
+from t5_export.verification.adapters import AdapterJob, mean_gap
 from t5_export.verification.artifact import Artifact, Broken, Run, unload
 from t5_export.verification.checks import EstimatorChecks, NativeChecks
 from t5_export.verification.oracles.question import Answer, Answers
@@ -20,7 +21,7 @@ from t5_export.verification.report import Check, Report, of_failed_loading
 from t5_export.verification.settings import VerificationSettings
 from t5_export.verification.verifier import Verifier
 
-_OF_GRAPHS = "onnxruntime"
+_OF_GRAPHS, _OF_ADAPTERS = "onnxruntime", "compiled"
 _ONLY_GRAPHS = "The compiled back end is not built here, so only onnxruntime was checked."
 _SAMPLE_STRIDE = 3  # A gate has many prompts for the sake of its averages.
 
@@ -37,26 +38,41 @@ class _OracleJob:
             model = require_seq2seq(model)
             self.checks = NativeChecks(model.policy, model.vocabulary, model.architecture, settings, model)
             self.oracle = oracle_choice.choose(model, settings.oracle)
-        self._model = model
-        self._answers: Answers | None = None
+        self._model, self.adapters = model, dict[str, AdapterJob]()
+        if isinstance(model, Seq2SeqModel):
+            self._model = model.base
+            self.adapters = {name: AdapterJob(x.model, settings) for name, x in model.adapters.items()}
+        self.received: dict[str, Answers] = {}  # The base has the empty name.
 
     def start(self, worker: isolation.Worker) -> "_OracleJob":
         self._worker = worker
         worker.send(self.oracle.consult, self._model, self.checks.question)
+        for adapter in self.adapters.values():
+            worker.send(adapter.consult, True)
         return self
 
-    def answers(self) -> Answers:
-        """Waits for them, and then gives the oracle's memory back."""
-        if self._answers is None:
-            with contextlib.closing(self._worker):
-                try:
-                    self._answers = self._worker.receive()
-                except (ExportError, RuntimeError) as error:
-                    if isinstance(error, InputError) or not self.oracle.library:
-                        raise
-                    lines = str(error).strip().splitlines()  # Its worker died.
-                    raise self.oracle.failure(f"{lines[0]} {lines[-1]:.400}") from error
-        return self._answers
+    def answers(self, adapter: str = "") -> Answers:
+        """Waits for them. After the last, the oracle's memory is given back."""
+        names = ["", *self.adapters]
+        while adapter not in self.received:
+            name = names[len(self.received)]
+            try:
+                self.received[name] = self._received()
+            except InputError as error:
+                raise InputError(f"for the adapter {name}, {error}") if name else error from None
+            finally:
+                if name == names[-1] or name not in self.received:
+                    self._worker.close()
+        return self.received[adapter]
+
+    def _received(self) -> Answers:
+        try:
+            return self._worker.receive()
+        except (ExportError, RuntimeError) as error:
+            if isinstance(error, InputError) or not self.oracle.library:
+                raise
+            lines = str(error).strip().splitlines()  # Its worker died.
+            raise self.oracle.failure(f"{lines[0]} {lines[-1]:.400}") from error
 
 
 class TextVerifier(Verifier):
@@ -81,7 +97,7 @@ class TextVerifier(Verifier):
         if engine not in self._jobs:
             self._jobs[engine] = _OracleJob(self._model, engine, self._settings).start(self._start())
             if placement.device == "cpu":
-                self._jobs[engine].answers()
+                self._jobs[engine].answers(["", *self._jobs[engine].adapters][-1])
         job = self._jobs[engine]
         with self._in_worker() if placement.device == "cpu" else _here() as run:
             try:
@@ -90,11 +106,11 @@ class TextVerifier(Verifier):
                 checks, caveat, is_weak = self._checks(job, artifact, directory)
             except Broken as error:
                 checks, caveat, is_weak = [of_failed_loading(error)], "", False
-        answers = job.answers()
-        oracle, caveat = answers.oracle + _running_on(placement), f"{answers.caveat} {caveat}".strip()
-        return Report(
-            oracle, tuple(checks), caveat, answers.quotation, answers.is_independent and not is_weak
-        )
+        answers, every = job.answers(), job.received.values()
+        oracle = " and ".join(dict.fromkeys(x.oracle for x in every)) + _running_on(placement)
+        caveat = " ".join(filter(None, dict.fromkeys([*(x.caveat for x in every), caveat])))
+        is_independent = all(x.is_independent for x in every) and not is_weak
+        return Report(oracle, tuple(checks), caveat, answers.quotation, is_independent)
 
     @contextlib.contextmanager
     def _in_worker(self) -> Iterator[Run]:
@@ -110,11 +126,18 @@ class TextVerifier(Verifier):
         """With a caveat, and whether that is less than being verified."""
         policy, gate, run = self._model.policy, self._settings.gate, artifact.run
         checks = job.checks.run(artifact, job.answers)
+        if job.adapters and artifact.backend != _OF_ADAPTERS:
+            raise InputError(
+                f"adapters cannot be verified on the {artifact.backend} back end.\n"
+                "They need the compiled one, which runs on the CPU and needs a C compiler or the wheel."
+            )
         if artifact.backend == "tensorflow" or self._settings.placement.device != "cpu":
             return checks, *job.checks.caveat(artifact)
         if artifact.backend == _OF_GRAPHS:
             return checks, _ONLY_GRAPHS, False
         assert isinstance(job.checks, NativeChecks)
+        if job.adapters and all(x.passed for x in checks):
+            checks += self._of_adapters(job, artifact)
         if gate and all(x.passed for x in checks):
             checks += run(shortlist.checks, directory, [x.input_ids for x in job.answers().rows])
         graphs = Artifact(directory, Placement(backend=_OF_GRAPHS), policy, run)
@@ -126,6 +149,22 @@ class TextVerifier(Verifier):
             "",
             False,
         )
+
+    def _of_adapters(self, job: _OracleJob, artifact: Artifact) -> list[Check]:
+        rounding = mean_gap(artifact, job.checks.question, job.answers()) if self._settings.gate else None
+        found = {
+            name: adapter.checks(name, artifact, job.answers(name), True, rounding)
+            for name, adapter in progress.track(job.adapters.items(), "adapters")
+        }
+        # Among many adapters, some brief question's averages will be unlucky.
+        if doubtful := [name for name, checks in found.items() if all(x.is_of_gate for x in checks)]:
+            with contextlib.closing(self._start()) as worker:
+                for name in doubtful:
+                    worker.send(job.adapters[name].consult, False)
+                    found[name] = job.adapters[name].checks(name, artifact, worker.receive(), False, rounding)
+                    if not found[name][0].passed:
+                        break
+        return [check for checks in found.values() for check in checks]
 
 
 def against_cpu(directory: str, settings: VerificationSettings) -> Report:

@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from tools.benchmarking import adapters
+
 Answer = Callable[[list[str], int | None], list[str]]  # Texts, and a beam size or None for its own settings.
 
 MAX_INPUT_LENGTH, MAX_DECODE_LENGTH = 512, 128
@@ -32,6 +34,7 @@ class Contender:
     command: tuple[str, ...] = ()
     folder: str = ""  # Of its files, if they are another contender's.
     placement: tuple[tuple[str, Any], ...] = ()  # Of one of ours: `load`'s device and dtype.
+    adapters: tuple[str, ...] = ()  # Each HTTP client asks for one of its own.
 
 
 def _generates(model: str) -> bool:
@@ -58,13 +61,12 @@ def _export(model: str, directory: str, **options: Any) -> None:
     t5_export.export(model, directory, **options)
 
 
-def _load_export(directory: str, threads: int, **placement: Any) -> Answer:
+def _load_export(directory: str, threads: int, adapter: str = "", **placement: Any) -> Answer:
     import t5_export
 
     loaded = t5_export.load(directory, threads=threads, **placement)
-    return lambda texts, beams: (
-        loaded.predict(texts) if beams in (1, None) else loaded.predict(texts, beam_size=beams)
-    )
+    predict = functools.partial(loaded.predict, **({"adapter": adapter} if adapter else {}))
+    return lambda texts, beams: predict(texts) if beams in (1, None) else predict(texts, beam_size=beams)
 
 
 def _save_tokenizer(model: str, directory: str) -> None:
@@ -329,6 +331,15 @@ _ON_A_CPU = {
 }
 CONTENDERS = _ON_A_CPU | {
     "onnx-int8-draft": _ours(target="onnx", quantize="int8", draft="google-t5/t5-small"),
+    adapters.MERGED: Contender(
+        functools.partial(adapters.prepare, _export, is_merged=True), _load_export, is_ours=True
+    ),
+    adapters.APART: Contender(
+        functools.partial(adapters.prepare, _export, is_merged=False),
+        functools.partial(_load_export, adapter=adapters.NAMES[0]),
+        is_ours=True,
+        adapters=adapters.NAMES,
+    ),
     "sentence-transformers-float32": _sentence_transformers("float32"),
     "sentence-transformers-bfloat16": _sentence_transformers("bfloat16"),
     "cuda-bfloat16": _ours_on_a_gpu("bfloat16"),

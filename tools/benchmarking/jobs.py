@@ -67,6 +67,8 @@ class Jobs:
         self._contender, self._directory, self._threads = contender, directory, threads
         self._answer = contender.load(directory, threads)
         self._own = threading.local()
+        routes = [f"/v1/models/t5:{name}:predict" for name in contender.adapters]
+        self._routes = itertools.cycle(routes or ["/predict"])  # One for each client.
         self._logs: list[Any] = []  # Kept open for the servers that write them.
 
     def in_turn(self, requests: Requests, beams: int | None) -> Timed:
@@ -156,7 +158,8 @@ class Jobs:
     def _over_http(self, request: list[str]) -> str:
         if not hasattr(self._own, "connection"):
             self._own.connection = http.client.HTTPConnection(self._address)
-        return _predicted(self._own.connection, "/predict", request)
+            self._own.route = next(self._routes)
+        return _predicted(self._own.connection, self._own.route, request)
 
     def _start_a_heavy_request(self, request: list[str]) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection(self._address)

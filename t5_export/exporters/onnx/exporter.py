@@ -30,6 +30,7 @@ class OnnxWriter(Writer):
     def needs(self) -> tuple[int, int]:
         stored = self.precision.stored_bytes(self.model)
         stored += Precision(8).stored_bytes(self.model.draft) if self.model.draft else 0
+        stored += sum(adapter.stored_bytes for adapter in self.model.adapters.values())
         return stored, stored + 10**9
 
 

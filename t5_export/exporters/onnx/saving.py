@@ -5,13 +5,13 @@ from collections.abc import Collection
 from typing import IO
 
 from t5_export.artifacts import manifest
-from t5_export.exporters.onnx import packaging, weights
+from t5_export.exporters.onnx import adapters, packaging, weights
 from t5_export.exporters.onnx.decoder import Decoder
 from t5_export.exporters.onnx.encoder import Encoder
 from t5_export.exporters.onnx.graph import Graph, WeightFile
 from t5_export.models.text import Seq2SeqModel
 from t5_export.quantization import balancing
-from t5_export.runtime.description import Description, Draft
+from t5_export.runtime.description import Description, Draft, TokenRules
 from t5_export.runtime.description.weights import Entry, Weights, role_of
 from t5_export.runtime.versions import DECODER_FILE, ENCODER_FILE, WEIGHTS_FILE
 
@@ -27,18 +27,27 @@ def save(model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: C
         )
     _save_graphs(model, file, directory)
     index = Weights(directory, _index(model, file))
-    Description(directory, model.architecture, model.policy, index, is_portable=not bits, draft=draft).save()
+    rules = {name: _token_rules(adapter.model) for name, adapter in model.adapters.items()}
+    own = {name: found for name, found in rules.items() if found != _token_rules(model.base)}
+    Description(
+        directory, model.architecture, model.policy, index, is_portable=not bits, draft=draft, token_rules=own
+    ).save()
     model.vocabulary.save(directory)
     packaging.add_runtime(directory)
     manifest.write_draft(directory)
+
+
+def _token_rules(model: Seq2SeqModel) -> TokenRules:
+    return TokenRules(model.vocabulary.special, model.policy.sequence_bias)
 
 
 def _write_weights(
     model: Seq2SeqModel, stream: IO[bytes], bits: int | None, kept_in_float: Collection[str]
 ) -> WeightFile:
     file = WeightFile(stream)
-    stored, typical_inputs = balancing.balance(model) if bits else (model, {})
-    weights.write(stored, file, bits, kept_in_float, typical_inputs)
+    balanced = balancing.balance(model) if bits else balancing.Balanced(model, {}, {}, {})
+    weights.write(balanced.model, file, bits, kept_in_float, balanced.typical_inputs)
+    adapters.write(model, file, balanced)
     return file
 
 

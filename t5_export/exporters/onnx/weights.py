@@ -1,7 +1,6 @@
 """Writes T5's tensors to the weight file, one at a time, in the form that each kernel takes."""
 
 from collections.abc import Collection, Mapping
-from typing import assert_never
 
 import numpy as np
 
@@ -29,7 +28,7 @@ def write(
     # What rounding a matrix takes from its product with a typical input, its bias gives back.
     drifts: dict[str, np.ndarray] = {}
     for name, parts in progress.track(fusion.fused_tensors(architecture).items(), "weights"):
-        padded = [_with_padded_heads(architecture, parts[part], model.tensors[part].read()) for part in parts]
+        padded = [with_padded_heads(architecture, parts[part], model.tensors[part].read()) for part in parts]
         values, spec = np.concatenate(padded, axis=-1), next(iter(parts.values()))
         its_bits = None if name in kept_in_float else bits
         match spec.role:
@@ -37,27 +36,29 @@ def write(
                 rounded = _add_matrix(file, name, values, its_bits)
                 if rounded and (typical := typical_inputs.get(next(iter(parts)))) is not None:
                     if spec.heads_axis == 0:
-                        typical = _with_padded_heads(architecture, spec, typical)
+                        typical = with_padded_heads(architecture, spec, typical)
                     drifts[bias_of(name)] = _drift(typical, values, *rounded)
             case Role.TOKEN_TABLE:
                 # Four bits would cost too much here: every error in this table lands straight on a logit.
                 _add_matrix(file, name, values.T, its_bits and 8)
-            case Role.POSITION_BIAS:
-                file.add(name, fusion.bias_by_offset(architecture, values, spec).T)
-            case Role.NORM | Role.BIAS if (spec.stack, spec.part) == ("decoder", "final_norm"):
-                file.add(name, values * np.float32(architecture.logit_scale))
-            case Role.NORM | Role.BIAS | Role.TOKEN_VECTOR | Role.POSITION_TABLE | Role.POOLING:
-                file.add(name, values + drifts.get(name, 0))
             case _:
-                assert_never(spec.role)
+                file.add(name, as_stored(architecture, spec, values) + drifts.get(name, 0))
     specs = architecture.tensors()
     by_head = {balancer_of(name): spec for name, spec in specs.items() if spec.heads_axis == 0}
     for name in sorted(model.tensors.keys() - specs.keys()):  # What balancing has added.
         values = model.tensors[name].read()
-        file.add(name, _with_padded_heads(architecture, by_head[name], values) if name in by_head else values)
+        file.add(name, with_padded_heads(architecture, by_head[name], values) if name in by_head else values)
 
 
-def _with_padded_heads(architecture: Architecture, spec: WeightSpec, values: np.ndarray) -> np.ndarray:
+def as_stored(architecture: Architecture, spec: WeightSpec, values: np.ndarray) -> np.ndarray:
+    """A tensor that is neither a matrix nor a token table, once its heads are padded."""
+    if spec.role is Role.POSITION_BIAS:
+        return fusion.bias_by_offset(architecture, values, spec).T
+    is_last = (spec.stack, spec.part) == ("decoder", "final_norm")
+    return values * np.float32(architecture.logit_scale) if is_last else values
+
+
+def with_padded_heads(architecture: Architecture, spec: WeightSpec, values: np.ndarray) -> np.ndarray:
     if spec.heads_axis is None:
         return values
     attention = architecture.attention_of(spec)

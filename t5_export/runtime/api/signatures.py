@@ -1,7 +1,7 @@
 """Columns, as TensorFlow Serving and Triton have them on the wire: `call_of` in, and `columns_of` out."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 KEY = "key"  # An optional input that comes back unchanged, so that a batch job can match up its rows.
 ROW_ERROR = "error"  # An optional output: why a row's other outputs are empty slots.
+ADAPTER = "adapter"  # An optional input of every signature for text: each row's adapter, or "" for the base.
 # What fills the slots of a row that has fewer than its neighbours. A real score may be lower, never equal.
 NO_SCORE, NO_ID = -1e9, -1
 
@@ -126,7 +127,8 @@ def call_of(
     if name not in model.signatures:
         raise OptionError(f"this export has no signature {name!r:.42}, only {', '.join(model.signatures)}")
     signature = model.signatures[name]
-    if set(inputs) != set(signature.inputs):
+    optional = set() if signature.kind is Kind.TENSORS else {ADAPTER}
+    if set(inputs) - optional != set(signature.inputs):
         raise OptionError(f"{name} takes the inputs {sorted(signature.inputs)}, not {sorted(inputs)}")
     common = model.options(chosen or {}, signature.kind)
     if signature.kind is Kind.TENSORS:
@@ -137,7 +139,10 @@ def call_of(
         return Call(Kind.TENSORS, [Row(tensors=tensors)], signature=name, **more)
     columns = {key: _checked_column(key, value, inputs["inputs"]) for key, value in inputs.items()}
     texts = columns["inputs"]
-    options = _own_options(model, columns.get("options", [""] * len(texts)), chosen or {}, common)
+    own = zip(
+        columns.get("options", [""] * len(texts)), columns.get(ADAPTER, [None] * len(texts)), strict=True
+    )
+    options = _own_options(model, signature.kind, own, chosen or {}, common)
     targets: list[Sequence[Text]] = [(text,) for text in columns.get("targets", ())] or [()] * len(texts)
     if "choices" in columns:
         split = {text: as_str(text).split("\t", limits.MAX_CHOICES) for text in set(columns["choices"])}
@@ -195,15 +200,23 @@ def _checked_column(name: str, values: Any, texts: Any) -> list[Any]:
 
 
 def _own_options(
-    model: "Model", column: Sequence[Any], chosen: Mapping[str, Any], common: Options
+    model: "Model",
+    kind: Kind,
+    rows: Iterable[tuple[Any, Text | None]],
+    chosen: Mapping[str, Any],
+    common: Options,
 ) -> list[Options]:
-    known: dict[object, Options] = {"": common, b"": common}
+    """Each row has its options and its adapter."""
+    known: dict[object, Options] = {("", None): common, (b"", None): common}
     found = []
-    for row, own in enumerate(cancellable(column)):
-        if (key := id(own) if isinstance(own, Mapping) else own) not in known:
+    for row, (own, adapter) in enumerate(cancellable(rows)):
+        if (key := (id(own) if isinstance(own, Mapping) else own, adapter)) not in known:
             try:
                 given = own if isinstance(own, Mapping) else split_options(as_str(own))
-                known[key] = model.options({**chosen, **given})
+                named = {} if adapter is None else {ADAPTER: as_str(adapter)}
+                if named and given.get(ADAPTER) not in (None, named[ADAPTER]):
+                    raise OptionError("the input adapter and the row's options name different adapters")
+                known[key] = model.options({**chosen, **given, **named}, kind)
             except OptionError as error:
                 raise RowError(str(error), row) from None
         found.append(known[key])

@@ -165,6 +165,9 @@ class Backend(abc.ABC):
     batch_rows: int  # How many rows should share a step, unless the user says otherwise.
     capacity: int  # The most tokens to cache at once: inputs and pasts together, in whole pages.
     token_bytes = 0  # What a cached token takes. 0 if the caches are set aside at load, and cannot `resize`.
+    # Whether `encode` and `states` take `adapters`, int32: each input's, from 1, or 0 for the base. What is
+    # decoded from an input's handle then has its adapter.
+    runs_adapters = False
     dtype = "float32"  # Of what goes into its floating-point products.
     instruction_set: str | None = None  # Of the compiled back end's kernels, such as "avx2".
     instruction_set_note: str = ""  # Why a better one that this CPU has was passed over.

@@ -12,6 +12,11 @@ from ..api.errors import NotANumber, RowError, by_halves
 from ..backends.seam import Backend, CacheFull
 from .tasks import Embedding, Forcing, Task, Turn
 
+NO_ADAPTERS = (
+    "the {name} back end cannot run an adapter: use the compiled one, on the CPU, "
+    "or export the adapter merged, with --weights"
+)
+
 Own = TypeVar("Own", bound=Task)
 
 
@@ -68,12 +73,17 @@ class EncodingBatch(abc.ABC, Generic[Own]):
         return group
 
     def _through(
-        self, encoder: Callable[[np.ndarray, np.ndarray], np.ndarray], tasks: list[Own]
+        self, encoder: Callable[..., np.ndarray], tasks: list[Own]
     ) -> Iterator[tuple[list[Own], np.ndarray]]:
         """Only a task that the back end refuses leaves. An error must not lose an earlier half's handles."""
 
         def encode(group: list[Own]) -> np.ndarray:
-            return encoder(*end_to_end([task.input_ids for task in group]))
+            inputs = end_to_end([task.input_ids for task in group])
+            if not any(adapters := [task.adapter for task in group]):
+                return encoder(*inputs)
+            if not self._backend.runs_adapters:
+                raise ValueError(NO_ADAPTERS.format(name=self._backend.name))
+            return encoder(*inputs, adapters=np.array(adapters, np.int32))
 
         for group, found in by_halves(encode, tasks, ValueError, CacheFull):
             if not isinstance(found, Exception):
@@ -126,15 +136,15 @@ class ForcingBatch(EncodingBatch[Forcing]):
 
 
 class EmbeddingBatch(EncodingBatch[Embedding]):
-    def __init__(self, backend: Backend, pool: Callable[[np.ndarray], np.ndarray]) -> None:
+    def __init__(self, backend: Backend, pools: Sequence[Callable[[np.ndarray], np.ndarray]]) -> None:
         super().__init__(backend)
-        self._pool = pool
+        self._pools = pools  # The base's, and each adapter's.
 
     def _work(self, turn: Turn) -> None:
         for tasks, states in self._through(self._backend.states, self._next_group()):
             end = 0
             for task in tasks:
-                task.vector = self._pool(states[end : (end := end + len(task.input_ids))])
+                task.vector = self._pools[task.adapter](states[end : (end := end + len(task.input_ids))])
                 if not np.isfinite(task.vector).all():
                     task.error = NotANumber()
             self._left += tasks

@@ -18,7 +18,7 @@ from . import controls
 from .beams import Beams
 from .encoding import EncodingBatch, end_to_end
 from .slots import RULED, SAMPLES, SEARCHES, STREAMS, TOP, Slots
-from .tasks import SEARCH, SLOW_SEARCH, Search, Turn
+from .tasks import Search, Turn
 
 _STREAM_SECONDS = 0.002  # How long a token may wait for its listener.
 # Of a call's arrays. With many rows, one ends at nearly every step and the rest of them goes unused.
@@ -247,10 +247,11 @@ class SearchBatch(EncodingBatch[Search]):
             if line not in slots.rules or line in slots.masks or task in leaving:
                 continue
             if seconds > _RULE_SECONDS_A_STEP:
-                if task.kind == SLOW_SEARCH:
+                if task.is_slow:
                     self._left += leaving
                     return None
-                task.kind, task.was_preempted, leaving[task] = SLOW_SEARCH, True, None
+                task.set_apart()
+                leaving[task] = None
                 continue
             began = clock()
             try:
@@ -264,8 +265,8 @@ class SearchBatch(EncodingBatch[Search]):
             seconds += (spent := clock() - began)
             task.rule_seconds += spent / task.slots
             allowed = _RULE_SECONDS + _RULE_SECONDS_A_TOKEN * slots.length[row]
-            if task.kind == SEARCH and task.rule_seconds > allowed and not task.error:
-                task.kind, task.was_preempted = SLOW_SEARCH, True
+            if not task.is_slow and task.rule_seconds > allowed and not task.error:
+                task.set_apart()
                 leaving[task] = None
         self._left += leaving
         return {row: slots.masks[line] for row, line in lines.items() if line in slots.masks}

@@ -18,7 +18,8 @@ OnToken = Callable[[int, float, bool], bool | None]
 
 
 class Task:
-    kind = ""  # Tasks of one kind share steps.
+    kind = ""  # Tasks of one kind share steps. After a colon, it names a group with token rules of its own.
+    adapter = 0  # Its number, from 1. The base is 0.
     slots = 1  # The sequences that it decodes: one if it is greedy, and four with 4 beams.
     cache_tokens = 0  # How many it is expected to cache.
     error: Exception | None = None
@@ -92,6 +93,14 @@ class Search(Task):
         self.lines: list[int] = []
         # The `top_tokens` likeliest ids with their log-probabilities, after each output so far.
         self.top: dict[int, list[tuple[int, float]]] = {}
+
+    @property
+    def is_slow(self) -> bool:
+        return self.kind.startswith(SLOW_SEARCH)
+
+    def set_apart(self) -> None:
+        """It starts over, among the searches whose rules are slow."""
+        self.kind, self.was_preempted = self.kind.replace(SEARCH, SLOW_SEARCH, 1), True
 
     @staticmethod
     def key_of(ids: Sequence[int]) -> int:

@@ -7,6 +7,7 @@ import os
 from .. import versions
 from ..api.options import Policy
 from ..api.typed_json import from_json, read_json
+from ..text.vocabulary import SpecialTokens
 from ..versions import DESCRIPTION_FILE
 from . import migration
 from .architecture import Architecture
@@ -22,6 +23,14 @@ class Draft:
 
 
 @dataclasses.dataclass(frozen=True)
+class TokenRules:
+    """The part of a generation config that no request can change."""
+
+    special: SpecialTokens
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...]
+
+
+@dataclasses.dataclass(frozen=True)
 class Description:
     directory: str
     architecture: Architecture
@@ -32,6 +41,9 @@ class Description:
     may_saturate: bool = False
     attends_at_once: bool = False  # encoder.onnx holds even a long input's whole attention.
     draft: Draft | None = None
+    token_rules: dict[str, TokenRules] = dataclasses.field(
+        default_factory=dict
+    )  # Of adapters that have their own.
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> "Description":
@@ -54,6 +66,7 @@ class Description:
             fields["may_saturate"],
             fields.get("attends_at_once", fields["is_portable"]),
             draft=from_json(Draft, fields["draft"]) if fields.get("draft") else None,
+            token_rules={name: from_json(TokenRules, x) for name, x in fields.get("token_rules", {}).items()},
         )
 
     def save(self) -> None:
@@ -66,6 +79,7 @@ class Description:
             "may_saturate": self.may_saturate,
             "weights": {name: dataclasses.asdict(entry) for name, entry in self.weights.index.items()},
             "draft": self.draft and dataclasses.asdict(self.draft),
+            "token_rules": {name: dataclasses.asdict(x) for name, x in self.token_rules.items()},
         }
         with open(os.path.join(self.directory, DESCRIPTION_FILE), "w", encoding="utf-8") as text:
             json.dump(fields, text, indent=1)

@@ -11,6 +11,8 @@ Tensors have `Architecture.tensors`' names, fused as its specs say, with heads p
 | `NAME.unbalance` | multiplies a token's vector, or the encoder's states where they leave the model |
 | `...position_bias` | [2 x reach + 1, heads], by key position less query position. The decoder's future is masked, and no window is |
 | `...global_bias` | the same, by global token less the query's block |
+| `NAME.owners` | int32, a row for each adapter that has its own copy of a small tensor: its number, from 1. For a matrix, a row for each update of some columns: the adapter, the first column, the columns, the rank, and whether it is affine |
+| `NAME.adapted` | float32, end to end for those rows: the copy; or down [rank, in], up [rank, columns] and, if it is affine, gains and shifts [2, columns]. The product becomes gains x (product + bias) + shifts + input @ down.T @ up |
 
 The logit scale is part of `decoder.final_norm`.
 """  # noqa: E501
@@ -29,7 +31,8 @@ from .. import versions
 from ..versions import WEIGHTS_FILE
 
 INT4_BLOCK = 32
-_TYPES = ("float32", "int8", "uint8")
+OWNERS, ADAPTED = ".owners", ".adapted"
+_TYPES = ("float32", "int8", "uint8", "int32")
 
 
 class DamagedWeights(OSError):
@@ -38,7 +41,7 @@ class DamagedWeights(OSError):
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    role: str  # The value of a `Role`, "scales" or "factors".
+    role: str  # The value of a `Role`, "scales", "factors" or "adapters".
     type: str
     shape: tuple[int, ...]
     offset: int
@@ -73,6 +76,13 @@ class Weights:
         """A copy of one tensor. Only `opened` checks the file."""
         return self._view(self._mapped(), name).copy()
 
+    def copies(self, name: str) -> dict[int, np.ndarray]:
+        """Of a tensor that is no matrix, by the numbers of the adapters that have their own."""
+        if name + OWNERS not in self.index:
+            return {}
+        values = self.read(name + ADAPTED).reshape(-1, *self.index[name].shape)
+        return dict(zip(self.read(name + OWNERS)[:, 0].tolist(), values, strict=True))
+
     def _mapped(self) -> mmap.mmap:
         with open(self.path, "rb") as stream:
             if not os.fstat(stream.fileno()).st_size:
@@ -94,4 +104,6 @@ def role_of(name: str, roles: Mapping[str, str]) -> str | None:
     owner, _, suffix = name.rpartition(".")
     if name in roles or owner not in roles:
         return roles.get(name)
+    if name.endswith((OWNERS, ADAPTED)):
+        return "adapters"
     return {"scales": "scales", "balance": "factors", "unbalance": "factors"}.get(suffix, roles[owner])

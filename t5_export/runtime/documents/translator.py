@@ -10,7 +10,7 @@ from ..api.cancellation import cancellable
 from ..api.errors import OptionError
 from ..api.languages import NO_TARGET
 from ..api.model import Model
-from ..api.options import Policy, spaced_prefix
+from ..api.options import Options, Policy, spaced_prefix
 from . import asking, carrying, mending, writing
 from .checks import Checker, Reason
 from .formats import FORMATS, SYNTAXES, DocumentTexts
@@ -126,7 +126,7 @@ def _language_and_options(
     """The language by whose rules sentences end, and the options that the model gets."""
     if policy.choices:
         raise OptionError("this export answers with one of its choices, so it cannot translate")
-    languages, defaults = policy.languages, policy.defaults
+    languages, defaults = policy.languages, _defaults(policy, options)
     source = options.get("source_language") or defaults.source_language
     target = options.get("target_language") or defaults.target_language
     if not languages or (prefix and not target and not languages.is_required):
@@ -142,10 +142,14 @@ def _language_and_options(
     return str(source or "en").replace("_", "-").lower().partition("-")[0], options
 
 
+def _defaults(policy: Policy, options: Mapping[str, Any]) -> Options:
+    return policy.options({"adapter": options.get("adapter")})
+
+
 def _target_code(policy: Policy, prefix: str | None, options: Mapping[str, Any]) -> str:
     """The target language's code in BCP 47, or "" if nothing tells it."""
     languages = policy.languages
-    told = options.get("target_language") or policy.defaults.target_language
+    told = options.get("target_language") or _defaults(policy, options).target_language
     told = told or next(
         (x.target for x in languages.pairs if x.prefix.strip() == (prefix or policy.prefix).strip()), ""
     )

@@ -57,7 +57,7 @@ _HARMLESS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class _Merged:
+class Merged:
     base: LazyTensor
     down: LazyTensor
     up: LazyTensor
@@ -66,12 +66,24 @@ class _Merged:
     magnitude: LazyTensor | None  # DoRA's length for each output.
 
     def __call__(self) -> np.ndarray:
-        merged = self.up.read() @ self.down.read()
-        merged *= self.scale
-        merged += self.base.read().T if self.is_table else self.base.read()
+        merged = self._sum()
         if self.magnitude:
             merged *= (self.magnitude.read() / np.linalg.norm(merged, axis=1))[:, None]
         return np.ascontiguousarray(merged.T) if self.is_table else merged
+
+    def apart(self) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """Down, up and each output's gain, if it has any: the merged matrix is gain * base + up @ down."""
+        down, up = self.down.read(), self.up.read() * self.scale
+        if not self.magnitude:
+            return down, up, None
+        gain = self.magnitude.read() / np.linalg.norm(self._sum(), axis=1)
+        return down, up * gain[:, None], gain
+
+    def _sum(self) -> np.ndarray:
+        merged = self.up.read() @ self.down.read()
+        merged *= self.scale
+        merged += self.base.read().T if self.is_table else self.base.read()
+        return merged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,7 +162,7 @@ def merge(base: Tensors, folder: Folder, config: Config, notes: Notes) -> Tensor
         if shapes.keys() == parts.keys():
             alpha = _for_module(settings, "alpha_pattern", module, settings.number("lora_alpha", 8))
             scale = alpha / (rank**0.5 if settings.flag("use_rslora") else rank)
-            load = _Merged(target, parts[down], parts[up], scale, is_table, parts.get("magnitude_vector"))
+            load = Merged(target, parts[down], parts[up], scale, is_table, parts.get("magnitude_vector"))
             tensors[name] = LazyTensor(target.label, target.shape, load)
     fix = "Merge it into the model that it was trained over."
     tensor_checks.check_tensors(path, expected, found, fix)

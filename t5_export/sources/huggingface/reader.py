@@ -15,6 +15,7 @@ from t5_export.runtime.text.tokenizer import Vocabulary
 from t5_export.sources.formats import hub
 from t5_export.sources.formats.folder import Folder
 from t5_export.sources.huggingface import (
+    adapters,
     generation,
     generation_file,
     heads,
@@ -31,7 +32,10 @@ from t5_export.sources.huggingface.tokenizers import chat_template
 from t5_export.sources.huggingface.tokenizers import reader as hf_vocabulary
 from t5_export.sources.notes import Notes
 from t5_export.sources.request import SourceRequest
-from t5_export.system import downloads, files
+from t5_export.system import downloads, files, progress
+
+_OWN_TOKENIZER = "The tokenizer is the one in"
+_Known = dict[tuple[str, str], Vocabulary]  # So that the base's tokenizer is not read for each adapter.
 
 
 def recognizes(request: SourceRequest) -> bool:
@@ -59,12 +63,44 @@ def read(request: SourceRequest) -> Seq2SeqModel:
             f"{base.name} has no config.json.\n"
             "Copy it there, or export the base model with your own weights as --weights."
         )
+    if overlay and request.adapters:
+        raise InputError(
+            f"--adapter needs a base that lies whole in one directory, and {overlay} goes over another.\n"
+            "Name the model that the adapters were trained over, without --weights."
+        )
+    known: _Known = {}
     with notes.asking(config_path):
-        return _read(request, step, base, overlay, Config(config_path), notes)
+        model = _read(request, step, base, overlay, Config(config_path), notes, known)
+    return _with_adapters(model, request, base, config_path, known)
+
+
+def _with_adapters(
+    model: Seq2SeqModel, request: SourceRequest, base: Folder, config_path: str, known: _Known
+) -> Seq2SeqModel:
+    found, used, told = {}, list(model.source.files), list(model.source.notes)
+    for name, named in progress.track(request.adapters, "adapters"):
+        notes = Notes(request.ignored_settings)
+        location, _ = locations.choose_checkpoint(SourceRequest(named), notes)
+        adapters.require_adapter(name, location)
+        with notes.asking(config_path):
+            own = dataclasses.replace(request, model_dir=location)
+            merged = _read(own, None, base, location, Config(config_path), notes, known)
+        found[name] = adapters.apart(name, model, merged)
+        used += merged.source.files
+        # Nothing is wrong with a tokenizer of its own, which `apart` has found to be the base's.
+        told += [f"Adapter {name}: {x}" for x in notes if x not in told and not x.startswith(_OWN_TOKENIZER)]
+    source = dataclasses.replace(model.source, files=tuple(dict.fromkeys(used)), notes=tuple(told))
+    return dataclasses.replace(model, source=source, adapters=found)
 
 
 def _read(
-    request: SourceRequest, step: int | None, base: Folder, overlay: str | None, config: Config, notes: Notes
+    request: SourceRequest,
+    step: int | None,
+    base: Folder,
+    overlay: str | None,
+    config: Config,
+    notes: Notes,
+    known: _Known,
 ) -> Seq2SeqModel:
     overlay_folder = locations.overlay_folder(overlay) if overlay else None
     if overlay and not overlay_folder:
@@ -80,7 +116,7 @@ def _read(
     values = config.values | {
         "eos_token_id": settings.values.get("eos_token_id", config.take("eos_token_id"))
     }
-    vocabulary, vocabulary_location = _vocabulary(request, folders, values, notes)
+    vocabulary, vocabulary_location = _vocabulary(request, folders, values, notes, known)
     vocabulary = hf_vocabulary.without_spare_token(vocabulary, architecture.vocab_size, notes)
     _check_vocabularies_fit(vocabulary, architecture, vocabulary_location)
     inherited = generation.read(settings, config, architecture, vocabulary.special, notes)
@@ -165,7 +201,7 @@ def _tensors(
 
 
 def _vocabulary(
-    request: SourceRequest, folders: list[Folder], config: dict[str, Any], notes: Notes
+    request: SourceRequest, folders: list[Folder], config: dict[str, Any], notes: Notes, known: _Known
 ) -> tuple[Vocabulary, str]:
     """The vocabulary and where it is. A folder that it is newly found in joins `folders`."""
     given, base = request.vocabulary, folders[-1]
@@ -183,9 +219,11 @@ def _vocabulary(
     for folder in candidates:
         if hf_vocabulary.has_tokenizer(folder, config if folder is base else {}):
             if folder is not base and not given:
-                notes.append(f"The tokenizer is the one in {folder.name}.")
+                notes.append(f"{_OWN_TOKENIZER} {folder.name}.")
             folders.append(folder)
-            return hf_vocabulary.read(folder, config, notes=notes), folder.directory
+            if (key := (folder.name, str(config["eos_token_id"]))) not in known:
+                known[key] = hf_vocabulary.read(folder, config, notes=notes)
+            return known[key], folder.directory
     origin = config.get("_name_or_path")
     example = origin if isinstance(origin, str) and hub.is_name(origin) else "google-t5/t5-small"
     raise InputError(

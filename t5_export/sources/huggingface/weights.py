@@ -137,7 +137,7 @@ def without_copies(tensors: Tensors, tied: bool, stacks_share: bool = True) -> T
 
 
 @dataclasses.dataclass(frozen=True)
-class _Converted:
+class Converted:
     original: LazyTensor | None
     stored: Stored
     shape: Shape
@@ -158,7 +158,7 @@ class _Converted:
 def transposed(tensor: LazyTensor) -> LazyTensor:
     shape = tensor.shape[::-1]
     return LazyTensor(
-        tensor.label, shape, _Converted(tensor, Stored("", tensor.shape, transposed=True), shape)
+        tensor.label, shape, Converted(tensor, Stored("", tensor.shape, transposed=True), shape)
     )
 
 
@@ -177,5 +177,5 @@ def to_neutral(
     for name, stored in places.items():
         original, shape = tensors.get(stored.name), specs[name].shape
         label = original.label if original else stored.name
-        neutral[name] = LazyTensor(label, shape, _Converted(original, stored, shape))
+        neutral[name] = LazyTensor(label, shape, Converted(original, stored, shape))
     return neutral

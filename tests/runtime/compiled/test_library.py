@@ -115,6 +115,7 @@ def test_the_library_is_never_called_by_the_declarations_of_another_header(tmp_p
 def test_a_struct_takes_exactly_the_fields_and_types_of_the_header():
     held, ids = compiled._Held(), np.zeros(1, np.int32)
     fields = {"ids": held.array(ids, np.int32, 1), "lengths": held.array(ids, np.int32, 1), "size": 7}
+    fields["adapters"] = compiled.ffi.NULL
     assert held.struct("Sequences", count=1, **fields).size == 7
     with pytest.raises(TypeError, match="count"):
         held.struct("Sequences", **fields)

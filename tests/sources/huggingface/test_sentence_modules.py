@@ -116,6 +116,20 @@ def test_the_dense_layer_that_was_trained_beside_an_adapter_counts(
     )
 
 
+@pytest.mark.thorough
+def test_an_adapter_that_stays_apart_keeps_its_own_dense_layer(published, tmp_path, in_process):
+    tuned = SentenceTransformer(str(published), device="cpu")
+    before = tuned.encode(PROMPTS[0])
+    tuned.add_adapter(peft.LoraConfig(task_type="FEATURE_EXTRACTION", target_modules=["q", "v"]))
+    torch.manual_seed(0)
+    for weight in (weight for weight in tuned.parameters() if weight.requires_grad):
+        weight.data += 0.1 * torch.randn_like(weight)
+    tuned.save(str(adapter := tmp_path / "tuned"), create_model_card=False)
+    result = t5_export.export(published, tmp_path / "export", target="onnx", adapters={"own": adapter})
+    found = t5_export.load(result.path).embed([PROMPTS[0]] * 2, adapter=[None, "own"])
+    np.testing.assert_allclose(found, [before, tuned.encode(PROMPTS[0])], atol=1e-4)
+
+
 def test_a_module_that_the_reader_drops_fails_verification(published, tmp_path, in_process, monkeypatch):
     listed = sentence_modules._listed
     monkeypatch.setattr(sentence_modules, "_listed", lambda folder: listed(folder)[:-1])

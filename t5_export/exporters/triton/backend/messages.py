@@ -11,7 +11,7 @@ from t5_runtime.api.calls import Listener, Result
 from t5_runtime.api.errors import OptionError
 from t5_runtime.api.model import Model
 from t5_runtime.api.options import ALIASES, REQUEST_TABLE, TABLE
-from t5_runtime.api.signatures import call_of
+from t5_runtime.api.signatures import ADAPTER, call_of
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 # Triton never says that a request was cancelled: it has to be asked.
@@ -38,6 +38,7 @@ def submit(model: Model, rows: Rows, listener: Listener | None = None) -> tuple[
     signature = _signature(rows, model)
     takes = model.signatures[signature].inputs
     columns = {"inputs": "text_input"} | {name: name for name in _SIGNATURE_OF_INPUT if name in takes}
+    columns |= {ADAPTER: ADAPTER} if ADAPTER in rows[0] else {}
     if missing := [field for field in columns.values() if field not in rows[0]]:
         raise OptionError(f"{signature} needs the input {missing[0]}")
     inputs = {name: [row[field] for row in rows] for name, field in columns.items()}
@@ -49,7 +50,9 @@ def submit(model: Model, rows: Rows, listener: Listener | None = None) -> tuple[
             call_of(model, signature, inputs | {"options": options}, listener=listener)
         )
     if any(row != options[0] for row in options):
-        raise OptionError(f"for {signature}, all rows of a request must have the same options")
+        raise OptionError(
+            f"for {signature}, all rows of a request must have the same options, but for adapter"
+        )
     return signature, model.submit(call_of(model, signature, inputs, options[0]))
 
 

@@ -55,12 +55,13 @@ class CompiledBackend(Backend):
     decodes = True
     features = frozenset(Feature)
     batch_tokens = 2048
+    runs_adapters = True
 
     def __init__(
         self, description: Description, threads: int | None = None, capacity: int | None = None
     ) -> None:
         self._library = library.load()
-        self._architecture = description.architecture
+        self._architecture, self._adapter_count = description.architecture, len(description.policy.adapters)
         self._threads = threads or machine.usable_cores()
         self._model = model = self._open(description)
         self._free = weakref.finalize(self, self._library.t5_close, model)
@@ -76,19 +77,19 @@ class CompiledBackend(Backend):
     def lanes_for(self, rows: int) -> int:
         return max(min(self._threads, rows // self._lane_rows), 1)
 
-    def encode(self, ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    def encode(self, ids: np.ndarray, lengths: np.ndarray, adapters: np.ndarray | None = None) -> np.ndarray:
         held, handles = _Held(), np.full(len(lengths), self._library.T5_NO_HANDLE, np.int32)
         try:
-            self._call("t5_encode", held.sequences(ids, lengths), _pointer(handles))
+            self._call("t5_encode", held.sequences(ids, lengths, self._checked(adapters)), _pointer(handles))
             return handles
         except BaseException:  # Ctrl-C is raised as the call returns, when the inputs have their caches.
             if len(made := handles[handles != self._library.T5_NO_HANDLE]):
                 self.release(made)
             raise
 
-    def states(self, ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    def states(self, ids: np.ndarray, lengths: np.ndarray, adapters: np.ndarray | None = None) -> np.ndarray:
         held, states = _Held(), np.empty((len(ids), self._architecture.encoder.d_model), np.float32)
-        self._call("t5_states", held.sequences(ids, lengths), _pointer(states))
+        self._call("t5_states", held.sequences(ids, lengths, self._checked(adapters)), _pointer(states))
         return states
 
     def advance(self, rows: Rows, steps: int, interrupt: np.ndarray | None = None) -> Choices:
@@ -175,6 +176,12 @@ class CompiledBackend(Backend):
                 self._library.t5_close(model)
             raise
         return opened[0]
+
+    def _checked(self, adapters: np.ndarray | None) -> np.ndarray | None:
+        """To the library, one that it lacks would be one that changes nothing."""
+        if adapters is not None:
+            checks.within("an adapter", adapters, 0, self._adapter_count)
+        return adapters
 
     def _call(self, function: str, *arguments: Any) -> None:
         if (model := self._model) is None:
@@ -271,13 +278,14 @@ class _Held(list[Any]):
         rows, columns, kind = len(values), math.prod(values.shape[1:]), _constant(values.dtype.name)
         return self.struct("Tensor", name=text, values=content, rows=rows, columns=columns, type=kind)
 
-    def sequences(self, ids: np.ndarray, lengths: np.ndarray) -> Any:
+    def sequences(self, ids: np.ndarray, lengths: np.ndarray, adapters: np.ndarray | None = None) -> Any:
         return self.struct(
             "Sequences",
             ids=self.array(ids, np.int32, len(ids)),
             lengths=self.array(lengths, np.int32, len(lengths)),
             size=len(ids),
             count=len(lengths),
+            adapters=ffi.NULL if adapters is None else self.array(adapters, np.int32, len(lengths)),
         )
 
     def rows(self, rows: Rows, vocab_size: int) -> Any:

@@ -38,6 +38,7 @@ OWN_FLAGS = {
     "amx.c": (*_AVX512, "-mamx-tile", "-mamx-int8", "-mamx-bf16"),
     "neon_dot.c": ("-march=armv8.2-a+dotprod",),
     "neon_i8mm.c": ("-march=armv8.2-a+dotprod+i8mm",),
+    "adapters.c": ("-O3",),
     "estimates.c": ("-O3",),
     "head.c": ("-O3",),
     "matrix.c": ("-O3",),

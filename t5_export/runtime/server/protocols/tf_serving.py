@@ -8,11 +8,11 @@ import numpy as np
 from aiohttp import web
 from msgspec import Struct
 
-from ...api.calls import Arrays
+from ...api.calls import Arrays, Kind
 from ...api.cancellation import cancellable
 from ...api.errors import RowError
 from ...api.limits import MAX_ROWS
-from ...api.signatures import Signature, TensorSpec, call_of, columns_of
+from ...api.signatures import ADAPTER, Signature, TensorSpec, call_of, columns_of
 from .. import parameters, wire
 from ..context import Job, RequestContext, Route
 from ..wire import BELONGS_IN_PARAMETERS, BadRequest, Fields, HttpError, TooLarge, quoted
@@ -67,7 +67,11 @@ def parse(fields: Fields, context: RequestContext) -> Job:
     signature = model.signatures[name]
     chosen = parameters.read(body.parameters, model, signature.kind, parameters.EVERY_OPTION)
     stands_in = has_options and "options" in signature.inputs
-    inputs = _tensors_in(body, wire.without(signature.inputs, ["options"] * stands_in))
+    specs = wire.without(signature.inputs, ["options"] * stands_in)
+    first = body.instances[0] if body.instances else body.inputs
+    if isinstance(first, dict) and ADAPTER in first and signature.kind is not Kind.TENSORS:
+        specs = {**specs, ADAPTER: specs["inputs"]}
+    inputs = _tensors_in(body, specs)
     if stands_in:
         inputs["options"] = np.full(len(inputs["inputs"]), b"", object)
     try:

@@ -13,8 +13,9 @@
 typedef struct {
     Page **pages;
     int page_count, capacity;
-    int length;  // In tokens.
-    int slid;    // Its window has left this many pages behind.
+    int length;   // In tokens.
+    int slid;     // Its window has left this many pages behind.
+    int adapter;  // Of an input's memory: the one that made it, and that every token that reads it has.
 } Past;
 
 typedef struct {

@@ -4,8 +4,8 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "adapters.h"
 #include "estimates.h"
-#include "projection.h"
 
 enum {
     STRIPS_IN_A_TASK = 4,
@@ -150,7 +150,7 @@ static void score_task(const void *context, int index, int thread) {
             multiply_strip(group, strip);
         else
             score_exactly(group, strip);
-        for (int row = 0; group->matrix && group->head->cap && row < group->rows; row++)
+        for (int row = 0; group->head->cap && !group->head->updates && row < group->rows; row++)
             kernels->floats->cap(scores_of(group, row) + strip * STRIP, STRIP, group->head->cap);
         for (int row = 0; !has_summaries(group) && row < group->rows; row++)
             group->work->peaks[row * group->strips + strip] =
@@ -179,6 +179,9 @@ static void choose_task(const void *context, int row, int thread) {
         scores.estimated[group->strips - 1] >>= group->strips * STRIP - scores.count;
         scores.reach = group->reaches[row];
     }
+    if (group->head->updates)
+        adapt_scores(group->work, group->first + row, &scores,
+                     group->work->added + row * row_stride(scores.count));
     choose(&group->work->choices[group->first + row], &scores,
            model->scratch + thread * model->scratch_bytes);
     add_to(&model->tally.exact_scores, group->estimates ? scores.refined : scores.count);
@@ -230,7 +233,9 @@ static void run_group(Group *group) {
     const Head *head = group->head;
     _Atomic float floors[HEAD_ROWS];
     choose_estimates(group);
-    if (group->estimates == &head->fine && !group->adds_remainders) start_floors(group, floors);
+    // An adapter's update can lift a token of any strip.
+    if (group->estimates == &head->fine && !group->adds_remainders && !head->updates)
+        start_floors(group, floors);
     group->matrix = head->table.levels ? NULL : &head->table.floats;
     if (group->estimates) group->matrix = &group->estimates->matrix;
     group->input = operand_for(group->matrix ? group->matrix : &head->table.floats, work->operand,

@@ -26,6 +26,8 @@ typedef enum {
     ESTIMATES,  // As INT4, with one scale for a whole column
 } Precision;
 
+typedef struct Updates Updates;  // See adapters.h.
+
 typedef struct {
     Precision precision;
     int rows, columns, lines;  // Zeros pad the lines, and pad the columns to whole strips.
@@ -42,7 +44,19 @@ typedef struct {
     // INT8, if the kernels measure it: [panel][group][32], and [panel][group][2].
     int16_t *group_sums;
     uint16_t *group_limits;
+    const Updates *updates;  // The adapters', or NULL.
 } Matrix;
+
+// Two thin matrices, whose product is an adapter's update. Their ranks go in groups, as `next_ranks` says.
+typedef struct {
+    Precision precision;  // FLOAT32, or BFLOAT16 with two neighbouring ranks in each word.
+    int inputs, columns, rank;
+    // For each group, [panel of inputs][line][16] and then [panel of columns][line][16]. Zeros pad them.
+    const uint8_t *packed;
+} LowRank;
+
+enum { FEW_RANKS = 2, MANY_RANKS = 8 };
+INLINE int next_ranks(int left) { return left >= MANY_RANKS ? MANY_RANKS : FEW_RANKS; }
 
 // The rows that are multiplied by a matrix.
 typedef struct {
@@ -161,7 +175,7 @@ typedef void Store(const HeadCache *cache, int position, int count, const float 
 typedef void Attend(const Attention *attention);
 
 typedef struct {
-    float *weight, *bias;  // A norm with a bias subtracts the mean.
+    const float *weight, *bias;  // A norm with a bias subtracts the mean.
     float epsilon;
     int width;
 } Norm;
@@ -187,6 +201,7 @@ typedef struct {
     Attend *attend;
     void (*cap)(float *scores, int count, float cap);  // It leaves alone what is not finite.
     Multiply *multiply;                                // FLOAT32 and BFLOAT16.
+    void (*add_low_rank)(const LowRank *update, const float *x, float *out);
     float (*dot_levels)(const float *x, const int8_t *levels, int width);
     // Writes (levels x scale - center) x factors as one token of an ESTIMATES matrix.
     Rounded (*estimate)(const int8_t *levels, float scale, const float *center, const float *factors,

@@ -93,7 +93,7 @@ void t5_close(Model *model) {
     free_draft(model->draft);
     for (int i = 0; model->workspaces && i < model->threads; i++) arena_free(&model->workspaces[i].arena);
     free_cache(&model->cache);
-    arena_free(&model->weights.arena);
+    arena_free(&model->weights.arena), arena_free(&model->weights.adapters);
     free(model->workspaces), free(model->scratch), free(model);
 }
 
@@ -102,9 +102,10 @@ const char *t5_instruction_set(const Model *model) { return model->kernels->name
 const char *t5_instruction_set_note(const Model *model) { return model->note.text; }
 
 Sizes t5_sizes(const Model *model) {
-    return (Sizes){.weights = model->weights.arena.size + draft_bytes(model->draft),
-                   .workspaces = model->threads * (model->workspace_bytes + 2 * model->scratch_bytes),
-                   .token = (model->cache.page_bytes + PAGE - 1) / PAGE};
+    return (Sizes){
+        .weights = model->weights.arena.size + model->weights.adapters.size + draft_bytes(model->draft),
+        .workspaces = model->threads * (model->workspace_bytes + 2 * model->scratch_bytes),
+        .token = (model->cache.page_bytes + PAGE - 1) / PAGE};
 }
 
 void free_spare_memory(Model *model) {
@@ -169,6 +170,7 @@ static Status reserve_tokens(Workspace *work, int capacity) {
     empty(work);
     work->ids = arena_take(arena, capacity * sizeof(int32_t));
     work->positions = arena_take(arena, capacity * sizeof(int32_t));
+    work->adapters = arena_take(arena, (capacity + globals) * sizeof(int32_t));
     work->own.items = arena_take(arena, capacity * sizeof(Span));
     work->memory.items = arena_take(arena, capacity * sizeof(Span));
     work->globals.items = arena_take(arena, globals * sizeof(Span));
@@ -191,6 +193,9 @@ static Status reserve_tokens(Workspace *work, int capacity) {
     work->sums = take_rows(work, HEAD_ROWS, strips);
     work->estimated = arena_take(arena, HEAD_ROWS * strips * sizeof(uint64_t));
     work->scores = take_rows(work, HEAD_ROWS, row_stride(a->vocab_size));
+    work->added =
+        take_rows(work, work->model->weights.head.updates ? HEAD_ROWS : 0, row_stride(a->vocab_size));
+    work->unsummed = take_rows(work, work->model->weights.adapters.size ? block : 0, row_stride(width));
     if (arena->has_failed) return empty(work), fail_for_memory();
     for (int i = 0; i < pages; i++) work->passing_pages[i] = (Page *)(passing + i * page_bytes);
     work->capacity = capacity, work->passing_capacity = pages;

@@ -46,6 +46,7 @@ typedef struct {
     // The pass that is being run.
     int tokens;
     int32_t *ids, *positions;  // A position of -1 has no vector.
+    int32_t *adapters;
     Spans own, memory, globals;
     int global_tokens;
     Summed *summed;
@@ -57,8 +58,9 @@ typedef struct {
     float *spare;            // [token][d_model], if the model has output norms or global tokens.
     float *turns;            // [token][rotation][d_kv]
     float *normed, *hidden, *carried;  // [ROWS_AT_ONCE][...]
+    float *unsummed;  // [ROWS_AT_ONCE][d_model], for a product that an adapter's gains must meet first.
     Operand operand;
-    float *scores, *peaks, *sums;  // [HEAD_ROWS][...]
+    float *scores, *peaks, *sums, *added;  // [HEAD_ROWS][...]
     uint64_t *estimated;
 } Workspace;
 

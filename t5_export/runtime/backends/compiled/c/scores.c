@@ -14,13 +14,15 @@ enum { FETCHED_AHEAD = 8 };  // Tokens whose weights are on their way from memor
 
 float exact_score(const Head *head, const FloatKernels *floats, const float *state, int width, int id) {
     int padded = round_up(width, STRIP);
-    float score =
-        floats->dot_levels(state, head->table.levels + (size_t)id * padded, padded) * head->table.scales[id] +
-        head->bias[id];
-    if (!head->cap) return score;
-    float vector[PANEL] = {score};
-    floats->cap(vector, 1, head->cap);
-    return *vector;
+    return floats->dot_levels(state, head->table.levels + (size_t)id * padded, padded) *
+               head->table.scales[id] +
+           head->bias[id];
+}
+
+void finish_scores(const Scores *scores, int first, int count, float *values) {
+    for (int i = 0; scores->gains && i < count; i++) values[i] *= scores->gains[first + i];
+    for (int i = 0; scores->added && i < count; i++) values[i] += scores->added[first + i];
+    if (scores->head->cap) scores->floats->cap(values, count, scores->head->cap);
 }
 
 void set_score(Scores *scores, int id, float value) {
@@ -40,7 +42,7 @@ static void refine_float_strip(Scores *scores, int strip) {
     float exact[STRIP];
     scores->floats->multiply(&(Product){&part, &(Operand){.values = scores->state}, exact, 0, false},
                              whole_strip(&part, 1, 0));
-    if (scores->head->cap) scores->floats->cap(exact, STRIP, scores->head->cap);
+    finish_scores(scores, strip * STRIP, STRIP, exact);
     for (int i = 0; i < STRIP; i++)
         if (is_estimated(scores, strip * STRIP + i)) set_score(scores, strip * STRIP + i, exact[i]);
 }
@@ -49,10 +51,13 @@ void refine(Scores *scores, int id) {
     const Head *head = scores->head;
     if (!is_estimated(scores, id)) return;
     scores->refined++;
-    if (head->table.levels)
-        set_score(scores, id, exact_score(head, scores->floats, scores->state, head->fine.matrix.rows, id));
-    else
+    if (!head->table.levels) {
         refine_float_strip(scores, id / STRIP);
+        return;
+    }
+    float exact[PANEL] = {exact_score(head, scores->floats, scores->state, head->fine.matrix.rows, id)};
+    finish_scores(scores, id, 1, exact);
+    set_score(scores, id, *exact);
 }
 
 static void prefetch_levels(const Head *head, int id) {

@@ -13,9 +13,10 @@ typedef struct {
     const Head *head;
     const Estimates *estimates;  // What they were made with. Or NULL.
     const FloatKernels *floats;
-    float *state;  // What the projection is multiplied with.
-    float reach;   // See estimates.h.
-    int refined;   // How many estimates have been made exact.
+    float *state;                // What the projection is multiplied with.
+    float reach;                 // See estimates.h.
+    int refined;                 // How many estimates have been made exact.
+    const float *gains, *added;  // By the row's adapter. Each may be NULL.
 } Scores;
 
 typedef struct {
@@ -23,7 +24,10 @@ typedef struct {
     int32_t id;
 } Candidate;
 
+// Before its adapter's update and its cap.
 float exact_score(const Head *head, const FloatKernels *floats, const float *state, int width, int id);
+// Applies those two to the scores of some ids from `first` on.
+void finish_scores(const Scores *scores, int first, int count, float *values);
 void set_score(Scores *scores, int id, float value);
 bool is_estimated(const Scores *scores, int id);
 // Makes a score exact.

@@ -1,6 +1,7 @@
 // The calls that take whole sequences: encoding and teacher forcing.
 #include <string.h>
 
+#include "adapters.h"
 #include "calls.h"
 #include "checks.h"
 #include "draft_model.h"
@@ -43,8 +44,12 @@ static Status run_encoder(Workspace *work, const Sequences *inputs, const int32_
             int length = inputs->lengths[i];
             add_tokens(work, ENCODING, inputs->ids + batch.start + work->tokens, length, 0,
                        passing_pages(work, length));
-            if (handles)
-                add_memory(work, ENCODING, length, &input_of(&work->model->cache, handles[i])->memory);
+            int adapter = inputs->adapters ? inputs->adapters[i] : 0;
+            use_adapter(work, length, adapter);
+            if (!handles) continue;
+            Past *memory = &input_of(&work->model->cache, handles[i])->memory;
+            memory->adapter = adapter;
+            add_memory(work, ENCODING, length, memory);
         }
         run_stack(work, ENCODING);
         if (handles)

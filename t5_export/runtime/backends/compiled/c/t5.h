@@ -8,7 +8,7 @@
 typedef struct Model Model;
 
 typedef enum { T5_OK, T5_INVALID, T5_CACHE_FULL, T5_NO_MEMORY } Status;
-typedef enum { T5_FLOAT32, T5_INT8, T5_UINT8 } ElementType;
+typedef enum { T5_FLOAT32, T5_INT8, T5_UINT8, T5_INT32 } ElementType;
 typedef enum { T5_RELU, T5_GELU, T5_GELU_TANH, T5_SILU } Activation;
 typedef enum { T5_GOING, T5_ENDED, T5_FAILED } Outcome;
 enum { T5_NO_HANDLE = -1 };
@@ -116,6 +116,7 @@ typedef struct {
     const int32_t *ids, *lengths;
     int64_t size;  // Of ids.
     int32_t count;
+    const int32_t *adapters;  // Of each input, from 1, or 0 for the base. NULL is the base for all.
 } Sequences;
 
 // In bytes.

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "projection.h"
+#include "adapters.h"
 
 enum {
     SPAN_QUERIES = 96,  // Of one task: whole tiles of 6 queries, and of 32.
@@ -60,6 +60,7 @@ void add_tokens(Workspace *work, PassKind kind, const int32_t *ids, int count, i
 // An input's rows lie side by side, so they share one reading of its memory.
 void add_memory(Workspace *work, PassKind kind, int count, const Past *memory) {
     Pages keys = {memory->pages, memory->length};
+    use_adapter(work, count, memory->adapter);
     int first = work->tokens - count, most = span_tokens(&work->model->weights.decoder.spec);
     Span *last = work->memory.count ? &work->memory.items[work->memory.count - 1] : NULL;
     if (last && last->keys.pages == keys.pages && last->count + count <= most)
@@ -120,10 +121,11 @@ static void embed_token(const void *context, int token) {
     }
     if (table->unbalance) floats->scale(x, table->unbalance, width, x);
     for (int i = 0; scale != 1 && i < width; i++) x[i] *= scale;
-    if (id == a->own_vector_id) memcpy(x, stack->own_vector, width * sizeof *x);
-    for (int i = 0; stack->positions && position >= 0 && i < width; i++)
-        x[i] += stack->positions[(size_t)position * width + i];
-    if (a->embedding_norm) floats->normalize(&stack->embedding_norm, x, width, x);
+    if (id == a->own_vector_id) memcpy(x, own_copy(pass->work, token, stack->own_vector), width * sizeof *x);
+    const float *positions = own_copy(pass->work, token, stack->positions);
+    for (int i = 0; positions && position >= 0 && i < width; i++)
+        x[i] += positions[(size_t)position * width + i];
+    if (a->embedding_norm) normalize_token(pass->work, token, &stack->embedding_norm, x, x);
     find_turns(pass, token);
 }
 
@@ -151,11 +153,12 @@ static bool uses_tiles(const Pass *pass) {
 }
 
 // Norms and turns a query or a key, if the layer does. It writes nothing outside that head.
-static void prepare_head(const Pass *pass, const Norm *norm, const float *turns, float *restrict head) {
+static void prepare_head(const Pass *pass, int token, const Norm *norm, const float *turns,
+                         float *restrict head) {
     int width = pass->stack->spec.d_kv, half = width / 2;
     float x[MAX_HEAD];
     if (norm && norm->weight)
-        pass->work->model->kernels->floats->normalize(norm, head, width, x);
+        normalize_token(pass->work, token, norm, head, x);
     else if (turns)
         memcpy(x, head, width * sizeof *x);
     else
@@ -177,9 +180,9 @@ static void store_span(const Attending *job, const Span *span, int head) {
         const float *turns =
             is_own && job->layer->spec.rotary_base ? turns_of(pass, job->layer->rotation, token) : NULL;
         float *keys = row_of(job->keys, token);
-        prepare_head(pass, job->key_norm, turns, keys + head * size);
+        prepare_head(pass, token, job->key_norm, turns, keys + head * size);
         for (int i = head * group; is_own && i < (head + 1) * group; i++)
-            prepare_head(pass, &job->layer->query_norm, turns, keys - inner_size(spec) + i * size);
+            prepare_head(pass, token, &job->layer->query_norm, turns, keys - inner_size(spec) + i * size);
     }
     HeadCache cache = head_cache(job, span->keys.pages, job->layer_offset, head);
     const float *keys = row_of(job->keys, span->first) + head * size;
@@ -217,14 +220,17 @@ static void attend_span(const Attending *job, const Span *span, int head) {
     Keys *own = &attention.keys[0], *further = &attention.keys[1];
     if (job->spans == &pass->work->own) {
         own->before = layer->spec.before, own->after = pass->kind == ENCODING ? layer->spec.after : 0;
-        if (layer->position_bias) own->bias = layer->position_bias + bias_offset;
+        if (layer->position_bias)
+            own->bias = own_copy(pass->work, span->first, layer->position_bias) + bias_offset;
         if (layer->spec.merged || spec->global_block)
             *further = (Keys){head_cache(job, span->further.pages, layer->cache_offset, head),
                               span->further.count,
                               MAX_LENGTH,
                               MAX_LENGTH,
                               spec->global_block,
-                              spec->global_block ? layer->global_bias + bias_offset : NULL};
+                              spec->global_block
+                                  ? own_copy(pass->work, span->first, layer->global_bias) + bias_offset
+                                  : NULL};
     }
     const Span *next = span + (head + 1 == spec->kv_heads);
     if (!job->spans->is_split && next < job->spans->items + job->spans->count) {
@@ -257,8 +263,7 @@ typedef struct {
 } Norming;
 
 static void normalize_spare_row(const Norming *job, int token, const float *from) {
-    job->pass->work->model->kernels->floats->normalize(job->norm, from, job->norm->width,
-                                                       row_of(spare_rows(job->pass), token));
+    normalize_token(job->pass->work, token, job->norm, from, row_of(spare_rows(job->pass), token));
 }
 
 static void add_normed_output(const void *context, int token) {
@@ -300,6 +305,7 @@ static void make_global_token(const void *context, int number) {
         const float *x = row_of(spare_rows(job->pass), token);
         for (int i = 0, width = job->norm->width; i < width; i++) sum[i] += x[i];
     }
+    work->adapters[work->tokens + number] = work->adapters[work->summed[number].first];
     normalize_spare_row(job, work->tokens + number, sum);
 }
 

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "adapters.h"
 #include "estimates.h"
 
 // After the first failure every function here does nothing, so that the callers read as a plain list.
@@ -55,11 +56,26 @@ static const void *values_of(Loader *loader, Name owner, const char *suffix, Ele
     return NULL;
 }
 
+static Adapted adapted(const Loader *loader, Name owner, const char *suffix) {
+    Name name = name_of("%s%s", owner.text, suffix);
+    return (Adapted){find(loader, name, ".owners"), find(loader, name, ".adapted")};
+}
+
+// Loads the adapters' copies of a small tensor, which is returned.
+static float *with_copies(Loader *loader, Name owner, const char *suffix, float *base, size_t floats,
+                          LayOut *lay_out) {
+    if (!is_sound(loader)) return NULL;
+    loader->status = load_copies(loader->weights, adapted(loader, owner, suffix), find(loader, owner, suffix),
+                                 base, floats, lay_out);
+    return base;
+}
+
 // Zeros pad it to whole strips.
 static float *load_vector(Loader *loader, Name owner, const char *suffix, int size) {
     const float *values = values_of(loader, owner, suffix, T5_FLOAT32, size, 1);
     float *copy = values ? arena_zeros(&loader->weights->arena, round_up(size, STRIP) * sizeof *copy) : NULL;
-    return is_sound(loader) ? memcpy(copy, values, size * sizeof *copy) : NULL;
+    if (is_sound(loader)) memcpy(copy, values, size * sizeof *copy);
+    return with_copies(loader, owner, suffix, copy, round_up(size, STRIP), NULL);
 }
 
 static float *load_optional(Loader *loader, Name owner, const char *suffix, int size) {
@@ -123,6 +139,9 @@ static Matrix load_matrix(Loader *loader, Name name, int rows, int columns) {
     Matrix matrix = packed(loader, precision, stored, rows, columns, meets_zeros);
     if (loader->a->biases) matrix.bias = load_vector(loader, name, ".bias", columns);
     matrix.balance = load_optional(loader, name, ".balance", rows);
+    if (is_sound(loader))
+        loader->status = load_updates(loader->weights, adapted(loader, name, ""),
+                                      (Adaptable){rows, columns, 1, precision >= INT8}, &matrix.updates);
     return matrix;
 }
 
@@ -148,15 +167,20 @@ static Table load_table(Loader *loader, Name name, int tokens, int width) {
 }
 
 // By head, and with the outermost entries repeated, so that a vector can be read at any offset.
-static float *load_position_bias(Loader *loader, Name block, const char *suffix, const StackSpec *spec) {
-    int entries = 2 * spec->position_reach + 1, heads = spec->num_heads;
-    size_t stride = bias_stride(spec->position_reach);
-    const float *values = values_of(loader, block, suffix, T5_FLOAT32, entries, heads);
-    float *bias = values ? arena_take(&loader->weights->arena, heads * stride * sizeof *bias) : NULL;
-    for (int head = 0; head < heads && is_sound(loader); head++)
+static void spread_bias(const float *values, int entries, int heads, float *bias) {
+    size_t stride = bias_stride(entries / 2);
+    for (int head = 0; head < heads; head++)
         for (int i = 0; i < (int)stride; i++)
             bias[head * stride + i] = values[(size_t)min(max(i - PAGE, 0), entries - 1) * heads + head];
-    return bias;
+}
+
+static float *load_position_bias(Loader *loader, Name block, const char *suffix, const StackSpec *spec) {
+    int entries = 2 * spec->position_reach + 1, heads = spec->num_heads;
+    size_t floats = heads * bias_stride(spec->position_reach);
+    const float *values = values_of(loader, block, suffix, T5_FLOAT32, entries, heads);
+    float *bias = values ? arena_take(&loader->weights->arena, floats * sizeof *bias) : NULL;
+    if (is_sound(loader)) spread_bias(values, entries, heads, bias);
+    return with_copies(loader, block, suffix, bias, floats, spread_bias);
 }
 
 static Block load_block(Loader *loader, Name name, int width, const char *in, int in_columns, const char *out,
@@ -221,6 +245,7 @@ static void load_stack(Loader *loader, Stack *stack, const char *name, const Sta
         const float *values =
             values_of(loader, name_of("%s.positions", name), "", T5_FLOAT32, a->max_positions, width);
         if (values && (stack->positions = arena_take(arena, bytes))) memcpy(stack->positions, values, bytes);
+        with_copies(loader, name_of("%s", name), ".positions", stack->positions, bytes / sizeof(float), NULL);
     }
     if (a->own_vector_id >= 0)
         stack->own_vector = load_vector(loader, name_of("%s", name), ".own_vector", width);
@@ -253,6 +278,10 @@ static void load_decoder(Loader *loader) {
                            : arena_zeros(&weights->arena, padded * sizeof(float));
     for (int id = a->vocab_size; id < padded && is_sound(loader); id++) head->bias[id] = -INFINITY;
     head->table.floats.bias = head->bias;
+    if (is_sound(loader))
+        loader->status = load_updates(weights, adapted(loader, name, ""),
+                                      (Adaptable){width, a->vocab_size, a->vocab_size, head->table.levels},
+                                      &head->updates);
     if (!is_sound(loader)) return;
     const Stack *decoder = &weights->decoder;
     const Norm *last =

@@ -28,6 +28,7 @@ typedef struct {
     float cap;       // Of the scores, or 0.
     // In 8 bits and, of an int8 table, in 4. For a small table they have no panels.
     Estimates fine, coarse;
+    const Updates *updates;  // The adapters', or NULL.
 } Head;
 
 // The matrices into and out of attention or a feed-forward layer. A norm that a model lacks has no weight.
@@ -60,8 +61,12 @@ typedef struct {
     bool is_rounded;  // Its keys and values are.
 } Stack;
 
+typedef struct Copies Copies;  // See adapters.h.
+
 typedef struct {
     Arena arena;
+    Arena adapters;  // Apart, so that the base's matrices still follow each other.
+    const Copies *copies;
     Stack encoder, decoder;
     Head head;
     bool is_quantized, suits_tiles;

@@ -3,6 +3,7 @@
 #include "activations.h"
 #include "attention.h"
 #include "float_product.h"
+#include "low_rank.h"
 #include "norms.h"
 #include "rounding.h"
 #include "scores.h"
@@ -13,4 +14,5 @@
         .store = store_tokens, .cap = cap_scores, .attend = attend, .multiply = multiply_floats,      \
         .dot_levels = dot_levels, .estimate = estimate, .peak = strip_peak, .sum_exp = strip_sum_exp, \
         .reaching = strip_reaching, .doubt = doubt, .weigh = weigh, .add_up = add_up,                 \
+        .add_low_rank = add_low_rank,                                                                 \
     }
