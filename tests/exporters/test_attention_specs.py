@@ -153,3 +153,13 @@ def test_a_back_end_refuses_by_name_what_it_lacks_and_auto_takes_another(onnx_of
     with pytest.raises(backends.BackendError, match=r"cuda back end lacks .*windowed attention"):
         backends.open_backend(description, Placement(device="cuda"))
     assert backends.open_backend(description, Placement()).name == "onnxruntime"
+
+
+def test_int8_global_tokens_load_with_the_option_for_cpus_without_vnni(model_of, tmp_path):
+    """With it, ONNX Runtime cannot load a graph that multiplies by one matrix twice."""
+    onnx_saving.save(model_of("global"), str(tmp_path), 8, ())
+    description = dataclasses.replace(Description.load(tmp_path), may_saturate=True)
+    (session,), ids = open_sessions(description, ["encoder.onnx"], 1, None), np.arange(3, 33)[None]
+    (states,) = session.run(["states"], {"input_ids": ids, "attention_mask": np.ones_like(ids)})
+    (expected,) = network_of(model_of("global")).encode(ids.tolist())
+    assert np.abs(states - expected).mean() < 0.05 * expected.std()

@@ -44,9 +44,6 @@ class Encoder(Layers):
     def embed(self) -> str:
         return self.look_up(self.op("Gather", self.op("Reshape", self._ids, [-1]), self._real_cells))
 
-    def self_attend(self, qkv: str, layer: int) -> str:
-        return self.attend_with_global_tokens(qkv, None, layer)
-
     def sum_blocks(self, x: str, size: int) -> str:
         """As many for each row as the longest could have, and at least one."""
         op, (real_counts, count) = self.op, self._global_counts
@@ -60,7 +57,10 @@ class Encoder(Layers):
         is_last = op("Unsqueeze", op("Equal", op("Range", 1, op("Add", count, 1), 1), real_counts), [2])
         return op("Reshape", op("Add", own, op("Where", is_last, following, 0.0)), [-1, width])
 
-    def attend_with_global_tokens(self, qkv: str, global_qkv: str | None, layer: int) -> str:
+    def append(self, x: str, more: str) -> str:
+        return self.op("Concat", x, more, axis=0)
+
+    def self_attend(self, qkv: str, layer: int) -> str:
         op, attention = self.op, self.architecture.attention("encoder", layer)
         q, k, v = self._with_keys_by_head(op("Gather", qkv, self._tokens), attention)
         if not self._attends_in_blocks and not attention.window:
@@ -69,7 +69,8 @@ class Encoder(Layers):
                 self._biases[table] = self._bias(layer, positions, positions, self._padding_bias)
             context = self.attend(q, k, v, self._biases[table], attention).context
             return op("Gather", context, self._real_cells)
-        if global_qkv:
+        if attention.global_block:
+            global_qkv = op("Slice", qkv, op("Shape", self._real_cells), [THE_END], [0])
             batch, width = op("Shape", self._mask, end=1), op("Shape", global_qkv, start=1)
             by_row = op("Reshape", global_qkv, op("Concat", batch, [-1], width, axis=0))
             _, global_k, global_v = self._with_keys_by_head(by_row, attention)
@@ -77,7 +78,7 @@ class Encoder(Layers):
         def attend(queries: str) -> str:
             some = op("Gather", q, queries, axis=1)
             near = self.attend(some, *self._in_windows(k, v, queries, layer), attention)
-            if not global_qkv:
+            if not attention.global_block:
                 return near.context
             far = self.attend(some, global_k, global_v, self._global_bias(layer, queries), attention)
             return self.merged(near, far)

@@ -58,7 +58,8 @@ class GlobalOperations(Protocol[Value]):
     def sum_blocks(self, x: Value, size: int) -> Value:
         """A sum for each whole block of a sequence. Leftover tokens join the last."""
 
-    def attend_with_global_tokens(self, qkv: Value, global_qkv: Value, layer: int) -> Value: ...
+    def append(self, x: Value, more: Value) -> Value:
+        """`self_attend` then finds the global tokens' rows after the others, and returns none for them."""
 
 
 def run_stack(operations: Operations[Value], architecture: Architecture, stack: Stack) -> tuple[Value, Value]:
@@ -102,13 +103,11 @@ def _run_block(
     if block == "cross_attention":
         assert isinstance(operations, DecoderOperations)
         context = operations.cross_attend(operations.project(x, f"{name}.q"), layer)
-    elif attention.global_block:
-        assert isinstance(operations, GlobalOperations)
-        sums = operations.sum_blocks(x, attention.global_block)
-        _, tokens = operations.add_and_norm(sums, None, f"{name}.global_norm", True)
-        qkv, global_qkv = (operations.project(own, f"{name}.qkv") for own in (x, tokens))
-        context = operations.attend_with_global_tokens(qkv, global_qkv, layer)
     else:
+        if attention.global_block:
+            assert isinstance(operations, GlobalOperations)
+            sums = operations.sum_blocks(x, attention.global_block)
+            x = operations.append(x, operations.add_and_norm(sums, None, f"{name}.global_norm", True)[1])
         context = operations.self_attend(_queries_keys_and_values(operations, x, name, attention), layer)
     return operations.project(context, f"{name}.o")
 

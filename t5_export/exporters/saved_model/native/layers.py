@@ -175,9 +175,6 @@ class Encoder(Layers):
     def embed(self) -> tf.Tensor:
         return self._embed(self._ids)
 
-    def self_attend(self, qkv: tf.Tensor, layer: int) -> tf.Tensor:
-        return self.attend_with_global_tokens(qkv, None, layer)
-
     def sum_blocks(self, x: tf.Tensor, size: int) -> tf.Tensor:
         """As many for each row as the longest could have, and at least one."""
         rows, count = self._real_places // self._length, tf.maximum(self._length // size, 1)
@@ -186,16 +183,18 @@ class Encoder(Layers):
         )
         return tf.math.unsorted_segment_sum(x, rows * count + tf.maximum(blocks, 0), self._batch * count)
 
-    def attend_with_global_tokens(
-        self, qkv: tf.Tensor, global_qkv: tf.Tensor | None, layer: int
-    ) -> tf.Tensor:
+    def append(self, x: tf.Tensor, more: tf.Tensor) -> tf.Tensor:
+        return tf.concat([x, more], axis=0)
+
+    def self_attend(self, qkv: tf.Tensor, layer: int) -> tf.Tensor:
         attention, length = self._architecture.attention("encoder", layer), self._length
         q, k, v = self.split_heads(tf.gather(qkv, self.slots), self._batch, length, "qkv", attention)
         if not self._is_long and not attention.window:
             if (table := self._architecture.position_bias_name("encoder", layer)) not in self._biases:
                 self._biases[table] = self._bias(layer, tf.range(length), 0, length)
             return tf.gather(_attend(q, _Keys(k, v, self._biases[table]), attention), self._real_places)
-        if global_qkv is not None:
+        if attention.global_block:
+            global_qkv = qkv[tf.size(self._real_places) :]
             _, global_k, global_v = self.split_heads(global_qkv, self._batch, -1, "qkv", attention)
         size = (
             _WINDOWED_QUERIES
@@ -210,7 +209,7 @@ class Encoder(Layers):
             first, last = tf.maximum(start - left, 0), tf.minimum(end + right, length)
             some, queries = q[:, :, start:end], tf.range(start, end)
             near = _Keys(k[:, :, first:last], v[:, :, first:last], self._bias(layer, queries, first, last))
-            if global_qkv is None:
+            if not attention.global_block:
                 context = _attend(some, near, attention)
             else:
                 far = _Keys(global_k, global_v, self._global_bias(layer, queries, tf.shape(global_k)[2]))
