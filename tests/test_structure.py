@@ -88,6 +88,7 @@ def test_the_runtime_needs_only_what_its_requirements_name():
         "aiohttp",
         "babel",
         "google",
+        "jinja2",
         "llguidance",
         "msgspec",
         "numpy",

@@ -102,6 +102,7 @@ class TransformersAsker:
         network._prepare_generation_config(None)
         own = network.generation_config
         own._from_model_config = False
+        own.cache_implementation = None  # Gemma's "hybrid" has room for only a window of the input.
         for name in filter(blank.to_dict().__contains__, self._model.declined_settings):
             setattr(own, name, getattr(blank, name))
         if (pairs := self._model.chosen.sequence_bias) is not None:

@@ -20,7 +20,7 @@ def read(
 ) -> ChatTemplate | None:
     settings = TokenizerSettings(folder, config)
     path = folder.find(f"{_KEY}.jinja")
-    source = files.read_bytes(path).decode("utf-8-sig", "replace") if path else settings.values.get(_KEY)
+    source = files.read_text(path) if path else settings.values.get(_KEY)
     if isinstance(source, list):  # Of named templates. The others are for tools and documents.
         named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
         source = next(named, {}).get("template")

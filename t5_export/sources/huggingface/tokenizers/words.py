@@ -41,7 +41,7 @@ def rules(steps: list[Json]) -> list[Rule]:
 
 def _ends_words(split: Json) -> bool:
     """The one kind of Split that is read, which is Gemma's."""
-    is_plain = bool(split["pattern"].get("String")) and not split.get("invert")
+    is_plain = bool(split.get("pattern", {}).get("String")) and not split.get("invert")
     return is_plain and split["behavior"] == "MergedWithPrevious"
 
 
