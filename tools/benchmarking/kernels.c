@@ -32,17 +32,15 @@ static float random_value(void) {
 }
 
 static Matrix random_matrix(Arena *arena, const Kernels *kernels, Precision precision, Stored stored,
-                            int depth, int columns, bool meets_zeros) {
-    Matrix matrix = new_matrix(arena, precision, depth, columns);
-    matrix.is_by_rows = meets_zeros && precision == INT8;
-    if (!meets_zeros) add_measures(&matrix, arena, kernels);
+                            int depth, int columns) {
+    Matrix matrix = new_matrix(arena, kernels, precision, depth, columns, &stored);
     ASSERT(!arena->has_failed);
     size_t bytes = (size_t)STRIP / PANEL * matrix.lines * LINE;
     Matrix first = matrix;
     first.columns = STRIP;
     pack_strip(&first, &stored, 0);
     for (int strip = 0; strip < strips_of(&matrix); strip++) {
-        size_t scales = precision == INT4 ? STRIP * matrix.lines / BLOCK_LINES : STRIP;
+        size_t scales = precision == INT4 ? STRIP * scale_lines(&matrix) : STRIP;
         memmove(matrix.panels + strip * bytes, matrix.panels, bytes);
         if (matrix.scales) memmove(matrix.scales + strip * scales, matrix.scales, scales * sizeof(float));
         if (matrix.sums) memmove(matrix.sums + strip * STRIP, matrix.sums, STRIP * sizeof(int32_t));
@@ -58,17 +56,20 @@ static void time_product(const Kernels *kernels, Team *team, double seconds, Pre
     float *weights = arena_take(&arena, STRIP * in_stride * sizeof(float)),
           *x = arena_take(&arena, rows * in_stride * sizeof(float)),
           *out = arena_zeros(&arena, 2 * rows * stride * sizeof(float));
+    size_t scale_count = (size_t)round_up(columns, STRIP) * parts_of(depth, BLOCK);
+    float *scales = arena_take(&arena, scale_count * sizeof(float));
     int8_t *levels = arena_take(&arena, STRIP * in_stride);
     Operand room = new_operand(&arena, rows, depth);
     ASSERT(!arena.has_failed);
+    for (size_t i = 0; i < scale_count; i++) scales[i] = random_value();
     for (size_t i = 0; i < STRIP * in_stride; i++) levels[i] = 64 * (weights[i] = random_value());
     for (size_t i = 0; i < rows * in_stride; i++)
         x[i] = live_percent == 100 ? random_value() : (int)(random_bits() % 100) < live_percent;
-    Stored stored = {precision < INT8 ? (void *)weights : levels, weights};
+    Stored stored = {precision < INT8 ? (void *)weights : levels, scales, false, live_percent < 100};
     static Matrix copies[MOST_COPIES];
     int count = 0;
     for (size_t before = arena.size; count < MOST_COPIES && arena.size - before < COLD_BYTES; count++)
-        copies[count] = random_matrix(&arena, kernels, precision, stored, depth, columns, live_percent < 100);
+        copies[count] = random_matrix(&arena, kernels, precision, stored, depth, columns);
     Operand input = operand_for(copies, room, x, in_stride);
     if (live_percent < 100) input.is_sparse = true, input.zero = 0;
     double rounding = INFINITY, multiplying = INFINITY, end = now() + seconds;

@@ -83,6 +83,8 @@ def _add_matrix(
     else:
         padded = np.pad(matrix, [(0, -len(matrix) % INT4_BLOCK), (0, 0)])
         levels, scales = quantization.quantize(padded, 4, INT4_BLOCK)
+        # As bfloat16s they are off by 0.4% at most, and the compiled back end has a tenth less to read.
+        scales = ((scales.view(np.uint32) + 0x8000) & 0xFFFF0000).view(np.float32)
         nibbles = (levels.transpose(2, 0, 1) + 8).astype(np.uint8)
         file.add(f"{name}.int4", nibbles[:, :, 0::2] | nibbles[:, :, 1::2] << 4)
         file.add(f"{name}.scales", scales[:, 0].T.reshape(-1))

@@ -51,12 +51,13 @@ typedef struct {
 
 static Matrix random_matrix(Trial *trial, Buffers *b, Precision precision, int depth, bool may_saturate,
                             bool is_sparse) {
-    Matrix matrix = new_matrix(trial->arena, precision, depth, COLUMNS);
-    matrix.is_by_rows = is_sparse && precision == INT8;
-    if (!is_sparse) add_measures(&matrix, trial->arena, trial->kernels);
+    Stored stored = {b->levels, random_floats(trial, b->vectors[0], COUNT_OF(b->vectors[0])), false,
+                     is_sparse};
+    // Eighths are bfloat16s, and tenths are not.
+    for (int i = 0; i < COUNT_OF(b->vectors[0]); i++)
+        b->vectors[0][i] /= precision == INT8 ? 16384 : depth == DEPTH ? 8 : 10;
+    Matrix matrix = new_matrix(trial->arena, trial->kernels, precision, depth, COLUMNS, &stored);
     if (trial->arena->has_failed) return matrix;
-    Stored stored = {b->levels, random_floats(trial, b->vectors[0], COUNT_OF(b->vectors[0])), false};
-    for (int i = 0; i < COUNT_OF(b->vectors[0]); i++) b->vectors[0][i] /= precision == INT8 ? 16384 : 8;
     for (int i = 0; i < COUNT_OF(b->levels); i++)
         b->levels[i] = (int8_t)random_bits(trial) / (may_saturate ? 1 : 2);
     if (precision < INT8) stored.values = random_floats(trial, b->weights, COUNT_OF(b->weights));
@@ -197,6 +198,7 @@ static Trial try_all(const Kernels *kernels, Arena *arena, unsigned seed) {
         for (int is_sparse = 0; is_sparse <= (precision != ESTIMATES); is_sparse++)
             try_product(&trial, b, precision, precision < INT8 ? WIDTH : DEPTH, false, is_sparse);
     try_product(&trial, b, INT8, WIDTH, true, false);
+    try_product(&trial, b, INT4, WIDTH, false, false);
     try_product(&trial, b, BFLOAT16, 2 * DEPTH_STEP + 32, false,
                 false);  // Tiles take only whole tiles of these.
     for (int variant = 0; variant < 9; variant++)

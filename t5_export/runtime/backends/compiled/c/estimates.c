@@ -154,8 +154,8 @@ static void find_center(const Table *table, int width, float *center, float *fac
 
 static Estimates new_estimates(const Head *head, Precision precision, float loss, int width, Arena *arena,
                                const Kernels *kernels) {
-    Estimates made = {new_matrix(arena, precision, width, head->table.tokens), .loss = loss};
-    add_measures(&made.matrix, arena, kernels);
+    Estimates made = {new_matrix(arena, kernels, precision, width, head->table.tokens, &(Stored){0}),
+                      .loss = loss};
     made.matrix.bias = head->bias;
     made.errors = arena_take(arena, (size_t)strips_of(&made.matrix) * STRIP * sizeof(float));
     made.strip_errors = arena_take(arena, strips_of(&made.matrix) * sizeof(float));

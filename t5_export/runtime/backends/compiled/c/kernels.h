@@ -34,6 +34,8 @@ typedef struct {
     // INT8, for a matrix that meets mostly zeros: it is [strip][row][16 columns][4 panels] instead, so that a
     // line holds one row. Its products are not cut by columns.
     bool is_by_rows;
+    // INT4: every scale is a bfloat16, so a line holds two blocks', as a BFLOAT16 line holds two rows.
+    bool has_short_scales;
     uint8_t *panels;
     size_t panel_bytes;
     float *scales;      // [column], or for INT4 [panel][block][16]
@@ -96,6 +98,11 @@ typedef struct {
 typedef struct {
     int row, rows, column, columns, line, lines;
 } Part;
+
+// Of an INT4 panel.
+INLINE size_t scale_lines(const Matrix *matrix) {
+    return parts_of(matrix->lines / BLOCK_LINES, 1 + matrix->has_short_scales);
+}
 
 INLINE int entries_in_a_line(const Matrix *matrix) {
     return matrix->precision == INT8 ? 4 : matrix->precision == INT4 ? 2 : 1;

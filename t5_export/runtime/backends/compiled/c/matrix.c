@@ -20,30 +20,39 @@ static uint32_t bits_of(const float *value) {
     return bits;
 }
 
-Precision float_precision(const float *values, int rows, int columns) {
+static bool are_bfloat16s(const float *values, int rows, int columns) {
     uint32_t seen = 0;
     for (int row = 0; row < rows && !(seen & 0xFFFF); row++)
         for (int column = 0; column < columns; column++)
             seen |= bits_of(values + (size_t)row * columns + column);
-    return seen & 0xFFFF || rows % 2 ? FLOAT32 : BFLOAT16;
+    return !(seen & 0xFFFF);
 }
 
-Matrix new_matrix(Arena *arena, Precision precision, int rows, int columns) {
-    Matrix matrix = {
-        .precision = precision, .rows = rows, .columns = columns, .lines = lines_of(precision, rows)};
-    size_t padded = round_up(columns, STRIP), blocks = precision == INT4 ? parts_of(rows, BLOCK) : 1;
-    if (precision >= INT8) matrix.scales = arena_take(arena, padded * blocks * sizeof(float));
-    if (precision == INT8) matrix.sums = arena_take(arena, padded * sizeof(int32_t));
-    matrix.panel_bytes = (size_t)matrix.lines * LINE;
-    matrix.panels = arena_take(arena, padded / PANEL * matrix.panel_bytes);
-    return matrix;
+Precision float_precision(const float *values, int rows, int columns) {
+    return rows % 2 == 0 && are_bfloat16s(values, rows, columns) ? BFLOAT16 : FLOAT32;
 }
 
-void add_measures(Matrix *matrix, Arena *arena, const Kernels *kernels) {
-    if (matrix->precision != INT8 || !kernels->measure_strip) return;
+static void add_measures(Matrix *matrix, Arena *arena) {
     size_t groups = (size_t)round_up(matrix->columns, STRIP) / PANEL * (matrix->lines / GROUP_LINES);
     matrix->group_limits = arena_take(arena, groups * 2 * sizeof(uint16_t));
     matrix->group_sums = arena_take(arena, groups * LINE);
+}
+
+Matrix new_matrix(Arena *arena, const Kernels *kernels, Precision precision, int rows, int columns,
+                  const Stored *stored) {
+    Matrix matrix = {
+        .precision = precision, .rows = rows, .columns = columns, .lines = lines_of(precision, rows)};
+    matrix.is_by_rows = precision == INT8 && stored->meets_zeros;
+    matrix.has_short_scales =
+        precision == INT4 && are_bfloat16s(stored->scales, columns, parts_of(rows, BLOCK));
+    matrix.panel_bytes = (size_t)matrix.lines * LINE;
+    size_t panels = round_up(columns, STRIP) / PANEL;
+    if (precision >= INT8)
+        matrix.scales = arena_take(arena, panels * (precision == INT4 ? scale_lines(&matrix) : 1) * LINE);
+    if (precision == INT8) matrix.sums = arena_take(arena, panels * LINE);
+    matrix.panels = arena_take(arena, panels * matrix.panel_bytes);
+    if (precision == INT8 && !matrix.is_by_rows && kernels->measure_strip) add_measures(&matrix, arena);
+    return matrix;
 }
 
 // One row of a strip, with zeros past the matrix's last column.
@@ -133,9 +142,15 @@ static void pack_int4(const Matrix *matrix, const Stored *stored, int first) {
                        4);
             line_at(matrix, column, line)[column % PANEL] = spread(eight & 0xFFFF) | spread(eight >> 16) << 4;
         }
-        float *scales = matrix->scales + column / PANEL * blocks * PANEL + column % PANEL;
-        for (size_t block = 0; block < blocks; block++)
-            scales[block * PANEL] = is_real ? stored->scales[column * blocks + block] : 0;
+        uint32_t *scales =
+            (uint32_t *)matrix->scales + column / PANEL * scale_lines(matrix) * PANEL + column % PANEL;
+        for (size_t block = 0; block < blocks; block++) {
+            uint32_t bits = is_real ? bits_of(stored->scales + column * blocks + block) : 0;
+            if (!matrix->has_short_scales)
+                scales[block * PANEL] = bits;
+            else
+                scales[block / 2 * PANEL] = block % 2 ? scales[block / 2 * PANEL] | bits : bits >> 16;
+        }
     }
 }
 

@@ -8,6 +8,7 @@ typedef struct {
     const void *values;
     const float *scales;
     bool is_transposed;
+    bool meets_zeros;  // Most of its input, as after a ReLU.
 } Stored;
 
 INLINE int strips_of(const Matrix *matrix) { return parts_of(matrix->columns, STRIP); }
@@ -15,9 +16,8 @@ INLINE int strips_of(const Matrix *matrix) { return parts_of(matrix->columns, ST
 // The narrowest precision that loses nothing of such a matrix, in whichever order it is stored.
 Precision float_precision(const float *values, int rows, int columns);
 // Takes its memory. Each strip must then be packed, unless the arena has failed.
-Matrix new_matrix(Arena *arena, Precision precision, int rows, int columns);
-// Makes room for what the kernels' `measure_strip` finds, if they have one.
-void add_measures(Matrix *matrix, Arena *arena, const Kernels *kernels);
+Matrix new_matrix(Arena *arena, const Kernels *kernels, Precision precision, int rows, int columns,
+                  const Stored *stored);
 // Returns whether that strip may saturate.
 bool pack_strip(const Matrix *matrix, const Stored *stored, int strip);
 // Of a FLOAT32 or BFLOAT16 matrix.

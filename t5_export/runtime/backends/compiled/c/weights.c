@@ -108,12 +108,9 @@ static void pack_task(const void *context, int strip, int thread) {
     if (packing->matrix->group_sums) packing->kernels->measure_strip(packing->matrix, strip);
 }
 
-static Matrix packed(Loader *loader, Precision precision, Stored stored, int rows, int columns,
-                     bool meets_zeros) {
+static Matrix packed(Loader *loader, Precision precision, Stored stored, int rows, int columns) {
     if (!is_sound(loader)) return (Matrix){0};
-    Matrix matrix = new_matrix(&loader->weights->arena, precision, rows, columns);
-    matrix.is_by_rows = meets_zeros && precision == INT8;
-    if (!meets_zeros) add_measures(&matrix, &loader->weights->arena, loader->kernels);
+    Matrix matrix = new_matrix(&loader->weights->arena, loader->kernels, precision, rows, columns, &stored);
     atomic_bool may_saturate = false;
     if (is_sound(loader))
         team_run(loader->team, strips_of(&matrix), pack_task,
@@ -135,8 +132,9 @@ static Matrix load_matrix(Loader *loader, Name name, int rows, int columns) {
     else if ((stored.values = values_of(loader, name, "", T5_FLOAT32, rows, columns)))
         precision = float_precision(stored.values, rows, columns);
     loader->weights->suits_tiles |= precision != FLOAT32;
-    bool meets_zeros = leaves_zeros(loader->a) && strstr(name.text, ".wo") && !find(loader, name, ".balance");
-    Matrix matrix = packed(loader, precision, stored, rows, columns, meets_zeros);
+    stored.meets_zeros =
+        leaves_zeros(loader->a) && strstr(name.text, ".wo") && !find(loader, name, ".balance");
+    Matrix matrix = packed(loader, precision, stored, rows, columns);
     if (loader->a->biases) matrix.bias = load_vector(loader, name, ".bias", columns);
     matrix.balance = load_optional(loader, name, ".balance", rows);
     if (is_sound(loader))
@@ -150,8 +148,7 @@ static Table load_table(Loader *loader, Name name, int tokens, int width) {
     if (!find(loader, name, ".int8")) {
         const float *values = values_of(loader, name, "", T5_FLOAT32, tokens, width);
         Precision precision = values ? float_precision(values, width, tokens) : FLOAT32;
-        table.floats =
-            packed(loader, precision, (Stored){values, .is_transposed = true}, width, tokens, false);
+        table.floats = packed(loader, precision, (Stored){values, .is_transposed = true}, width, tokens);
         return table;
     }
     const int8_t *levels = values_of(loader, name, ".int8", T5_INT8, tokens, width);

@@ -145,9 +145,9 @@ INLINE void int4_in_tiles(const Tile *tile, int height) {
     for (int r = 0; r < height; r++) sums[r] = (Floats)earlier_sum(tile, r, 0);
     for (int block = 0, end = tile->lines / BLOCK_LINES; block < end; block += 2) {
         bool has_second = block + 1 < end;
-        Floats steps[] = {load(steps_at(&b, block, 0)), load(steps_at(&b, block + has_second, 0))};
+        Floats steps[] = {steps_of(&b, block, 0), steps_of(&b, block + has_second, 0)};
         UNROLLED (i, 2 * BLOCK_LINES) prefetch(b.weights, b.apart + (block * BLOCK_LINES + i) * LINE);
-        UNROLLED (i, 2) prefetch(steps_at(&b, block + i, 0), b.blocks * LINE);
+        UNROLLED (i, 2) prefetch_steps(&b, 1, (block + i) * BLOCK_LINES * LINE);
         unpack_blocks(b.weights + block * BLOCK_LINES * LINE, 1 + has_second, bytes);
         touch(bytes);
         _tile_loadd(6, bytes, LINE);

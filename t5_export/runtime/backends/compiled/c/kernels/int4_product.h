@@ -22,6 +22,8 @@ typedef struct {
     const float *steps;    // Of the weights.
     const float *scales;   // Of the levels.
     const int32_t *zeros;  // See Operand's `sums`.
+    size_t step_lines;
+    bool has_short_steps;
 } Blocks;
 
 INLINE Blocks blocks_of(const Tile *tile) {
@@ -36,7 +38,8 @@ INLINE Blocks blocks_of(const Tile *tile) {
                 matrix->lines / BLOCK_LINES};
     if (matrix->precision == ESTIMATES) return b;
     size_t first = tile->line / BLOCK_LINES;
-    b.steps = matrix->scales + tile->column * b.blocks + first * PANEL;
+    b.step_lines = scale_lines(matrix), b.has_short_steps = matrix->has_short_scales;
+    b.steps = matrix->scales + tile->column * b.step_lines + (first >> b.has_short_steps) * PANEL;
     b.scales = input->scales + tile->row * b.blocks + first;
     b.zeros = input->sums + tile->row * b.blocks + first;
     return b;
@@ -66,8 +69,16 @@ INLINE Ints first_partial(const Blocks *b, int row, size_t block) {
     return splat_bytes(b->zeros + row * b->blocks + block) & (PARTIAL_BITS == 16 ? 0xFFFF : -1);
 }
 
-INLINE const float *steps_at(const Blocks *b, size_t block, int v) {
-    return b->steps + (v / PER_PANEL * b->blocks + block) * PANEL + v % PER_PANEL * LANES;
+// A short step of an even block is the low half of its word.
+INLINE Floats steps_of(const Blocks *b, size_t block, int v) {
+    size_t line = v / PER_PANEL * b->step_lines + (block >> b->has_short_steps);
+    Words bits = (Words)load_ints(b->steps + line * PANEL + v % PER_PANEL * LANES);
+    return (Floats)(bits << (b->has_short_steps & ~block) * 16 & -1u << b->has_short_steps * 16);
+}
+
+// Those of the weights that lie `offset` bytes from the tile's first.
+INLINE void prefetch_steps(const Blocks *b, int panel, size_t offset) {
+    prefetch(b->steps + panel * b->step_lines * PANEL, offset / BLOCK_LINES >> b->has_short_steps);
 }
 
 // Every INT4 kernel adds a block to a sum in this way, and the blocks in order, so all give the same bits.
@@ -91,10 +102,9 @@ INLINE void int4_tile(const Tile *tile, int height, int panels, bool is_sparse) 
         UNROLLED (r, height)
             UNROLLED (v, vectors) partial[r][v] = first_partial(&b, r, block);
         UNROLLED (p, panels)
-            prefetch(steps_at(&b, 0, p * PER_PANEL),
-                     (is_sparse ? sparse_lead(b.lead, b.pace, i, block * BLOCK_LINES)
-                                : b.lead + i * BLOCK_LINES * b.pace) /
-                         BLOCK_LINES);
+            prefetch_steps(&b, p,
+                           is_sparse ? sparse_lead(b.lead, b.pace, i, block * BLOCK_LINES)
+                                     : b.lead + i * BLOCK_LINES * b.pace);
         if (!is_sparse) add_block(&b, height, panels, i++, partial);
         for (size_t entry;
              is_sparse && i < live.count && (entry = live.entries[i] - first) / (2 * BLOCK_LINES) == block;
@@ -106,10 +116,12 @@ INLINE void int4_tile(const Tile *tile, int height, int panels, bool is_sparse) 
                 partial[0][v] = add_nibble_dots(partial[0][v], w, splat_bytes(b.levels + entry * 4));
             }
         }
-        UNROLLED (v, vectors)
+        UNROLLED (v, vectors) {
+            Floats steps = steps_of(&b, block, v);
             UNROLLED (r, height)
-                sums[r][v] = add_scaled(sums[r][v], add_partial((Ints){0}, partial[r][v]),
-                                        load(steps_at(&b, block, v)), b.scales[r * b.blocks + block]);
+                sums[r][v] = add_scaled(sums[r][v], add_partial((Ints){0}, partial[r][v]), steps,
+                                        b.scales[r * b.blocks + block]);
+        }
     }
     Output output = output_of(tile);
     UNROLLED (r, height)

@@ -21,7 +21,7 @@ INLINE const uint8_t *first_weights(const Tile *tile) {
 // part, so that it overlaps all of their arithmetic.
 INLINE Tile tile_of(const Product *product, Part part, int row, int number, int count) {
     Tile tile = {product, row, part.column, part.line, part.lines, NEAR_LEAD, LINE};
-    if (count > 1) {
+    if (count > 1 || (part.rows > 1 && product->matrix->precision == INT4)) {
         tile.lead = part.columns / PANEL * product->matrix->panel_bytes + number * part.lines / count * LINE;
         tile.pace = parts_of(LINE, count);
     }

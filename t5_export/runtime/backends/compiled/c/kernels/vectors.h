@@ -74,16 +74,17 @@ INLINE float sum_of(Floats x) {
     return (sums[0] + sums[2]) + (sums[1] + sums[3]);
 }
 
-INLINE int32_t sum_of_ints(Ints x) {
-    int32_t sum = 0;
-    UNROLLED (i, LANES) sum += x[i];
-    return sum;
-}
-
 INLINE Floats rotated(Floats x, int by) {
     Floats moved;
     UNROLLED (i, LANES) moved[i] = x[(i + by) % LANES];
     return moved;
+}
+
+INLINE int32_t sum_of_ints(Ints x) {
+    if (LANES > 8) x += (Ints)rotated((Floats)x, 8);
+    if (LANES > 4) x += (Ints)rotated((Floats)x, 4);
+    x += (Ints)rotated((Floats)x, 2);
+    return x[0] + x[1];
 }
 
 INLINE float largest_of(Floats x) {
