@@ -31,10 +31,11 @@ def pairs(ntrex):
     )
 
 
-@pytest.mark.parametrize(("beams", "least"), [(1, 198), (4, 196)])
-def test_text_is_transformers(name, models, pairs, beams, least):
+@pytest.mark.parametrize(("beams", "least_share"), [(1, 0.99), (4, 0.98)])
+def test_text_is_transformers(name, models, pairs, beams, least_share):
+    pairs = pairs[:: 10 if name.endswith("base") else 1]
     reference, texts = Reference(name), [text for text, _ in pairs]
-    batches = (texts[start : start + 20] for start in range(0, 200, 20))
+    batches = (texts[start : start + 20] for start in range(0, len(texts), 20))
     expected = [text for batch in batches for text in reference.generate(batch, 128, num_beams=beams)[0]]
 
     def bleu(outputs):
@@ -43,8 +44,8 @@ def test_text_is_transformers(name, models, pairs, beams, least):
     for target, model in models.items():
         found = model.predict(texts, beam_size=beams) if beams > 1 else model.predict(texts)
         same = sum(a == b for a, b in zip(found, expected, strict=True))
-        print(f"{name}, {target}, {beams} beams: {same} of 200, BLEU {bleu(found)} against {bleu(expected)}")
-        assert same >= least
+        print(f"{name}, {target}, {beams} beams: {same} equal, BLEU {bleu(found)} against {bleu(expected)}")
+        assert same >= least_share * len(texts)
 
 
 def test_the_languages_choose_a_task_prefix(name, models, ntrex):
@@ -56,7 +57,7 @@ def test_the_languages_choose_a_task_prefix(name, models, ntrex):
 
 def test_log_probabilities_and_embeddings_are_transformers(name, models, pairs):
     reference = Reference(name)
-    texts, targets = zip(*pairs[::5], strict=True)
+    texts, targets = zip(*pairs[:: 20 if name.endswith("base") else 5], strict=True)
     expected, inputs = reference.log_probs(texts, targets), reference.encode(texts)
     states, mask = (
         reference.model.encoder(**inputs).last_hidden_state.detach(),

@@ -31,8 +31,9 @@ typedef struct Updates Updates;  // See adapters.h.
 typedef struct {
     Precision precision;
     int rows, columns, lines;  // Zeros pad the lines, and pad the columns to whole strips.
-    // INT8, for a matrix that meets mostly zeros: it is [strip][row][16 columns][4 panels] instead, so that a
-    // line holds one row. Its products are not cut by columns.
+    // INT8 or INT4, for a matrix that meets mostly zeros. It is [strip][line][4 bytes][16 columns][4 panels]
+    // instead, so that a cache line holds a whole row of a strip, or two. Its products are not cut by
+    // columns.
     bool is_by_rows;
     // INT4: every scale is a bfloat16, so a line holds two blocks', as a BFLOAT16 line holds two rows.
     bool has_short_scales;
@@ -70,8 +71,8 @@ typedef struct {
     size_t stride;    // Of `levels` and of `live`.
     int zero;
     float least_peak;
-    // Then `live` lists, for each row, what meets anything but zeros: the lines of a float matrix, the half
-    // lines of an INT4 one, and the rows of an INT8 one.
+    // Then `live` lists, for each row, the matrix's rows that meet anything but zeros; for BFLOAT16, its
+    // lines.
     bool is_sparse;
     union {
         uint16_t *live;
@@ -105,7 +106,7 @@ INLINE size_t scale_lines(const Matrix *matrix) {
 }
 
 INLINE int entries_in_a_line(const Matrix *matrix) {
-    return matrix->precision == INT8 ? 4 : matrix->precision == INT4 ? 2 : 1;
+    return matrix->precision == INT8 ? 4 : matrix->precision == INT4 ? 8 : 1;
 }
 
 typedef void Multiply(const Product *product, Part part);

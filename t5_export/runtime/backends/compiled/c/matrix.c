@@ -42,7 +42,7 @@ Matrix new_matrix(Arena *arena, const Kernels *kernels, Precision precision, int
                   const Stored *stored) {
     Matrix matrix = {
         .precision = precision, .rows = rows, .columns = columns, .lines = lines_of(precision, rows)};
-    matrix.is_by_rows = precision == INT8 && stored->meets_zeros;
+    matrix.is_by_rows = precision >= INT8 && stored->meets_zeros;
     matrix.has_short_scales =
         precision == INT4 && are_bfloat16s(stored->scales, columns, parts_of(rows, BLOCK));
     matrix.panel_bytes = (size_t)matrix.lines * LINE;
@@ -140,7 +140,11 @@ static void pack_int4(const Matrix *matrix, const Stored *stored, int first) {
             if (is_real)
                 memcpy(&eight, (const uint8_t *)stored->values + ((size_t)column * matrix->lines + line) * 4,
                        4);
-            line_at(matrix, column, line)[column % PANEL] = spread(eight & 0xFFFF) | spread(eight >> 16) << 4;
+            uint32_t word = spread(eight & 0xFFFF) | spread(eight >> 16) << 4;
+            uint8_t *rows =
+                (uint8_t *)line_at(matrix, first, 4 * line) + column % PANEL * 4 + column % STRIP / PANEL;
+            if (!matrix->is_by_rows) line_at(matrix, column, line)[column % PANEL] = word;
+            for (int i = 0; matrix->is_by_rows && i < 4; i++) rows[i * LINE] = word >> 8 * i;
         }
         uint32_t *scales =
             (uint32_t *)matrix->scales + column / PANEL * scale_lines(matrix) * PANEL + column % PANEL;

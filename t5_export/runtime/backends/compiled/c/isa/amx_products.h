@@ -2,8 +2,8 @@
 // room for whole tiles, and the spare rows' sums are ignored.
 #pragma once
 
-// On an Emerald Rapids, vectors were quicker for int8 below 7 rows, or with a sixteenth of the lines live.
-// Int4 borrows those figures unmeasured.
+// Tiles were three times as quick as vectors for int8 on an Emerald Rapids, so they take over from the live
+// rows at a third of the vectors' share. Nothing else here has been timed.
 enum { FEWEST_TILE_ROWS = 7, TILE_SPARSE_SIXTEENTHS = 1 };
 enum { TERMS = 3, INT4_ROWS = 4 * TILE };
 
@@ -62,7 +62,8 @@ INLINE void tile_dots(const Tile *tile, Precision precision, const uint8_t *rows
 static void multiply_int8_in_tiles(const Product *product, Part part) {
     if (part.rows < FEWEST_TILE_ROWS) return multiply_int8(product, part);
     if (product->matrix->is_by_rows)
-        return multiply_by_rows(product, part, TILE_SPARSE_SIXTEENTHS, multiply_int8_in_tiles);
+        return multiply_by_rows(product, part, TILE_SPARSE_SIXTEENTHS, multiply_live_int8,
+                                multiply_int8_in_tiles);
     configure_tiles();
     const Operand *input = product->input;
     Ints dots[2 * TILE][2];
@@ -173,8 +174,10 @@ INLINE void int4_in_tiles(const Tile *tile, int height) {
 }
 
 static void multiply_int4_in_tiles(const Product *product, Part part) {
-    if (part.rows < FEWEST_TILE_ROWS || is_sparse_enough(product, part, TILE_SPARSE_SIXTEENTHS))
-        return multiply_int4(product, part);
+    if (part.rows < FEWEST_TILE_ROWS) return multiply_int4(product, part);
+    if (product->matrix->is_by_rows)
+        return multiply_by_rows(product, part, TILE_SPARSE_SIXTEENTHS, multiply_live_int4,
+                                multiply_int4_in_tiles);
     configure_tiles();
     for (int column = part.column; column < part.column + part.columns; column += PANEL)
         for (int row = part.row, end = row + part.rows; row < end; row += INT4_ROWS)

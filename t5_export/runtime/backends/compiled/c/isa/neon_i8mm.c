@@ -59,7 +59,8 @@ INLINE void quickest_tile(const Tile *tile, int height, int panels, bool may_sat
 static void multiply_int8_in_pairs(const Product *product, Part part) {
     if (part.rows < FEWEST_PAIRED_ROWS) return multiply_int8(product, part);
     if (product->matrix->is_by_rows)
-        return multiply_by_rows(product, part, INT8_SPARSE_SIXTEENTHS, multiply_int8_in_pairs);
+        return multiply_by_rows(product, part, INT8_SPARSE_SIXTEENTHS, multiply_live_int8,
+                                multiply_int8_in_pairs);
     COVER_ROWS(quickest_tile, 6, INT8_PANELS, product, part, false)
 }
 

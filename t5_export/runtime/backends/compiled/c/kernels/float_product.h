@@ -46,8 +46,12 @@ INLINE void float_tile(const Tile *tile, int height, int panels, Precision preci
 }
 
 INLINE void multiply_floats_of(const Product *product, Part part, Precision precision) {
-    if (is_sparse_enough(product, part, FLOAT_SPARSE_SIXTEENTHS)) {
-        COVER_SPARSELY(float_tile, 4, product, part, precision, true)
+    if (is_sparse_enough(product, part, part.rows == 1 ? 12 : part.rows * FLOAT_SPARSE_SIXTEENTHS)) {
+        for (Tile tile = sparse_tile_of(product, part, part.lines); tile.row < part.row + part.rows;
+             next_sparse_row(&tile)) {
+            Tile row = tile;
+            ACROSS_PART(float_tile, row, part, 1, 4, precision, true);
+        }
     } else {
         COVER_ROWS(float_tile, 6, WIDEST, product, part, precision, false)
     }

@@ -1,10 +1,10 @@
 // Products with INT4 and ESTIMATES matrices. The instruction set defines INT4_TALLEST, INT4_PANELS(height)
 // and PARTIAL_BITS.
 #pragma once
-#include "tiles.h"
+#include "by_rows.h"
 
-// On a Zen 5, T5-Base took the same time either way with about that many live.
-enum { INT4_SPARSE_SIXTEENTHS = 2 };
+// On a Zen 5, 288 x 3,072 x 768 took 1.3 ms with 3% live and 4.2 with 8%, against 2.5 for every row.
+enum { INT4_SPARSE_SIXTEENTHS = 1 };
 
 // Adds the dot products of four nibbles and four signed levels to partial sums, which need hold only one
 // block's. A lane is one such sum, or two if PARTIAL_BITS is 16.
@@ -86,36 +86,18 @@ INLINE Floats add_scaled(Floats sums, Ints dots, Floats steps, float scale) {
     return multiply_add(to_floats(dots), steps * scale, sums);
 }
 
-INLINE void int4_tile(const Tile *tile, int height, int panels, bool is_sparse) {
+INLINE void int4_tile(const Tile *tile, int height, int panels, int blocks) {
     Blocks b = blocks_of(tile);
     int vectors = panels * PER_PANEL;
-    // An entry is half a line.
-    Live live = is_sparse ? live_in(tile->product->input, tile->row, tile->line, tile->lines)
-                          : (Live){NULL, tile->lines / BLOCK_LINES};
-    size_t first = 2 * tile->line;
     Floats sums[6][PER_STRIP];
     UNROLLED (r, height)
         UNROLLED (v, vectors) sums[r][v] = (Floats)earlier_sum(tile, r, v * LANES);
-    for (size_t i = 0; i < live.count;) {
-        size_t block = is_sparse ? (live.entries[i] - first) / (2 * BLOCK_LINES) : i;
+    for (size_t block = 0; block < (size_t)blocks; block++) {
         Ints partial[6][PER_STRIP];
         UNROLLED (r, height)
             UNROLLED (v, vectors) partial[r][v] = first_partial(&b, r, block);
-        UNROLLED (p, panels)
-            prefetch_steps(&b, p,
-                           is_sparse ? sparse_lead(b.lead, b.pace, i, block * BLOCK_LINES)
-                                     : b.lead + i * BLOCK_LINES * b.pace);
-        if (!is_sparse) add_block(&b, height, panels, i++, partial);
-        for (size_t entry;
-             is_sparse && i < live.count && (entry = live.entries[i] - first) / (2 * BLOCK_LINES) == block;
-             i++) {
-            UNROLLED (p, panels) prefetch(b.weights + p * b.apart, sparse_lead(b.lead, b.pace, i, entry / 2));
-            UNROLLED (v, vectors) {
-                const uint8_t *line = b.weights + v / PER_PANEL * b.apart + entry / 2 * LINE;
-                Ints w = nibbles_of(line + v % PER_PANEL * sizeof w, entry % 2);
-                partial[0][v] = add_nibble_dots(partial[0][v], w, splat_bytes(b.levels + entry * 4));
-            }
-        }
+        UNROLLED (p, panels) prefetch_steps(&b, p, b.lead + block * BLOCK_LINES * b.pace);
+        add_block(&b, height, panels, block, partial);
         UNROLLED (v, vectors) {
             Floats steps = steps_of(&b, block, v);
             UNROLLED (r, height)
@@ -128,12 +110,50 @@ INLINE void int4_tile(const Tile *tile, int height, int panels, bool is_sparse) 
         UNROLLED (v, vectors) put(output, r, v * LANES, sums[r][v]);
 }
 
-static void multiply_int4(const Product *product, Part part) {
-    if (is_sparse_enough(product, part, INT4_SPARSE_SIXTEENTHS)) {
-        COVER_SPARSELY(int4_tile, INT4_PANELS(1), product, part, true)
-    } else {
-        COVER_ROWS(int4_tile, INT4_TALLEST, INT4_PANELS, product, part, false)
+// One row, by a matrix that `is_by_rows`. A lane has a byte of each panel, and a level in that byte picks it.
+INLINE void live_int4_tile(const Tile *tile, const uint8_t *rows) {
+    Blocks b = blocks_of(tile);
+    Live live = live_in(tile->product->input, tile->row, tile->line, tile->lines);
+    size_t first = 8 * tile->line;
+    Floats sums[PER_STRIP];
+    UNROLLED (v, PER_STRIP) sums[v] = (Floats)earlier_sum(tile, 0, v * LANES);
+    for (size_t i = 0, row; i < live.count;) {
+        size_t block = (live.entries[i] - first) / BLOCK;
+        Ints partial[PER_STRIP];
+        UNROLLED (v, PER_STRIP)
+            partial[v] =
+                (Ints)((Words)first_partial(&b, 0, block) << (v < PER_STRIP / 2 ? 0 : 32 - PARTIAL_BITS));
+        for (; i < live.count && (row = live.entries[i] - first) / BLOCK == block; i++) {
+            size_t line = row / 8 * 4 + row % 4;
+            prefetch(rows, sparse_lead(b.lead, b.pace, i, line));
+            Words level = b.levels[row] + (Words){0};
+            UNROLLED (v, PER_STRIP)
+                partial[v] = add_nibble_dots(
+                    partial[v], nibbles_of(rows + line * LINE + v % PER_PANEL * sizeof level, row / 4 % 2),
+                    (Ints)(level << v / PER_PANEL * 8));
+        }
+        UNROLLED (v, PER_STRIP)
+            sums[v] = add_scaled(sums[v], add_partial((Ints){0}, partial[v]), steps_of(&b, block, v),
+                                 b.scales[block]);
     }
+    Output output = output_of(tile);
+    UNROLLED (v, PER_STRIP) put(output, 0, v * LANES, sums[v]);
+}
+
+static void multiply_live_int4(const Product *product, Part part) {
+    Tile tile = sparse_tile_of(product, part, 4 * part.lines);
+    Blocks b = blocks_of(&tile);
+    // Nearly every block is live, so all of the next strip's steps are fetched.
+    for (int line = 0; line < part.lines; line += BLOCK_LINES << b.has_short_steps)
+        UNROLLED (p, STRIP / PANEL) prefetch_steps(&b, STRIP / PANEL + p, line * LINE);
+    for (; tile.row < part.row + part.rows; next_sparse_row(&tile))
+        live_int4_tile(&tile, first_row_of(product->matrix, part));
+}
+
+static void multiply_int4(const Product *product, Part part) {
+    if (product->matrix->is_by_rows)
+        return multiply_by_rows(product, part, INT4_SPARSE_SIXTEENTHS, multiply_live_int4, multiply_int4);
+    COVER_ROWS(int4_tile, INT4_TALLEST, INT4_PANELS, product, part, part.lines / BLOCK_LINES)
 }
 
 // It takes a matrix's whole depth.

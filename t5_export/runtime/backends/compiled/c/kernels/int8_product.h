@@ -1,9 +1,7 @@
 // Products with INT8 matrices. The instruction set defines INT8_TALLEST, INT8_PANELS(height),
 // INT8_SPARSE_SIXTEENTHS, INT8_CAN_SATURATE and INT8_WEIGHT_OFFSET.
 #pragma once
-#include "tiles.h"
-
-enum { PIECE_SIXTEENTHS = 12 };  // Laying a piece out takes as long as a row with that many live.
+#include "by_rows.h"
 
 // Adds to each lane the dot product of its four unsigned levels and its four weights, each plus the offset.
 INLINE Ints add_dots(Ints sums, Ints levels, Ints weights, bool may_saturate);
@@ -51,12 +49,6 @@ INLINE void int8_tile(const Tile *tile, int height, int panels, bool may_saturat
     put_int8(tile, height, panels * PER_PANEL, sums, PER_STRIP, input->zero);
 }
 
-// The low 16 bits of each lane of both, and then the high ones.
-INLINE void interleave_halves(Words a, Words b, Words out[2]) {
-    out[0] = (a & 0xFFFF) | b << 16;
-    out[1] = a >> 16 | (b & 0xFFFF0000);
-}
-
 // Adds two rows of a matrix that `is_by_rows`. No two products are neighbours, so none can saturate.
 INLINE void add_two_rows(const uint8_t *first, const uint8_t *second, uint32_t levels, Ints sums[PER_STRIP]) {
     Words even = levels + (Words){0}, w[2];
@@ -69,10 +61,9 @@ INLINE void add_two_rows(const uint8_t *first, const uint8_t *second, uint32_t l
     }
 }
 
-static void multiply_live_rows(const Product *product, Part part) {
+static void multiply_live_int8(const Product *product, Part part) {
     const Operand *input = product->input;
-    const uint8_t *weights = product->matrix->panels + part.column / PANEL * product->matrix->panel_bytes;
-    const uint8_t *from = weights + (size_t)part.line * 4 * LINE;
+    const uint8_t *from = first_row_of(product->matrix, part), *weights = from - (size_t)part.line * 4 * LINE;
     for (Tile tile = sparse_tile_of(product, part, 4 * part.lines); tile.row < part.row + part.rows;
          next_sparse_row(&tile)) {
         const uint8_t *levels = input->levels + tile.row * input->stride;
@@ -94,48 +85,9 @@ static void multiply_live_rows(const Product *product, Part part) {
     }
 }
 
-// Makes the four panels' lines out of a line's four rows.
-INLINE void transpose_rows(const uint8_t *rows, uint8_t *line, size_t panel_bytes) {
-    UNROLLED (v, PER_PANEL) {
-        Words w[4], even[2], odd[2];
-        UNROLLED (i, 4) w[i] = (Words)load_ints(rows + i * LINE + v * sizeof *w);
-        interleave_halves(w[0], w[2], even), interleave_halves(w[1], w[3], odd);
-        UNROLLED (i, 2) {
-            w[2 * i] = (even[i] & 0x00FF00FF) | (odd[i] << 8 & 0xFF00FF00);
-            w[2 * i + 1] = (even[i] >> 8 & 0x00FF00FF) | (odd[i] & 0xFF00FF00);
-        }
-        UNROLLED (p, 4) store(line + p * panel_bytes + v * sizeof *w, (Floats)w[p]);
-    }
-}
-
-// Where too many of its rows are live, a matrix that `is_by_rows` is laid out in panels a piece at a time.
-static void multiply_by_rows(const Product *product, Part part, int sixteenths, Multiply *multiply_panels) {
-    enum { PIECE = 4 * DEPTH_STEP };
-    if (is_sparse_enough(product, part, sixteenths + PIECE_SIXTEENTHS / part.rows))
-        return multiply_live_rows(product, part);
-    _Alignas(LINE) uint8_t panels[STRIP / PANEL][PIECE][LINE];
-    Matrix matrix = *product->matrix;
-    size_t strip_bytes = STRIP / PANEL * matrix.panel_bytes;
-    const uint8_t *rows = matrix.panels + part.column / STRIP * strip_bytes + (size_t)part.line * 4 * LINE;
-    matrix.is_by_rows = false, matrix.panel_bytes = sizeof *panels;
-    Product piece = *product;
-    piece.matrix = &matrix;
-    for (int end = part.line + part.lines; part.line < end; part.line += PIECE) {
-        part.lines = min(end - part.line, PIECE);
-        for (int line = 0; line < part.lines; line++, rows += 4 * LINE) {
-            UNROLLED (i, 4) prefetch(rows, sizeof panels + i * LINE);
-            transpose_rows(rows, panels[0][line], sizeof *panels);
-        }
-        // Only this piece of it is read.
-        matrix.panels =
-            (uint8_t *)((uintptr_t)panels - part.column / PANEL * sizeof *panels - (size_t)part.line * LINE);
-        multiply_panels(&piece, part);
-    }
-}
-
 static void multiply_int8(const Product *product, Part part) {
     if (product->matrix->is_by_rows) {
-        multiply_by_rows(product, part, INT8_SPARSE_SIXTEENTHS, multiply_int8);
+        multiply_by_rows(product, part, INT8_SPARSE_SIXTEENTHS, multiply_live_int8, multiply_int8);
     } else if (INT8_CAN_SATURATE && product->matrix->may_saturate) {
         COVER_ROWS(int8_tile, 4, INT8_PANELS, product, part, true)
     } else {

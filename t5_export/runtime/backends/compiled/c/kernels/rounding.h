@@ -56,7 +56,7 @@ INLINE int list_bits(uint64_t bits, int first, int shift, uint16_t *live) {
     return count;
 }
 
-// Goes through bytes for INT8, and otherwise through words, of which a BFLOAT16 line has two.
+// Goes through levels, or through floats, of which a BFLOAT16 line has two.
 INLINE void find_live(const Matrix *matrix, const Operand *input, int row, const void *values,
                       bool are_bytes) {
     int *before = input->live_before + row * input->live_marks, count = *before = 0;
@@ -89,8 +89,8 @@ static void round_row(const Matrix *matrix, const Operand *input, int row) {
             round_values(x, width, matrix->lines * 8, 1e-20f, 127, 0, levels, &input->sums[row]);
     if (matrix->precision == INT4)
         round_blocks(x, width, levels, input->scales + first_block, input->sums + first_block);
-    if (input->is_sparse && matrix->precision == INT8)
+    if (input->is_sparse && matrix->precision >= INT8)
         find_live(matrix, input, row, levels, true);
     else if (input->is_sparse)
-        find_live(matrix, input, row, matrix->precision == INT4 ? (const void *)levels : x, false);
+        find_live(matrix, input, row, x, false);
 }

@@ -18,10 +18,11 @@ INLINE const uint8_t *first_weights(const Tile *tile) {
 }
 
 // A lone tile waits for memory, and fetches just ahead of itself. Several share the fetching of the next
-// part, so that it overlaps all of their arithmetic.
+// part, so that it overlaps all of their arithmetic. INT4 has enough of that in one tile: on a Zen 5, 4 x 768
+// x 3,072 took 58 us so, against 88.
 INLINE Tile tile_of(const Product *product, Part part, int row, int number, int count) {
     Tile tile = {product, row, part.column, part.line, part.lines, NEAR_LEAD, LINE};
-    if (count > 1 || (part.rows > 1 && product->matrix->precision == INT4)) {
+    if (count > 1 || product->matrix->precision == INT4) {
         tile.lead = part.columns / PANEL * product->matrix->panel_bytes + number * part.lines / count * LINE;
         tile.pace = parts_of(LINE, count);
     }
@@ -84,12 +85,10 @@ INLINE size_t live_count(const Product *product, Part part) {
     return live;
 }
 
-// Whether going row by row through the live entries is quicker. It is if few are live, by this many
-// sixteenths.
+// Whether the part's rows together have at most that many sixteenths of one row's entries live.
 INLINE bool is_sparse_enough(const Product *product, Part part, int sixteenths) {
-    if (!product->input->is_sparse) return false;
     size_t entries = (size_t)part.lines * entries_in_a_line(product->matrix);
-    return 16 * live_count(product, part) <= entries * (part.rows == 1 ? 12 : part.rows * sixteenths);
+    return product->input->is_sparse && 16 * live_count(product, part) <= entries * sixteenths;
 }
 
 // Rows that meet most of the `lines` between them share the fetching of the next part. On a Zen 5 that
@@ -142,14 +141,6 @@ INLINE void next_sparse_row(Tile *tile) {
         else                                                                                      \
             ACROSS_PART(tile_kernel, tile_, part, 1, panels_for(1), __VA_ARGS__);                 \
         row_ = tile_.row;                                                                         \
-    }
-
-// Covers a part row by row, for a kernel that reads only the live entries.
-#define COVER_SPARSELY(tile_kernel, panels, product, part, ...)                                          \
-    for (Tile tile_ = sparse_tile_of(product, part, (part).lines); tile_.row < (part).row + (part).rows; \
-         next_sparse_row(&tile_)) {                                                                      \
-        Tile row_ = tile_;                                                                               \
-        ACROSS_PART(tile_kernel, row_, part, 1, panels, __VA_ARGS__);                                    \
     }
 
 // As wide as leaves the sums in registers: 24 of AVX-512's and Arm's 32, and 12 of AVX2's 16.
