@@ -13,6 +13,7 @@ import pytest
 from t5_export.runtime.api.calls import Placement
 from t5_export.runtime.backends import open_backend
 from t5_export.runtime.backends.compiled import building, library
+from t5_export.runtime.description import Description
 from tests.runtime.backends import models
 from tests.runtime.backends.calls import Row, packed, rows_of
 
@@ -78,12 +79,34 @@ def test_the_x86_kernels_agree_with_plain_c(emulated_objects, tmp_path):
     assert output_of(program).splitlines() == [f"{name} 4 caught" for name in names]
 
 
-@pytest.mark.parametrize("callers_shapes", [bytes(64), ONE_SMALL_TILE], ids=["none", "its own"])
+def test_no_cut_of_a_product_among_many_threads_changes_a_bit(emulated_objects, tmp_path):
+    program = tmp_path / "products"
+    output_of("gcc", "-O1", f"-I{SOURCES}", PROGRAMS / "products.c", *emulated_objects, "-lm", "-o", program)
+    assert output_of(program, "avx2") == "cut by columns, cut by depth"
+
+
+def test_float32_with_bfloat16_weights_is_exact_in_tiles(emulated, tmp_path, monkeypatch):
+    export = Description.load(shutil.copytree(models.export("wide-float32").directory, tmp_path / "export"))
+    with open(export.weights.path, "r+b") as file:
+        np.memmap(file, np.uint32)[:] &= 0xFFFF0000
+    inputs = [range(3, 23), range(40, 43)]
+    backend = open_backend(export, Placement(1, backend="compiled"))
+    in_tiles = backend.states(*packed(inputs))
+    assert backend.instruction_set == "amx"
+    np.testing.assert_array_equal(in_tiles[20:], backend.states(*packed(inputs[1:])))
+    monkeypatch.setenv("T5_EXPORT_ISA", "avx512_vnni")
+    in_vectors = open_backend(export, Placement(1, backend="compiled")).states(*packed(inputs))
+    assert 0 < np.abs(in_tiles - in_vectors).max() < 2e-5 * np.abs(in_vectors).max()
+
+
+@pytest.mark.parametrize(
+    ("name", "callers_shapes"), [("t5-int8", bytes(64)), ("t5-int4", ONE_SMALL_TILE)], ids=["none", "its own"]
+)
 def test_tiles_change_no_answer_and_the_caller_gets_its_own_shapes_back(
-    emulated, callers_shapes, monkeypatch
+    emulated, name, callers_shapes, monkeypatch
 ):
     def answers(expected_set):
-        backend = emulated.open("t5-int8")
+        backend = emulated.open(name)
         assert backend.instruction_set == expected_set and bytes(emulated.shapes) == callers_shapes
         handles = backend.encode(*packed([range(3, 12)] * 8))
         assert bytes(emulated.shapes) == callers_shapes

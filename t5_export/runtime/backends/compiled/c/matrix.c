@@ -188,7 +188,7 @@ Operand new_operand(Arena *arena, int rows, int width) {
         .live_before = arena_take(arena, rows * marks_for(width) * sizeof(int)),
         .group_squares = arena_take(arena, rows * (stride_for(width) / 16) * sizeof(uint16_t)),
         .levels = arena_take(arena, (rows + TILE_ROWS) * stride_for(width)),
-        .terms = arena_take(arena, (3 * rows + TILE_ROWS) * stride_for(width) * sizeof(uint16_t)),
+        .terms = arena_take(arena, 3 * (rows + TILE_ROWS) * stride_for(width) * sizeof(uint16_t)),
     };
 }
 

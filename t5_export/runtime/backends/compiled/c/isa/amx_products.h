@@ -10,16 +10,14 @@ enum { TERMS = 3, INT4_ROWS = 4 * TILE };
 // GCC does not know that tiles are loaded from memory and stored to it.
 INLINE void touch(const void *memory) { __asm__ volatile("" : : "r"(memory) : "memory"); }
 
-INLINE int panels_in(Part part) { return min(part.columns / PANEL, 2); }
-
-// Several tiles share the fetching of the next panels.
-INLINE Tile tile_at(const Product *product, Part part, int row, int column, int number, int count) {
-    part.column = column, part.columns = panels_in(part) * PANEL;
-    Tile tile = tile_of(product, part, row, number, count);
-    if (count == 1) tile.lead = panels_in(part) * product->matrix->panel_bytes;
-    return tile;
-}
-
+// These are macros, since a tile's number must be written out.
+#define START_SUMS(sums)                                                       \
+    do {                                                                       \
+        if (tile->line)                                                        \
+            _tile_loadd(sums, &dots[sums / 2 * TILE][sums % 2], sizeof *dots); \
+        else                                                                   \
+            _tile_zero(sums);                                                  \
+    } while (0)
 #define MULTIPLY_TILES(sums, rows, weights)      \
     do {                                         \
         if (precision == INT8)                   \
@@ -29,26 +27,34 @@ INLINE Tile tile_at(const Product *product, Part part, int row, int column, int 
     } while (0)
 
 // Up to 32 rows by one or two panels. Tiles 0 to 3 hold sums, 4 and 5 rows, and 6 and 7 weights.
-INLINE void tile_dots(const Tile *tile, Precision precision, const uint8_t *rows, size_t stride, int height,
-                      int panels, Ints dots[2 * TILE][2]) {
-    size_t apart = tile->product->matrix->panel_bytes;
+INLINE void tile_dots(const Tile *tile, Precision precision, int height, int panels, Ints dots[2 * TILE][2]) {
+    const Operand *input = tile->product->input;
+    int terms = precision == INT8 ? 1 : TERMS;
+    size_t term_bytes = input->stride * (precision == INT8 ? 1 : sizeof *input->terms),
+           stride = terms * term_bytes;
+    const uint8_t *rows =
+        (precision == INT8 ? input->levels : (uint8_t *)input->terms) + tile->row * stride + tile->line * 4;
     const uint8_t *weights = first_weights(tile);
+    size_t apart = tile->product->matrix->panel_bytes;
     bool is_tall = height > TILE, is_wide = panels > 1;
-    rows += tile->line * 4;
-    touch(rows);
-    _tile_zero(0);
-    _tile_zero(1);
-    _tile_zero(2);
-    _tile_zero(3);
+    for (int r = 0; tile->line && r < height; r++)
+        for (int p = 0; p < panels; p++) dots[r][p] = earlier_sum(tile, r, p * PANEL);
+    touch(dots);
+    START_SUMS(0);
+    START_SUMS(1);
+    START_SUMS(2);
+    START_SUMS(3);
     for (size_t line = 0, ahead = 0; line < (size_t)tile->lines; line += TILE) {
-        _tile_loadd(4, rows + line * 4, stride);
         _tile_loadd(6, weights + line * LINE, LINE);
         if (is_wide) _tile_loadd(7, weights + apart + line * LINE, LINE);
-        if (is_tall) _tile_loadd(5, rows + TILE * stride + line * 4, stride);
-        MULTIPLY_TILES(0, 4, 6);
-        if (is_wide) MULTIPLY_TILES(1, 4, 7);
-        if (is_tall) MULTIPLY_TILES(2, 5, 6);
-        if (is_tall && is_wide) MULTIPLY_TILES(3, 5, 7);
+        UNROLLED (t, terms) {
+            _tile_loadd(4, rows + t * term_bytes + line * 4, stride);
+            if (is_tall) _tile_loadd(5, rows + TILE * stride + t * term_bytes + line * 4, stride);
+            MULTIPLY_TILES(0, 4, 6);
+            if (is_wide) MULTIPLY_TILES(1, 4, 7);
+            if (is_tall) MULTIPLY_TILES(2, 5, 6);
+            if (is_tall && is_wide) MULTIPLY_TILES(3, 5, 7);
+        }
         for (size_t end = (line + TILE) * tile->pace; ahead < end; ahead += LINE)
             UNROLLED (p, 2) prefetch(weights, p * apart + tile->lead + ahead);
     }
@@ -59,25 +65,32 @@ INLINE void tile_dots(const Tile *tile, Precision precision, const uint8_t *rows
     touch(dots);
 }
 
-static void multiply_int8_in_tiles(const Product *product, Part part) {
-    if (part.rows < FEWEST_TILE_ROWS) return multiply_int8(product, part);
-    if (product->matrix->is_by_rows)
-        return multiply_by_rows(product, part, TILE_SPARSE_SIXTEENTHS, multiply_live_int8,
-                                multiply_int8_in_tiles);
+INLINE void multiply_in_tiles(const Product *product, Part part, Precision precision) {
     configure_tiles();
-    const Operand *input = product->input;
     Ints dots[2 * TILE][2];
-    int panels = panels_in(part), count = parts_of(part.rows, 2 * TILE);
-    for (int column = part.column; column < part.column + part.columns; column += panels * PANEL)
+    int panels = min(part.columns / PANEL, 2), count = parts_of(part.rows, 2 * TILE),
+        end = part.column + part.columns;
+    for (part.columns = panels * PANEL; part.column < end; part.column += part.columns)
         for (int number = 0, row = part.row; number < count; number++, row += 2 * TILE) {
-            Tile tile = tile_at(product, part, row, column, number, count);
+            Tile tile = tile_of(product, part, row, number, count);
+            if (count == 1) tile.lead = panels * product->matrix->panel_bytes;
             int height = min(part.row + part.rows - row, 2 * TILE);
-            tile_dots(&tile, INT8, input->levels + row * input->stride, input->stride, height, panels, dots);
+            tile_dots(&tile, precision, height, panels, dots);
             for (int p = 0; p < panels; p++, tile.column += PANEL) {
-                for (int r = 0; tile.line && r < height; r++) dots[r][p] += earlier_sum(&tile, r, 0);
-                put_int8(&tile, height, 1, &dots[0][p], 2, input->zero);
+                Output output = output_of(&tile);
+                if (precision == INT8) put_int8(&tile, height, 1, &dots[0][p], 2, product->input->zero);
+                for (int r = 0; precision != INT8 && r < height; r++) put(output, r, 0, (Floats)dots[r][p]);
             }
         }
+}
+
+static void multiply_int8_in_tiles(const Product *product, Part part) {
+    if (part.rows < FEWEST_TILE_ROWS)
+        multiply_int8(product, part);
+    else if (product->matrix->is_by_rows)
+        multiply_by_rows(product, part, TILE_SPARSE_SIXTEENTHS, multiply_live_int8, multiply_int8_in_tiles);
+    else
+        multiply_in_tiles(product, part, INT8);
 }
 
 // Tiles round their sums differently from vectors, so the choice cannot depend on the number of rows.
@@ -86,7 +99,7 @@ INLINE bool takes_terms(const Matrix *matrix, const Operand *input) {
     return matrix->precision == BFLOAT16 && matrix->lines % TILE == 0 && !input->is_sparse;
 }
 
-// A float's 24 bits are exactly the sum of three bfloat16s, each of which goes through the product as a row.
+// A float's 24 bits are exactly the sum of three bfloat16s, whose products with a bfloat16 are exact too.
 static void split_into_terms(const Matrix *matrix, const Operand *input, int row) {
     typedef uint16_t Bfloat16s __attribute__((vector_size(2 * LANES)));
     const float *x = input->values + row * input->values_stride;
@@ -102,29 +115,11 @@ static void split_into_terms(const Matrix *matrix, const Operand *input, int row
     }
 }
 
-// Only whole sums leave the tiles, so it takes the whole depth in a product's last part.
 static void multiply_bfloat16_in_tiles(const Product *product, Part part) {
-    enum { MOST = 2 * TILE / TERMS };
-    const Operand *input = product->input;
-    if (!takes_terms(product->matrix, input)) return avx512_floats.multiply(product, part);
-    if (part.line + part.lines < product->matrix->lines) return;
-    part.line = 0, part.lines = product->matrix->lines;
-    configure_tiles();
-    Ints dots[2 * TILE][2];
-    int panels = panels_in(part), count = parts_of(part.rows, MOST);
-    for (int column = part.column; column < part.column + part.columns; column += panels * PANEL)
-        for (int number = 0, row = part.row; number < count; number++, row += MOST) {
-            Tile tile = tile_at(product, part, row, column, number, count);
-            int height = min(part.row + part.rows - row, MOST);
-            tile_dots(&tile, BFLOAT16, (const uint8_t *)(input->terms + TERMS * row * input->stride),
-                      input->stride * sizeof *input->terms, TERMS * height, panels, dots);
-            Output output = output_of(&tile);
-            for (int r = 0; r < height; r++)
-                for (int p = 0; p < panels; p++)
-                    put(output, r, p * PANEL,
-                        (Floats)dots[TERMS * r][p] +
-                            ((Floats)dots[TERMS * r + 1][p] + (Floats)dots[TERMS * r + 2][p]));
-        }
+    if (takes_terms(product->matrix, product->input))
+        multiply_in_tiles(product, part, BFLOAT16);
+    else
+        avx512_floats.multiply(product, part);
 }
 
 // Each block has scales of its own, but a tile is two blocks deep. So the weights of each get a tile whose
