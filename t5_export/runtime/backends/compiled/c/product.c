@@ -2,13 +2,14 @@
 
 enum {
     MOST_ROWS = 144,  // Of a part, whose input then stays in a core's own cache.
-    // On a Zen 5, 288 x 65,536 x 256 in int8 with 4% live ran at 510 G multiply-adds a second in parts of 256
-    // or 512 lines, at 465 in 2,048, and at 298 whole.
+    // On a Zen 5, 288 x 16,384 x 1,024 in int8 with 4% live took 6.4, 5.6 and 6.8 ms in parts of 256, 768 and
+    // 2,048 lines. Uncut, a depth of 65,536 took four times as long.
     MOST_LINES = 768,
-    FEW_ROWS = 6,             // One tile, which reads each weight once: it gains nothing from parts by depth.
-    FEWEST_ROWS = 24,         // Of a part that is cut only to give more threads a share.
-    FEWEST_BYTES = 16 << 10,  // Likewise, of its weights.
+    FEW_ROWS = 6,  // One tile, which reads each weight once: it gains nothing from parts by depth.
+    // These three are estimates, which no machine with more than two cores has timed.
     PARTS_FOR_A_THREAD = 2,
+    FEWEST_ROWS = 24,         // Of a part that is cut only to give more threads a share.
+    FEWEST_BYTES = 16 << 10,  // Likewise, of its weights: about a microsecond's reading.
 };
 
 typedef struct {

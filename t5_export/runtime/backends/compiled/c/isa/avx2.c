@@ -10,7 +10,8 @@
 #define INT4_TALLEST 4
 #define PARTIAL_BITS 16
 #define INT4_PANELS(height) ((height) == 1 ? 2 : 1)
-enum { INT8_SPARSE_SIXTEENTHS = 5, INT8_CAN_SATURATE = true, INT8_WEIGHT_OFFSET = 0 };
+// On a Zen 5, 144 x 3,072 x 768 took 3.3 ms with 22% live and 4.3 with 29%, against 4.4 for every row.
+enum { INT8_SPARSE_SIXTEENTHS = 4, INT8_CAN_SATURATE = true, INT8_WEIGHT_OFFSET = 0 };
 
 #include "../kernels/floats.h"
 #include "../kernels/int4_product.h"

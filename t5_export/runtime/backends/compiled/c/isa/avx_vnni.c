@@ -8,7 +8,8 @@
 #define INT4_TALLEST 4
 #define PARTIAL_BITS 32
 #define INT4_PANELS(height) ((height) == 1 ? 4 : (height) == 2 ? 2 : 1)
-enum { INT8_SPARSE_SIXTEENTHS = 4, INT8_CAN_SATURATE = false, INT8_WEIGHT_OFFSET = 0 };
+// On a Zen 5, 144 x 3,072 x 768 took 1.7 ms with 15% live and 2.5 with 22%, against 1.9 to 2.4 for every row.
+enum { INT8_SPARSE_SIXTEENTHS = 3, INT8_CAN_SATURATE = false, INT8_WEIGHT_OFFSET = 0 };
 
 #include "../kernels/int4_product.h"
 #include "../kernels/int8_product.h"
