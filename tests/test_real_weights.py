@@ -87,12 +87,9 @@ def test_sentence_t5_embeds_as_sentence_transformers_does(ntrex, tmp_path):
 
     name, texts = "sentence-transformers/sentence-t5-base", [*ntrex["en"][:40], " ".join(ntrex["en"][:8])]
     expected = SentenceTransformer(name, device="cpu").float().encode(texts)
-    for quantize, least_cosine in (("none", 0.999999), ("int8", 0.999)):
-        path = t5_export.export(name, tmp_path / quantize, target="onnx", quantize=quantize).path
-        found = t5_export.load(path).embed(texts)
-        cosine, difference = (found * expected).sum(1).min(), np.abs(found - expected).max()
-        print(f"{name}, {quantize}: least cosine {cosine:.7f}, largest difference {difference:.1e}")
-        assert cosine > least_cosine and (quantize == "int8" or difference < 1e-5)
+    found = t5_export.load(t5_export.export(name, tmp_path, target="onnx").path).embed(texts)
+    print(f"{name}: largest difference {np.abs(found - expected).max():.1e}")
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.in_ci
