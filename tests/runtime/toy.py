@@ -19,6 +19,7 @@ STEP_SECONDS = 0.001
 
 class Toy(Backend):
     name = "toy"
+    end_bias = 2.5
 
     def __init__(self, description, batch_rows=8, capacity=2**20, lanes=1, is_fickle=False):
         self.architecture, self.batch_rows, self.capacity = description.architecture, batch_rows, capacity
@@ -115,11 +116,12 @@ class Toy(Backend):
     def _logits(self, handle, past):
         seed = zlib.crc32(repr((self.inputs[handle], past)).encode())
         logits = np.random.default_rng(seed).normal(0, 2, self.architecture.vocab_size).astype(np.float32)
-        logits[END] += 2.5
+        logits[END] += self.end_bias
         return logits * np.nan if len(self.inputs[handle]) == self.spoiled else logits
 
     def cached(self):
-        held = [*self.inputs.values(), *(past for own in self._pasts.values() for past in own.values())]
+        with self._lock:
+            held = [*self.inputs.values(), *(past for own in self._pasts.values() for past in own.values())]
         return sum(_pages(len(ids)) for ids in held)
 
     def _require(self, tokens):

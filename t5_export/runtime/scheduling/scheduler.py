@@ -196,7 +196,7 @@ class Scheduler:
         lane.guest, lane.thread = None, thread
 
     def _work(self, lane: _Lane) -> None:
-        permit = self.share and Permit(self.share.resources)
+        permit = Permit(self.share.resources) if self.share else None
         try:
             self._take_steps(lane, permit)
         except BaseException as error:  # On a lent thread, Ctrl-C can come between any two lines.

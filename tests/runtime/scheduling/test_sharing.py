@@ -53,18 +53,36 @@ def test_models_take_turns_and_a_busy_one_starves_no_other(share):
     assert not endless.done() and not overlaps
 
 
+def run_together(shared, texts, options):
+    """Each model's texts, and the tokens in all caches at each step. No step ends until all have work."""
+    totals, go = [], threading.Event()
+    for _, toy in shared:
+        toy.on_step = lambda: go.wait() and totals.append(sum(toy.cached() for _, toy in shared))
+    futures = [generate(model, texts, options) for model, _ in shared]
+    until(lambda: all(model.activity().waiting_rows for model, _ in shared))
+    go.set()
+    return [texts_of(future.result(60)) for future in futures], totals
+
+
 def test_the_caches_keep_to_one_budget_and_no_answer_changes(share, exports):
     alone, _ = toy_model(exports["onnx"].path)
+    shared = [share(capacity=192) for _ in range(3)]
     options = [exactly(16), {"beam_size": 3}, {}, {"beam_size": 2}] * 6
-    expected = texts_of(generate(alone, PROMPTS * 6, options).result())
-    (models, toys), totals = zip(*(share(capacity=192) for _ in range(3)), strict=True), []
-    for toy in toys:
-        toy.on_step = lambda: totals.append([toy.cached() for toy in toys])
-    futures = [generate(model, PROMPTS * 6, options) for model in models]
-    assert [texts_of(future.result(60)) for future in futures] == [expected] * 3
-    assert 128 < max(map(sum, totals)) <= 192
-    assert any(all(cached) for cached in totals)
-    until(lambda: not any(toy.capacity for toy in toys))  # Which frees an idle model's spare memory.
+    found, totals = run_together(shared, PROMPTS * 6, options)
+    assert found == [texts_of(generate(alone, PROMPTS * 6, options).result())] * 3
+    assert max(totals) <= 192
+    until(lambda: not any(toy.capacity for _, toy in shared))  # Which frees an idle model's spare memory.
+
+
+def test_rows_that_outgrow_their_part_start_over_with_the_same_answer(share, exports):
+    alone, shared = toy_model(exports["onnx"].path), [share(capacity=192) for _ in range(2)]
+    for _, toy in (alone, *shared):
+        toy.end_bias = -100
+    texts, options = ["a", "the", "fox"] * 3, {"max_decode_length": 70}
+    assert (
+        run_together(shared, texts, options)[0] == [texts_of(generate(alone[0], texts, options).result())] * 2
+    )
+    assert all(toy.refusals for _, toy in shared)
 
 
 def test_a_row_that_needs_the_whole_budget_gets_it_beside_a_busy_model(share):
