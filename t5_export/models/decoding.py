@@ -120,7 +120,7 @@ def resolve(decoding: Decoding, max_positions: int | None = None, reads_document
         )
         per_row |= {"source_language": labels.pairs[0].source, "target_language": labels.pairs[0].target}
     choices = fixed.pop("choices", ())
-    lengths = {"max_input_length": _DOCUMENT_LENGTH} if reads_documents else {}
+    lengths: dict = {"max_input_length": _DOCUMENT_LENGTH} if reads_documents else {}
     policy = Policy(**lengths | (_fitting(decoding, max_positions) if max_positions else {}) | fixed)
     if not isinstance(policy.clean_up_spaces, bool):
         raise InputError(f"clean_up_spaces must be True or False, not {policy.clean_up_spaces!r}.")

@@ -1,6 +1,5 @@
 """A small builder of ONNX graphs whose weights lie in one shared file."""
 
-import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
@@ -72,15 +71,6 @@ class Graph:
     def weight(self, name: str) -> str:
         self._initializers[name] = self._weights.tensors[name]
         return name
-
-    def unshared_weight(self, name: str) -> str:
-        """A second reader gets the same bytes under another name."""
-        if name not in self._initializers:
-            return self.weight(name)
-        alias = copy.copy(self._weights.tensors[name])
-        alias.name = f"{name}_{next(self._numbers)}"
-        self._initializers[alias.name] = alias
-        return alias.name
 
     def input(self, name: str, dtype: type, shape: Dimensions) -> str:
         self._inputs.append(_value_info(name, dtype, shape))

@@ -101,11 +101,9 @@ class Products:
         self, x: ScaledRows, levels: str, peak: str, name: str, step: float, zero: np.uint8
     ) -> ScaledRows:
         graph = self._graph
-        scales = graph.weight(f"{name}.scales")
-        if name in TRANSPOSED:  # ONNX Runtime does this once, at load.
-            matrix = graph.op("Transpose", graph.weight(f"{name}.int8"))
-        else:  # With `x64quantprecision`, it fails on a matrix that two products read, as in LongT5.
-            matrix = graph.unshared_weight(f"{name}.int8")
+        matrix, scales = graph.weight(f"{name}.int8"), graph.weight(f"{name}.scales")
+        if name in TRANSPOSED:
+            matrix = graph.op("Transpose", matrix)  # ONNX Runtime does this once, at load.
         if step != 1:
             scales = graph.op("Mul", scales, step)  # And this.
         row_scales = graph.op("Mul", peak, x.scale) if x.scale else peak
