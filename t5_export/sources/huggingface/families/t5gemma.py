@@ -19,7 +19,7 @@ from t5_export.sources.notes import Notes
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 # transformers' defaults for a stack. A null switches a window or a cap off.
-STACK_DEFAULTS: Mapping[str, Any] = {
+STACK_DEFAULTS: dict[str, Any] = {
     "hidden_size": 2304,
     "intermediate_size": 9216,
     "num_hidden_layers": 26,

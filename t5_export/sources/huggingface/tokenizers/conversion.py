@@ -63,7 +63,7 @@ def of_sentencepiece(model: Any, settings: TokenizerSettings) -> Json:
 def of_gemma_pieces(model: Any, settings: TokenizerSettings) -> Json:
     if model.trainer_spec.model_type != model.trainer_spec.BPE:
         raise Unsupported("it is a GemmaTokenizer whose SentencePiece model is not a BPE")
-    first = [(settings.content(role), 0.0) for role in ("pad_token", "eos_token", "bos_token")]
+    first = [(str(settings.content(role)), 0.0) for role in ("pad_token", "eos_token", "bos_token")]
     scores = dict([*first, *((piece.piece, piece.score) for piece in model.pieces[len(first) :])])
     if "\t" not in scores:
         scores = {"\t" if piece == "<0x09>" else piece: score for piece, score in scores.items()}
