@@ -76,8 +76,11 @@ class Jobs:
 
     def embed(self, requests: Requests, beams: int | None) -> Timed:
         """Its outputs are its inputs, so that their tokens are counted."""
-        embed = self._model.embed if self._contender.is_ours else lambda texts: self._answer(texts, None)
-        seconds, _ = _timed(lambda: list(map(embed, requests)))
+        if self._contender.is_ours:
+            model = self._model
+            seconds, _ = _timed(lambda: [model.embed(request) for request in requests])
+        else:
+            seconds, _ = self.in_turn(requests, beams)
         return seconds, [text for request in requests for text in request]
 
     def rank(self, requests: Requests, beams: int | None) -> Timed:
