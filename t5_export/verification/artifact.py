@@ -22,7 +22,7 @@ Run = Callable[..., Any]  # Takes a function and its arguments, and runs it wher
 TopTokens = Sequence[Mapping[int, float]]  # For each step, the log-probabilities of the likeliest ids.
 
 _ROWS_AT_ONCE = 256  # A SavedModel limits the padding of one reply.
-_MOST_BYTES_LOADED_TWICE = 2**29  # Of files. A larger model's second load would take the 2 s that it saves.
+_MOST_BYTES_LOADED_TWICE = 2**29  # Of files. T5-Small's 245 MB load in 1 s, and its generate takes 2 s.
 
 
 class Broken(InputError):

@@ -60,7 +60,7 @@ def save(
 def _share_constants(
     nodes: MutableSequence[tf1.NodeDef], suffix: str, returned: Collection[str] = ()
 ) -> None:
-    """A third of the nodes repeat a constant, and would each slow the load and every signature's first call.
+    """A quarter of the nodes repeat a constant, and would slow the load and every signature's first call.
 
     A node's name and `suffix` are its output. A constant that is named in any other way is left.
     """
