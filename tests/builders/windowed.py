@@ -129,14 +129,14 @@ def _lively(network_class, config, tokenizer):
     return model
 
 
-def tiny_t5gemma(directory, decoder=(), **settings):
+def tiny_t5gemma(directory, encoder=(), decoder=(), **settings):
     """Instruction-tuned, with stacks that differ in every size."""
     import transformers
 
     tokenizer = gemma_tokenizer(directory := Path(directory), chat_template=CHAT_TEMPLATE)
     shared = {"vocab_size": len(tokenizer), "eos_token_id": [1, END_OF_TURN]}
     config = transformers.T5GemmaConfig(
-        encoder=_ENCODER | shared | {"attn_logit_softcapping": 3.0, "rope_theta": 500.0},
+        encoder=_ENCODER | shared | {"attn_logit_softcapping": 3.0, "rope_theta": 500.0} | dict(encoder),
         decoder=_DECODER
         | shared
         | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 9.0}
