@@ -27,7 +27,8 @@ INLINE void float_tile(const Tile *tile, int height, int panels, Precision preci
             prefetch(weights + p * apart, is_sparse ? sparse_lead(lead, pace, i, line) : lead + i * pace);
         const uint8_t *from = weights + line * LINE;
         UNROLLED (half, depth) {
-            if (half) __asm__("" : "+r"(from));  // Or GCC keeps the line for its second row, and spills sums.
+            // Or GCC keeps the line for its second row, and spills a tall tile's sums.
+            if (half && height > 1) __asm__("" : "+r"(from));
             UNROLLED (p, panels) {
                 Floats w[PER_PANEL];
                 UNROLLED (v, PER_PANEL)
