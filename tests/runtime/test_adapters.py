@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import dataclasses
 import shutil
 
 import numpy as np
@@ -9,11 +10,15 @@ import pytest
 
 import t5_export
 from t5_export.artifacts.serving import AnyExportLoader
+from t5_export.cli import gin_job
+from t5_export.cli.export import FLAGS
 from t5_export.errors import CheckFailed, InputError
 from t5_export.exporters.onnx import adapters as adapter_writing
 from t5_export.main import main
 from t5_export.runtime.api.errors import OptionError
-from t5_export.runtime.backends.compiled import INSTRUCTION_SETS, ISA_VARIABLE
+from t5_export.runtime.backends.compiled import INSTRUCTION_SETS, ISA_VARIABLE, CompiledBackend
+from t5_export.runtime.description import Description
+from t5_export.runtime.description.weights import ADAPTED
 from t5_export.runtime.server.settings import Settings
 from tests.builders import families, huggingface
 from tests.builders.adapters import Peft, lora
@@ -192,6 +197,17 @@ def test_another_back_end_answers_for_the_base_and_refuses_an_adapter(path, mode
             ask(TEXTS[:2], adapter=[None, "plain"])
 
 
+@pytest.mark.parametrize("name", ["encoder.0.self_attention.qkv", "encoder.0.self_attention.norm"])
+def test_the_library_refuses_adapters_that_do_not_fit(name, path):
+    description = Description.load(path)
+    index = dict(description.weights.index)
+    values = index[name + ADAPTED]
+    index[name + ADAPTED] = dataclasses.replace(values, shape=(values.shape[0] - 1,))
+    weights = dataclasses.replace(description.weights, index=index)
+    with pytest.raises(ValueError, match=f"{name}.owners does not fit"):
+        CompiledBackend(dataclasses.replace(description, weights=weights))
+
+
 def test_predict_takes_each_rows_adapter_from_a_column(path, model, tmp_path):
     names = ["dora", "", "search"]
     (tmp_path / "in.csv").write_text("text,who\n" + "".join(f"{TEXTS[0]},{name}\n" for name in names))
@@ -324,6 +340,14 @@ def test_an_adapter_may_bring_the_bases_tokenizer_and_no_other(t5, tmp_path):
     tokenizer.save_pretrained(own)
     with pytest.raises(InputError, match="has its own tokenizer"):
         export(t5[0], tmp_path / "out", {"own": own})
+
+
+@pytest.mark.parametrize(
+    "given", [{"adapter": ["a=x=1", "b=y"]}, {"gin_param": ["export.adapters = {'a': 'x=1', 'b': 'y'}"]}]
+)
+def test_a_flag_and_gin_name_adapters_alike(given):
+    options = dict.fromkeys(flag.name for flag in FLAGS) | given
+    assert gin_job.build(options).source_request.adapters == (("a", "x=1"), ("b", "y"))
 
 
 @pytest.mark.parametrize(

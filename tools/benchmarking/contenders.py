@@ -65,7 +65,7 @@ def _load_export(directory: str, threads: int, adapter: str = "", **placement: A
     import t5_export
 
     loaded = t5_export.load(directory, threads=threads, **placement)
-    predict = functools.partial(loaded.predict, **({"adapter": adapter} if adapter else {}))
+    predict: Any = functools.partial(loaded.predict, adapter=adapter) if adapter else loaded.predict
     return lambda texts, beams: predict(texts) if beams in (1, None) else predict(texts, beam_size=beams)
 
 
