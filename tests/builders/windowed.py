@@ -181,6 +181,8 @@ def answers(model, tokenizer, uses_cache=False):
             logits = model(**inputs, labels=labels).logits
         log_probs = logits.log_softmax(-1).gather(-1, labels[..., None]).flatten()
         row = {"input_ids": inputs.input_ids[0].tolist(), "token_log_probs": log_probs.tolist()}
+        if not uses_cache:  # Or T5Gemma's decoder would not attend to a pad token that it has written.
+            inputs["decoder_attention_mask"] = torch.ones((1, 1), dtype=torch.long)
         for name, search in SEARCHES.items():
             written = model.generate(**inputs, **search, max_new_tokens=LENGTH, use_cache=uses_cache)[0]
             kept = [i for i in written.tolist() if i not in silent and i < len(tokenizer)]
