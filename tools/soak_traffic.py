@@ -58,7 +58,7 @@ class Traffic:
                 await self._hang_up(case, chooser)
             elif kind < 0.2:
                 route, body, status = chooser.choice(_MALFORMED)
-                await self._malformed(self._path(case, route), body, status)
+                await self._malformed(self._path(case.name.partition(":")[0], route), body, status)
             else:
                 whole = (
                     self.predict,
@@ -79,13 +79,13 @@ class Traffic:
     async def _tgi(self, case: Case) -> None:
         self._compare(
             case,
-            json.loads(await self._post(self._path(case, "/generate"), {"inputs": case.text}))[
+            json.loads(await self._post(self._path(case.name, "/generate"), {"inputs": case.text}))[
                 "generated_text"
             ],
         )
 
     async def _tgi_stream(self, case: Case) -> None:
-        events = _events(await self._post(self._path(case, "/generate_stream"), {"inputs": case.text}))
+        events = _events(await self._post(self._path(case.name, "/generate_stream"), {"inputs": case.text}))
         self._compare(case, "".join(event["token"]["text"] for event in events))
 
     async def _completion(self, case: Case) -> None:
@@ -103,17 +103,19 @@ class Traffic:
 
     async def _task(self, case: Case) -> None:
         [reply] = json.loads(
-            await self._post(self._path(case, "/pipeline/translation"), {"inputs": case.text})
+            await self._post(self._path(case.name, "/pipeline/translation"), {"inputs": case.text})
         )
         self._compare(case, reply["translation_text"])
 
     async def _invocation(self, case: Case) -> None:
-        reply = json.loads(await self._post(self._path(case, "/invocations"), {"instances": [case.text]}))
+        reply = json.loads(
+            await self._post(self._path(case.name, "/invocations"), {"instances": [case.text]})
+        )
         self._compare(case, reply["predictions"][0]["outputs"])
 
     async def _document(self, case: Case) -> None:
         body = {"q": case.text.removeprefix(self._prefix), "prefix": self._prefix}
-        translation = json.loads(await self._post(self._path(case, TRANSLATE), body))["translatedText"]
+        translation = json.loads(await self._post(self._path(case.name, TRANSLATE), body))["translatedText"]
         self.translated += 1
         if translation != case.translation:
             self.faults.append(f"{translation!r} is not {case.translation!r}")
@@ -122,7 +124,7 @@ class Traffic:
         """In mid-stream, or a moment after asking."""
         name, streams = f"gone-{len(self.abandoned)}", chooser.random() < 0.5
         self.abandoned[name] = case
-        path = self._path(case, HANG_UP_ROUTES[0] if streams else HANG_UP_ROUTES[1])
+        path = self._path(case.name, HANG_UP_ROUTES[0] if streams else HANG_UP_ROUTES[1])
         body = json.dumps({"inputs": case.text, "stream": True} if streams else {"instances": [case.text]})
         address = urllib.parse.urlsplit(self._url)
         reader, writer = await asyncio.open_connection(address.hostname, address.port)
@@ -137,8 +139,8 @@ class Traffic:
             if response.status != status or not (await response.json())["error"]:
                 self.faults.append(f"{body[:60]!r} got status {response.status}")
 
-    def _path(self, case: Case, route: str) -> str:
-        return f"/models/{case.name}{route}" if self._has_several or ":" in case.name else route
+    def _path(self, name: str, route: str) -> str:
+        return f"/models/{name}{route}" if self._has_several or ":" in name else route
 
     async def _post(self, path: str, body: dict[str, Any]) -> str:
         async with self._session.post(self._url + path, json=body, raise_for_status=True) as response:
