@@ -18,7 +18,7 @@ from typing import NamedTuple
 from ..api.calls import Activity
 from ..api.errors import CLOSED, DeadlineExceeded, RowError
 from ..decoding.tasks import Batch, Task, Turn
-from .sharing import PERMIT_SECONDS, Permit, Share
+from .sharing import Permit, Share
 from .submissions import FairQueue, Submission
 
 # The second takes only submissions that have nothing running, so that a full batch cannot shut them out.
@@ -244,8 +244,6 @@ class Scheduler:
 
     def _turn(self, lane: _Lane, running: _RunningBatch, now: float) -> Turn:
         seconds = _LONE_SECONDS if len(lane.batches) == 1 else _SHARED_SECONDS
-        if self.share:
-            seconds = min(seconds, PERMIT_SECONDS)
         if self._deadlines:
             seconds = min(seconds, self._deadlines[0][0] - now)
         return Turn(seconds, self._slots_worth_a_return(running), lane.interrupt)

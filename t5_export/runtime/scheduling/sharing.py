@@ -6,7 +6,7 @@ import time
 
 from ..backends.seam import PAGE, Backend
 
-PERMIT_SECONDS = 0.02
+_PERMIT_SECONDS = 0.05  # At 0.02, the hand-overs among four busy T5-Smalls took twice the system time.
 _MOST_TOKENS = 2**30
 
 
@@ -44,7 +44,7 @@ class Permit:
             self._is_held = True
             if has_to_wait:
                 return given.wait()
-        self._ends = self._ends or time.monotonic() + PERMIT_SECONDS
+        self._ends = self._ends or time.monotonic() + _PERMIT_SECONDS
         return False
 
     def end(self) -> None:
