@@ -45,7 +45,7 @@ def _of_mesh(model: TextModel, saved: Sequence[Binding], given: Sequence[Binding
     return settings
 
 
-def _mesh_layer(bindings: Sequence[Binding]) -> dict[str, float]:
+def _mesh_layer(bindings: Sequence[Binding]) -> dict[str, Any]:
     lengths = (_bound(bindings, "run", "MtfModel")).get("sequence_length")
     inputs, targets = (
         lengths.get(x) if isinstance(lengths, dict) else lengths for x in ("inputs", "targets")

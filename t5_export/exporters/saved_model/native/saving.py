@@ -58,7 +58,7 @@ def save(
 
 
 def _share_constants(
-    nodes: MutableSequence[tf1.NodeDef], suffix: str, returned: Collection[str] = ()
+    nodes: MutableSequence[tf.compat.v1.NodeDef], suffix: str, returned: Collection[str] = ()
 ) -> None:
     """A quarter of the nodes repeat a constant, and would slow the load and every signature's first call.
 
