@@ -205,7 +205,6 @@ SETTINGS = dict(  # noqa: C408
         ],
         "benchmark": [
             "ctranslate2",
-            "matplotlib",
             "optimum-onnx==0.1.0",
             "sacrebleu",
             "transformers==4.57.6",

@@ -158,7 +158,7 @@ def main() -> None:
     parser.add_argument(
         "--work_dir", default="exports/benchmark", help="keeps each contender's files between runs"
     )
-    parser.add_argument("--json", action="store_true", help="print what plot_benchmark.py reads, not a table")
+    parser.add_argument("--json", action="store_true", help="print the results as data, not as a table")
     given = parser.parse_args()
     processor = _cpu_name() if given.device == "cpu" else f"{_cpu_name()}, with {_gpu_names()}"
     given.contenders = given.contenders or usual_on(given.device)
