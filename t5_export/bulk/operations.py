@@ -261,7 +261,7 @@ class _Summary(Operation):
 
 
 def _each_or_its_error(work: Callable[[list[str]], list[Any]], documents: list[str]) -> list[Result]:
-    results = []
+    results: list[Result] = []
     try:
         for _, found in by_halves(work, documents, ValueError):
             results += [Result(error=str(found))] if isinstance(found, Exception) else found

@@ -21,10 +21,9 @@ _DRAFT_BITS = 4  # T5-Small then makes T5-Base 1.45 times as fast on sentences, 
 def save(model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: Collection[str]) -> None:
     with open(os.path.join(directory, WEIGHTS_FILE), "wb") as stream:
         file = _write_weights(model, stream, bits, kept_in_float)
-        draft = model.draft and Draft(
-            model.draft.architecture,
-            _index(model.draft, _write_weights(model.draft, stream, _DRAFT_BITS, ())),
-        )
+        draft = None
+        if small := model.draft:
+            draft = Draft(small.architecture, _index(small, _write_weights(small, stream, _DRAFT_BITS, ())))
     _save_graphs(model, file, directory)
     index = Weights(directory, _index(model, file))
     rules = {name: _token_rules(adapter.model) for name, adapter in model.adapters.items()}
