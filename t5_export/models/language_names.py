@@ -26,7 +26,7 @@ def named(tokens: Mapping[str, int | None]) -> tuple[Language, ...]:
         # Akan and Twi have one entry, and a model that has both keeps them apart.
         others = [old for old in _aliases_of().get(usual, ()) if old == base or old not in bases]
         plain = sorted(dict.fromkeys([usual, *others, base]), key=len)
-        name = _english().languages.get(base) or _english().languages.get(usual)
+        name = _names().get(base) or _names().get(usual)
         if script := _english().scripts.get(variant):
             plain += [f"{short}-{variant}" for short in plain]
         if name and bases[base] > 1 and variant:
@@ -53,7 +53,7 @@ def labelled(source: object, target: object) -> Languages:
 def _code(spelling: object, side: str) -> str:
     """As models spell it: pt_BR for pt-br, and de for German. CLDR need not know the language."""
     text = str(spelling).strip().lower()
-    by_name = {name.lower(): code for code, name in _english().languages.items() if "_" not in code}
+    by_name = {name.lower(): code for code, name in _names().items() if "_" not in code}
     if not (found := BCP_47.fullmatch(by_name.get(text, text))):
         raise InputError(
             f"{side}_language {spelling!r:.40} is no language.\n"
@@ -97,6 +97,17 @@ def _aliases_of() -> dict[str, list[str]]:
         if len(old) <= len("deu"):
             found[new].append(old)
     return found
+
+
+@functools.cache
+def _names() -> dict[str, str]:
+    """By code. Letter case is ignored, so Ga goes without its name: ga is the code of Irish."""
+    names = _english().languages
+    return {
+        code: name
+        for code, name in names.items()
+        if not is_one_language(name.lower()) or usual_code(name.lower()) == usual_code(code)
+    }
 
 
 @functools.cache

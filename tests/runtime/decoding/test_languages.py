@@ -93,6 +93,14 @@ def test_a_senseless_label_is_refused(labels, cause):
         decoding.resolve(decoding.Decoding(**labels))
 
 
+@pytest.mark.parametrize(("code", "name", "namesake"), [("ga", "Irish", "gaa"), ("kom", "Komi", "bkm")])
+def test_a_code_is_not_taken_for_the_name_of_another_language(code, name, namesake):
+    labels = decoding.resolve(decoding.Decoding(target_language=code)).languages
+    assert [language.name for language in labels.of("target")] == [name]
+    with pytest.raises(OptionError, match="unknown target_language"):
+        with_tokens([namesake]).find(code, "target")
+
+
 @pytest.mark.parametrize("languages", [NLLB, MBART_50, M2M, T5, TAGGED])
 def test_every_listed_code_names_its_own_language_and_survives_saving(languages):
     assert from_json(Languages, json.loads(json.dumps(dataclasses.asdict(languages)))) == languages
