@@ -24,13 +24,15 @@ def test_mutated_input_is_read_or_refused(name):
         (lambda content: os.kill(os.getpid(), signal.SIGKILL), "ended with status -9"),
         (lambda content: sum(itertools.count()), "took"),
         (lambda content: [b"a" * 2**28, signal.pause()], "took"),
+        (lambda content: signal.pause(), "hung"),
     ],
-    ids=["crash", "time", "memory"],
+    ids=["crash", "time", "memory", "hang"],
 )
 def test_the_fuzzer_notices_more_than_exceptions(monkeypatch, parse, fault):
     monkeypatch.setitem(fuzz.PARSERS, "bad", (parse, [b"sample"]))
     monkeypatch.setattr(fuzz, "_MOST_SECONDS", 0.5)
     monkeypatch.setattr(fuzz, "_MOST_BYTES", 2**27)
+    monkeypatch.setattr(fuzz, "_HUNG_SECONDS", 0 if fault == "hung" else 600)
     assert f"case 1 of seed 0 {fault}" in fuzz.watch("bad", cases=5, seed=0, seconds=60)
 
 

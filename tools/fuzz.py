@@ -56,6 +56,7 @@ from t5_export.system.tally import Tally
 
 # Of one case: the processor's seconds, and the memory that the processes hold alone.
 _MOST_SECONDS, _MOST_BYTES = 5, 600 * 2**20
+_HUNG_SECONDS = 60  # By the clock: a deadlock takes neither.
 _LONGEST_GROWN = 60_000
 _CONFIG = b"""import t5.data.sentencepiece_vocabulary
 include 'other.gin'
@@ -448,7 +449,8 @@ def watch(name: str, cases: int, seed: int, seconds: float) -> str | None:
     deadline, root = time.monotonic() + seconds, psutil.Process(child.pid)
     used: dict[psutil.Process, float] = {}
     case, spent, slowest, largest, fault = 0, 0.0, 0.0, 0, None
-    while not fault and time.monotonic() < deadline:
+    case_began = time.monotonic()
+    while not fault and case_began < deadline:  # The last case is waited for.
         child.join(0.2)
         if child.exitcode is not None:
             fault = f"ended with status {child.exitcode}" if child.exitcode else None
@@ -460,10 +462,12 @@ def watch(name: str, cases: int, seed: int, seconds: float) -> str | None:
                 spent, used[process] = spent + total - used.get(process, 0), total
                 size += process.memory_full_info().uss
         if case != begun.value:
-            case, spent = begun.value, 0.0
+            case, spent, case_began = begun.value, 0.0, time.monotonic()
         slowest, largest = max(slowest, spent), max(largest, size)
         if spent > _MOST_SECONDS or size > _MOST_BYTES:
             fault = f"took {spent:.1f} s and {size >> 20} MB"
+        elif case and time.monotonic() - case_began > _HUNG_SECONDS:
+            fault = "hung"
     child.kill()
     child.join()
     print(f"{name}: {begun.value} cases, at most {slowest:.1f} s and {largest >> 20} MB", file=sys.stderr)
