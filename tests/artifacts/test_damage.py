@@ -73,7 +73,9 @@ def test_the_exports_own_runtime_checks_its_code_too(exports, tmp_path, name):
     assert f"{name} has changed" in done.stderr
 
 
-def test_the_library_may_be_built_again_as_the_dockerfile_does(exports, tmp_path):
+def test_the_library_may_be_built_again_as_the_dockerfile_does(exports, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "/no/compiler")  # So that no other library can stand in for it.
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     copy = Path(shutil.copytree(exports["onnx"].path, tmp_path / "1"))
     (library,) = copy.rglob("*.so")
     content = library.read_bytes()

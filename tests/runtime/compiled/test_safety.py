@@ -155,7 +155,6 @@ def test_an_export_brings_its_library(copy, runtimes, tmp_path):
 
 def test_without_a_library_or_a_compiler_onnxruntime_answers_and_says_so_once(copy, runtimes, tmp_path):
     (copy / "t5_runtime/backends/compiled" / building.library_name()).write_bytes(b"for another machine")
-    manifest.write(str(copy), json.loads((copy / "t5_export.json").read_text()))
     done = run_python(ANSWER, copy, CC="/no/compiler", XDG_CACHE_HOME=str(tmp_path))
     assert done.stdout == f"onnxruntime {runtimes['onnx'].predict(PROMPTS[:2])}\n"
     (line,) = done.stderr.splitlines()
