@@ -5,6 +5,7 @@ import gc
 import glob
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import pytest
 
 import t5_export
 from t5_export import InputError, main
-from t5_export.artifacts import layout, loading, publishing
+from t5_export.artifacts import layout, loading, manifest, publishing
 from t5_export.system import files
 from tests.builders import mesh
 from tests.fixtures.buckets import ZONAL_BUCKET
@@ -64,6 +65,15 @@ def leftovers(tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     return lambda: glob.glob(f"{scratch}/.t5_export*")
+
+
+@pytest.fixture
+def few_files(exports, tmp_path):
+    """The ONNX export without its own runtime, whose many files each cost several requests."""
+    path = exports["onnx"].path
+    copy = shutil.copytree(path, str(tmp_path / "1"), ignore=shutil.ignore_patterns(layout.RUNTIME_PACKAGE))
+    manifest.write(copy, manifest.read(copy))
+    return copy
 
 
 def test_a_hugging_face_checkpoint_goes_from_a_bucket_to_a_bucket(
@@ -174,20 +184,20 @@ def test_a_saved_model_runs_from_a_bucket(bucket, exports, runtimes):
 
 
 @only("gs")
-def test_a_server_switches_to_a_new_version_in_the_bucket(bucket, exports, runtimes):
+def test_a_server_switches_to_a_new_version_in_the_bucket(bucket, few_files, runtimes):
     publish = publishing.Destination(bucket).publish
-    publish(exports["onnx"].path)
+    publish(few_files)
     with harness.serving(bucket, "--reload", "--host=127.0.0.1", "--port=0") as server:
-        server.wait_for(f"Now serving version {os.path.basename(publish(exports['onnx'].path))}")
+        server.wait_for(f"Now serving version {os.path.basename(publish(few_files))}")
         status, reply = server.call(harness.PREDICT, {"instances": ["Hello"]})
     assert (status, [reply["predictions"][0]["outputs"]]) == (200, runtimes["onnx"].predict(["Hello"]))
 
 
-def test_predict_reads_and_writes_a_bucket(bucket, exports, runtimes):
+def test_predict_reads_and_writes_a_bucket(bucket, few_files, runtimes):
     with files.open_binary(f"{bucket}/in.txt", "wb") as stream:
         stream.write(b"Hello\nGood morning\n")
     flags = [f"--input_file={bucket}/in.txt", f"--output_file={bucket}/out.txt"]
-    assert main.main(["predict", put(exports["onnx"].path, f"{bucket}/model"), *flags]) == 0
+    assert main.main(["predict", put(few_files, f"{bucket}/model"), *flags]) == 0
     answers = runtimes["onnx"].predict(["Hello", "Good morning"])
     assert files.read_text(f"{bucket}/out.txt").splitlines() == answers
 

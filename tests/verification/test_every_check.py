@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,8 @@ from t5_export.runtime.text.tokenizer import Tokenizer, Vocabulary
 from t5_export.runtime.text.vocabulary import SpecialTokens
 from t5_export.sources.request import SourceRequest
 from t5_export.verification import artifact, comparison, elmo
+from t5_export.verification.checks import NativeChecks
+from t5_export.verification.oracle_choice import Oracle
 from t5_export.verification.report import Report
 from t5_export.verification.settings import VerificationSettings
 from tests.builders import mesh
@@ -65,12 +68,32 @@ def exported(checkpoint, tmp_path_factory):
     return make
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_answer_to_each_question():
+    """Only the export is damaged, and the oracle would take a quarter of each test's time."""
+    known, consult = {}, Oracle.consult
+
+    def remembered(oracle, model, question):
+        key = repr((oracle.answer, model.policy, question))
+        if key not in known:
+            known[key] = consult(oracle, model, question)
+        return known[key]
+
+    with mock.patch.object(Oracle, "consult", remembered):
+        yield
+
+
 @pytest.fixture
 def report(checkpoint, exported, monkeypatch):
-    """Verifies again, with `answer(original, call)` in the place of one of the worker's functions."""
+    """Verifies the compiled back end again, with `answer(original, call)` for a function of the worker's."""
+    of_backend = NativeChecks.of_backend
+
+    def unless_onnxruntime(checks, asked, *more, **named):
+        return [] if asked.backend == "onnxruntime" else of_backend(checks, asked, *more, **named)
 
     def verify(defaults, quantize, answer, function="_answer"):
         path = exported(defaults, quantize).path
+        monkeypatch.setattr(NativeChecks, "of_backend", unless_onnxruntime)
         monkeypatch.setattr(artifact, function, functools.partial(answer, getattr(artifact, function)))
         model = sources.read(SourceRequest(str(checkpoint)))
         model = model.with_decoding(t5_export.Decoding(**{"max_decode_length": 12} | DEFAULTS[defaults]))

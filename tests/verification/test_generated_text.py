@@ -20,7 +20,6 @@ DEFAULTS = {
     "sampling": {"temperature": 0.8},
     "choices": {"choices": ("yes", "not at all", "no"), "max_decode_length": None},
 }
-GARBAGE = "7 zebras 9 (ç 6"
 
 
 @pytest.fixture(scope="module")

@@ -153,15 +153,13 @@ def sentence_encoder(tmp_path_factory):
     return directory
 
 
-@pytest.mark.parametrize("misread", [None, 500, 600])
-def test_a_misread_sentence_length_is_found_by_transformers_alone(
-    sentence_encoder, tmp_path, monkeypatch, misread
-):
+def test_a_misread_sentence_length_is_found_by_transformers_alone(sentence_encoder, tmp_path, monkeypatch):
     version = packages.version
     monkeypatch.setattr(packages, "version", lambda x: None if x == "sentence-transformers" else version(x))
     assert str(export(sentence_encoder, tmp_path, max_decode_length=None).report).startswith(
         "Checked only against transformers"
     )
-    monkeypatch.setattr(sentence_modules, "_length", lambda *_: misread)
-    with pytest.raises(t5_export.CheckFailed, match="FAIL  embeddings"):
-        export(sentence_encoder, tmp_path, max_decode_length=None)
+    for misread in (None, 500, 600):
+        monkeypatch.setattr(sentence_modules, "_length", lambda *_, length=misread: length)
+        with pytest.raises(t5_export.CheckFailed, match="FAIL  embeddings"):
+            export(sentence_encoder, tmp_path, max_decode_length=None)
