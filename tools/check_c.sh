@@ -15,7 +15,7 @@ from t5_export.runtime.backends.compiled import building
 building.build(pathlib.Path(sys.argv[1]))' "$work/t5_export"
 }
 
-find t5_export tests -name '*.[ch]' -exec clang-format --dry-run --Werror {} +
+find t5_export tests tools -name '*.[ch]' -exec clang-format --dry-run --Werror {} +
 
 export T5_EXPORT_CFLAGS='-Wall -Wextra -Wshadow -Wno-missing-field-initializers -Werror'
 build

@@ -1,4 +1,4 @@
-// The feed-forward layer's activation functions, and the cap on scores. Each keeps a NaN.
+// The feed-forward layer's activation functions. Each keeps a NaN.
 #pragma once
 #include "vectors.h"
 
@@ -12,19 +12,6 @@ INLINE Floats gelu(Floats x) {
     UNROLLED (i, COUNT_OF(terms)) series = multiply_add(series, t, splat(terms[i]));
     Floats tail = 0.5f * series * exponential(-z * z);
     return x * where(x < 0, tail, 1 - tail);
-}
-
-// cap x tanh(x / cap)
-INLINE Floats capped(Floats x, float cap) {
-    Floats e = exponential(magnitude(x) * (-2 / cap));
-    return (Floats)((Ints)(cap * (1 - e) / (1 + e)) | ((Ints)x & INT32_MIN));
-}
-
-static void cap_scores(float *scores, int count, float cap) {
-    for (int i = 0; i < count; i += LANES) {
-        Floats x = load(scores + i);
-        store(scores + i, where(magnitude(x) < INFINITY, capped(x, cap), x));
-    }
 }
 
 INLINE Floats activated(Activation activation, Floats x) {

@@ -2,6 +2,13 @@
 #pragma once
 #include "softmax.h"
 
+static void cap_scores(float *scores, int count, float cap) {
+    for (int i = 0; i < count; i += LANES) {
+        Floats x = load(scores + i);
+        store(scores + i, where(magnitude(x) < INFINITY, capped(x, cap), x));
+    }
+}
+
 static float strip_peak(const float *strip) {
     Floats peaks = splat(-INFINITY);
     Ints is_nan = {0};

@@ -2,7 +2,7 @@
 #pragma once
 #include <float.h>
 
-#include "activations.h"
+#include "vectors.h"
 
 typedef struct {
     int position, head;
@@ -37,6 +37,12 @@ INLINE Floats rough_exponential(Floats x) {
     Floats r = x - to_floats(n), series = splat(0.00957010f);
     UNROLLED (i, COUNT_OF(terms)) series = multiply_add(series, r, splat(terms[i]));
     return series * (Floats)(((Words)n + 127) << 23);
+}
+
+// cap x tanh(x / cap)
+INLINE Floats capped(Floats x, float cap) {
+    Floats e = exponential(magnitude(x) * (-2 / cap));
+    return (Floats)((Ints)(cap * (1 - e) / (1 + e)) | ((Ints)x & INT32_MIN));
 }
 
 // Makes a stretch's products into scores, and moves the query's peak. Products of levels come with the
