@@ -32,6 +32,8 @@ static void measure_every_sum_as_narrow(const Matrix *matrix, const Operand *inp
            matrix->lines / GROUP_LINES * 2 * sizeof(uint16_t));
 }
 
+static void add_no_update(const LowRank *update, const float *x, float *out) {}
+
 static bool catches_faults(const Kernels *kernels) {
     Multiply *faults[] = {multiply_all_wrong, multiply_one_bit_wrong_in_a_batch_of_3,
                           multiply_the_wrong_live_lines};
@@ -43,7 +45,10 @@ static bool catches_faults(const Kernels *kernels) {
             agrees_with_plain_c(&bfloat16, 1))
             return false;
     }
-    Kernels narrow = *kernels;
+    FloatKernels floats = *kernels->floats;
+    Kernels unadapted = *kernels, narrow = *kernels;
+    floats.add_low_rank = add_no_update, unadapted.floats = &floats;
+    if (agrees_with_plain_c(&unadapted, 1)) return false;
     narrow.measure_row = measure_every_sum_as_narrow;
     return !(kernels->measure_row && agrees_with_plain_c(&narrow, 1));
 }

@@ -190,6 +190,16 @@ static void try_rows(Trial *trial, Buffers *b) {
     record(trial, weight, WIDTH);
 }
 
+// Two groups of ranks. Read as bfloat16s, the same words are two weights each, of which one is zero.
+static void try_low_rank(Trial *trial, Buffers *b, Precision precision) {
+    const float *factors = random_floats(trial, b->weights, COUNT_OF(b->weights) / 8);
+    float *x = random_floats(trial, b->vectors[0], STRIDE),
+          *out = random_floats(trial, b->vectors[1], STRIDE);
+    trial->kernels->floats->add_low_rank(
+        &(LowRank){precision, WIDTH, COLUMNS, MANY_RANKS + 1, (const uint8_t *)factors}, x, out);
+    record(trial, out, COLUMNS);
+}
+
 static Trial try_all(const Kernels *kernels, Arena *arena, unsigned seed) {
     Trial trial = {kernels, arena, seed, arena_take(arena, MOST_RESULTS * sizeof(float)), 0};
     Buffers *b = arena_zeros(arena, sizeof *b);
@@ -204,6 +214,7 @@ static Trial try_all(const Kernels *kernels, Arena *arena, unsigned seed) {
     for (int variant = 0; variant < 9; variant++)
         try_attention(&trial, b, variant >= 3, variant >= 6, variant % 3);
     try_rows(&trial, b);
+    try_low_rank(&trial, b, FLOAT32), try_low_rank(&trial, b, BFLOAT16);
     return trial;
 }
 
