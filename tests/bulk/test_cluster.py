@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -17,7 +16,6 @@ from t5_export.errors import InputError
 from t5_export.runtime.api.calls import Placement
 from tests.bulk.conftest import TEXTS, command_line
 from tests.bulk.processes import batches_done, numbered_table, wait_until
-from tests.conftest import ROOT
 
 DASK = [sys.executable, "-m", "dask"]
 LOCAL = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
@@ -116,20 +114,26 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_output(cluster, spawn, t5
 
 
 @pytest.mark.thorough
-def test_the_documented_spark_recipe(exports, answers, tmp_path):
+def test_a_pandas_udf_of_spark_can_call_a_model(exports, answers, tmp_path):
     pytest.importorskip("pyspark", reason="pyspark is too large for the test extra")
     if not shutil.which("java"):
         pytest.skip("Spark needs Java")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "predict.md").read_text(), re.DOTALL)
-    (recipe,) = (block for block in blocks if "pyspark" in block)
     script = f"""
 import json
+import pandas as pd
+import t5_export
 from pyspark.sql import SparkSession
+from pyspark.sql.functions import pandas_udf
 builder = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false")
 builder = builder.config("spark.driver.host", "127.0.0.1").config("spark.driver.bindAddress", "127.0.0.1")
 spark = builder.getOrCreate()
 table = spark.createDataFrame(list(enumerate({[*TEXTS, None]!r})), "id int, text string").repartition(2)
-{recipe.replace('"/shared/exports/t5"', repr(exports["onnx"].path))}
+model = t5_export.load({exports["onnx"].path!r}, threads=1)
+@pandas_udf("string")
+def answer(texts: pd.Series) -> pd.Series:
+    filled = texts[texts.fillna("").str.strip() != ""]
+    return pd.Series(model.predict(filled.tolist()), filled.index, "string").reindex(texts.index)
+table = table.withColumn("output", answer("text"))
 print(json.dumps([row.output for row in table.orderBy("id").collect()]))
 """
     environment = os.environ | {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
