@@ -129,7 +129,10 @@ def marian(
     target_ids: Mapping[str, int] | None,
     settings: TokenizerSettings,
 ) -> Vocabulary:
-    """`target_ids` number the decoder's pieces, if `ids` do not."""
+    """`target_ids` number the decoder's pieces, if `ids` do not.
+
+    Punctuation stays as it is, since transformers never calls the Moses normalizer that it loads.
+    """
     tokens = _tokens(settings.declared, settings, ids)
 
     def side(
