@@ -151,6 +151,8 @@ def _readable(facts: Table) -> dict[str, Any]:
             table[name] = f"{value:,}"
         elif name == "checks" and isinstance(value, list):
             table |= {str(check.get("name")): check.get("detail") for check in value if type(check) is dict}
+        elif name == "adapters" and isinstance(value, list):
+            continue  # Their defaults. The manifest's other entry of that name lists them.
         elif name in ("encoder", "decoder") and isinstance(value, Mapping) and "layers" in value:
             table[name] = _readable(changes.folded(value))
         elif value not in (None, "", [], {}):

@@ -3,7 +3,7 @@
 import abc
 import queue
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future
 from typing import Any
 
@@ -154,7 +154,8 @@ class Model(abc.ABC):
         names: Any = chosen.get("adapter")
         if isinstance(names, str | bytes) or not isinstance(names, Collection):
             return [self.options(chosen, kind)] * count
-        if len(names) != count or not all(isinstance(name, str | None) for name in names):
+        is_ordered = not isinstance(names, Set | Mapping)
+        if not is_ordered or len(names) != count or not all(isinstance(name, str | None) for name in names):
             raise OptionError(f"adapter must be a name, or a list of one for each of the {count} texts")
         known = {name: self.options({**chosen, "adapter": name}, kind) for name in dict.fromkeys(names)}
         return [known[name] for name in names]

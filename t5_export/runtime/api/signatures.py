@@ -212,11 +212,11 @@ def _own_options(
     for row, (own, adapter) in enumerate(cancellable(rows)):
         if (key := (id(own) if isinstance(own, Mapping) else own, adapter)) not in known:
             try:
-                given = own if isinstance(own, Mapping) else split_options(as_str(own))
+                given = {**chosen, **(own if isinstance(own, Mapping) else split_options(as_str(own)))}
                 named = {} if adapter is None else {ADAPTER: as_str(adapter)}
-                if named and given.get(ADAPTER) not in (None, named[ADAPTER]):
-                    raise OptionError("the input adapter and the row's options name different adapters")
-                known[key] = model.options({**chosen, **given, **named}, kind)
+                if named and given.get(ADAPTER) not in (None, "", named[ADAPTER]):
+                    raise OptionError("the input adapter and the option adapter differ: give only one")
+                known[key] = model.options(given | named, kind)
             except OptionError as error:
                 raise RowError(str(error), row) from None
         found.append(known[key])

@@ -139,7 +139,10 @@ class RequestContext:
         if name != version.name and (name in self.catalog.current or name in self.catalog.unloaded):
             raise BadRequest(f"the request names two models, {version.name} and {name}: name one", "model")
         adapter = adapter_in(asked, version)
-        is_other = name != version.name and self.settings.model_name
+        # Beside adapters, a stray name may be a misspelt or retired one, unless the path has named the base.
+        is_routed = self.request.match_info.get("model", asked) != asked
+        is_stray = version.model.adapters and not (adapter or is_routed)
+        is_other = name != version.name and (self.settings.model_name or is_stray)
         if is_other or (adapter and adapter not in version.model.adapters):
             raise self.catalog.not_found(f"the model {wire.quoted(asked)} does not exist", names_of(version))
         self.adapter = _one_adapter(self.adapter, adapter)

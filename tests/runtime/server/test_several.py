@@ -84,9 +84,9 @@ def test_every_route_reaches_the_model_that_it_names(server, name, signed):
 
 def test_one_model_takes_any_name_but_never_answers_for_an_adapter_with_its_base(start):
     plain, adapted = (start(Signer("T", adapters=names).served()).url for names in ((), ("x",)))
-    assert completed(plain, "llama3:8b") == completed(adapted, "gpt-4") == ("t5", "T hi")
+    assert completed(plain, "llama3:8b") == completed(f"{adapted}/models/t5", "gpt-4") == ("t5", "T hi")
     assert {completed(adapted, name) for name in ("t5:x", "mine:x", "x")} == {("t5:x", "T:x hi")}
-    for url, name in ((plain, "t5:x"), (adapted, "mine:z")):
+    for url, name in ((plain, "t5:x"), (adapted, "mine:z"), (adapted, "z"), (f"{adapted}/models/z", "t5")):
         with pytest.raises(openai.NotFoundError):
             completed(url, name)
 

@@ -272,7 +272,8 @@ def _require_model(context: RequestContext) -> None:
         context.choose(name)
     except HttpError as error:
         if error.status == 404:
-            names = f"; {error}" * (context.catalog.has_several or ":" in name)
+            has_adapters = any(x.model.adapters for x in context.catalog.current.values())
+            names = f"; {error}" * (context.catalog.has_several or has_adapters or ":" in name)
             raise HttpError(404, f"Servable not found for request: {wanted}{names}") from None
         raise
     if version and int(version) != context.version.number:
