@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 
+from .cancellation import checkpoint
 from .errors import OptionError
 from .limits import MAX_TEXT_BYTES
 
@@ -61,6 +62,7 @@ class _Renderer:
 
     def ask(self, question: Mapping[str, object]) -> dict[str, str]:
         with self._lock:
+            checkpoint()  # The caller may have left while it waited.
             if self._child is None or self._child.poll() is not None:
                 # It ends with its input. In a session of its own, it is not reached by a terminal's Ctrl-C.
                 self._child = subprocess.Popen(

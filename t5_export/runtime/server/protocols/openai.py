@@ -176,9 +176,18 @@ def parse_chat(fields: Fields, context: RequestContext) -> Job:
         raise BadRequest("top_logprobs needs logprobs to be true", "top_logprobs")
     with wire.within("messages"):
         messages = [_message(message) for message in cancellable(body.messages)]
-        text, is_bare = _conversation(messages, context.model.policy.chat)
     reply = _Reply(_ChatShape(), context, body.top_logprobs if body.logprobs else None, None)
-    return reply.job(body, chosen, [text], body.n, is_bare)
+    if (template := context.model.policy.chat) is None:
+        return reply.job(body, chosen, ["\n".join(message["content"] for message in messages)], body.n)
+
+    @functools.cache
+    def job() -> Any:
+        with wire.within("messages"):
+            text, is_bare = _conversation(messages, template)
+        return reply.job(body, chosen, [text], body.n, is_bare)
+
+    # A template may take seconds, and a call that is a function is made off the event loop.
+    return Job(lambda _: job().call, lambda x: job().reply(x), chosen.client_names, body.n, body.stream)
 
 
 def _read(fields: Fields, kind: type[_Text], context: RequestContext) -> tuple[_Text, parameters.Chosen]:
@@ -197,10 +206,8 @@ def _message(fields: Fields) -> dict[str, str]:
     return {"role": message.role, "content": text} | ({"name": str(message.name)} if message.name else {})
 
 
-def _conversation(messages: list[dict[str, str]], template: ChatTemplate | None) -> tuple[str, bool]:
+def _conversation(messages: list[dict[str, str]], template: ChatTemplate) -> tuple[str, bool]:
     """The model's input, and whether it must get no special tokens."""
-    if template is None:
-        return "\n".join(message["content"] for message in messages), False
     try:
         text = template.render(messages)
     except OptionError as error:

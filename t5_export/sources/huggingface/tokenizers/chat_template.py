@@ -13,6 +13,7 @@ from t5_export.sources.notes import Notes
 from t5_export.system import files
 
 _KEY = "chat_template"
+_SPEAKERS = re.compile("system|user|assistant|model|tool", re.IGNORECASE)
 
 
 def read(
@@ -33,10 +34,12 @@ def read(
     except (jinja2.TemplateError, TypeError, RecursionError) as error:
         notes.cannot_apply(where, [_KEY], f"which is not a template ({error})")
     tokens = {role: content for role in ROLES if (content := settings.content(role))}
+    # A template need not spell a speaker's mark: many write '<|' + message.role + '|>'.
     marks = [
         text
         for text, _ in vocabulary.added_tokens
-        if re.fullmatch(r"<.+>|\[.+\]", text) and (text in source or text in tokens.values())
+        if re.fullmatch(r"<.+>|\[.+\]", text)
+        and (text in source or text in tokens.values() or _SPEAKERS.search(text))
     ]
     notes.append("Only the server's chat route applies the chat template. Other inputs are read as they are.")
     return ChatTemplate(source, tuple(tokens.items()), tuple(marks), _frame(vocabulary))
