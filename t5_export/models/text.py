@@ -188,8 +188,9 @@ def _require_distinct_choices(policy: Policy, tokenizer: Tokenizer) -> None:
             f"a choice has {longest} tokens, and decode_length_limit is {policy.decode_length_limit}.\n"
             "Shorten it, or raise Decoding.decode_length_limit."
         )
+    unknown = [tokenizer.has_unknown(own, is_target=True) for own in ids]
     try:
-        check_choices(policy.choices, ids, [tokenizer.has_unknown(own, is_target=True) for own in ids])
+        check_choices(policy.choices, ids, unknown, tokenizer.ends_targets)
     except OptionError as error:
         raise InputError(f"{error}.") from error
 

@@ -224,7 +224,7 @@ class CallState:
             ids = [self._processor.target_ids(text, direction) for text in labels]
             if self.call.kind is Kind.RANK:  # An export's own were checked when it was made.
                 unknown = [self._tokenizer.has_unknown(own, is_target=True) for own in ids]
-                limits.check_choices(list(map(as_str, labels)), ids, unknown)
+                limits.check_choices(list(map(as_str, labels)), ids, unknown, self._tokenizer.ends_targets)
             self._choices[key] = ids
         return self._choices[key]
 

@@ -74,7 +74,8 @@ class NativeChecks:
         """Without `model`, the checkpoint, only `of_backend` can be run."""
         self._policy, self._vocabulary, self._settings, self._model = policy, vocabulary, settings, model
         self._size, self._has_decoder = architecture.vocab_size, architecture.decoder_layers > 0
-        self._tokenizer, self._maker = Tokenizer(vocabulary), PromptMaker(policy, vocabulary)
+        reach = max(max(layer.window or (0,)) for layer in architecture.encoder.layers)
+        self._tokenizer, self._maker = Tokenizer(vocabulary), PromptMaker(policy, vocabulary, reach)
         defaults, length = policy.defaults, min(_GREEDY_LENGTH, policy.decode_length_limit)
         self.writes = self._has_decoder and not policy.choices  # With choices, generate chooses too.
         # One near tie changes a whole search, so a quantized export's cannot be held to the oracle's.

@@ -115,7 +115,9 @@ _PAST_ANY_SENTENCE_LIMIT = 512
 class PromptMaker:
     """Fits the built-in text and the user's own to a model: its limits, its prefix and its languages."""
 
-    def __init__(self, policy: Policy, vocabulary: Vocabulary) -> None:
+    def __init__(self, policy: Policy, vocabulary: Vocabulary, reach: int = 0) -> None:
+        """`reach` is how far to either side the encoder's windows see."""
+        self._reach = reach
         self._policy, self._vocabulary, self._tokenizer = policy, vocabulary, Tokenizer(vocabulary)
         self._usual = (policy.defaults.source_language, policy.defaults.target_language)
         self._examples = policy.languages.examples() if policy.languages else []
@@ -136,7 +138,7 @@ class PromptMaker:
         left_out = {self._vocabulary.special.pad, *(x.token for x in self._policy.languages.known)}
         if added := [text for text, token in tokens if token not in left_out and text[:2] != ">>"][-4:]:
             pairs.append((" and ".join(added) + " too", "".join(added)))
-        pairs += self._past_the_cut() if is_cut_asked else []
+        pairs += self._longer_than(2 * self._reach) + (self._past_the_cut() if is_cut_asked else [])
         found = [self._fitted(text, target, self._usual) for text, target in pairs]
         own = [self._own(number, text) for number, text in enumerate(settings.inputs, 1)]
         example = (own or found)[0]
@@ -157,6 +159,10 @@ class PromptMaker:
     def _past_the_cut(self) -> list[tuple[str, str]]:
         """A text that the export cuts, or else one that a sentence encoder would have cut."""
         length = self._policy.max_input_length if self._policy.defaults.truncate else _PAST_ANY_SENTENCE_LIMIT
+        return self._longer_than(length)
+
+    def _longer_than(self, length: int) -> list[tuple[str, str]]:
+        """Nothing, where the usual text is long enough, or where an oracle could not afford it."""
         text, target = PAIRS[-1]
         repeats = (length + 8) // max(len(self._tokenizer.pieces(text)), 1)
         return [(" ".join([text] * (repeats + 1)), target)] if repeats and length <= _LONGEST_CUT else []

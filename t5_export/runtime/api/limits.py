@@ -1,5 +1,6 @@
 """The limits of every call, and the words in which every model refuses a text."""
 
+import itertools
 from collections.abc import Sequence
 
 from .errors import OptionError
@@ -54,12 +55,18 @@ SHORT_OF_RULE = (
 )
 
 CHOICES_ALIKE = "two choices are the same tokens to this model, so it cannot tell them apart: reword one"
+CHOICE_BEGINS_ANOTHER = (
+    "one choice is the start of another, which could never win, since this model's tokenizer adds no end "
+    "token: end every choice alike, as with a full stop"
+)
 CHOICE_UNKNOWN = (
     "a choice has characters that the model's vocabulary lacks, so it cannot be written: reword it"
 )
 
 
-def check_choices(texts: Sequence[str], ids: Sequence[Sequence[int]], has_unknown: Sequence[bool]) -> None:
+def check_choices(
+    texts: Sequence[str], ids: Sequence[Sequence[int]], has_unknown: Sequence[bool], are_ended: bool
+) -> None:
     """Takes each choice's text, its ids as a target, and whether the unknown token is among them."""
     seen: dict[tuple[int, ...], str] = {}
     for text, own, is_unknown in zip(texts, map(tuple, ids), has_unknown, strict=True):
@@ -68,3 +75,6 @@ def check_choices(texts: Sequence[str], ids: Sequence[Sequence[int]], has_unknow
         if own in seen:
             raise OptionError(f"{CHOICES_ALIKE} ({seen[own][:40]!r} and {text[:40]!r})")
         seen[own] = text
+    for short, long in () if are_ended else itertools.pairwise(sorted(seen)):
+        if long[: len(short)] == short:
+            raise OptionError(f"{CHOICE_BEGINS_ANOTHER} ({seen[short][:40]!r} and {seen[long][:40]!r})")

@@ -27,6 +27,7 @@ def bytes_read(max_length: int) -> int:
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
+        self.ends_targets = vocabulary.ends_targets
         self._source = Splitter(vocabulary)
         self._joiner, self._source_joiner = (
             Joiner(side, self._source.pieces, vocabulary.cleans_up_spaces)
@@ -79,7 +80,7 @@ class Tokenizer:
         first = [] if special.forced_first is None else [special.forced_first]
         if not target_prefix:
             return first
-        return (first or list(self._target.vocabulary.opening)) + self.pieces(target_prefix, is_target=True)
+        return (first or list(self._vocabulary.output_opening)) + self.pieces(target_prefix, is_target=True)
 
     def has_unknown(self, ids: Sequence[int], is_target: bool = False) -> bool:
         """Whether the text that gave these ids had characters that the vocabulary lacks."""

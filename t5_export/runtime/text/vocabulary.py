@@ -133,6 +133,16 @@ class Vocabulary:
         return Frame(self.opening, (self.special.end,) if self.closing is None else self.closing)
 
     @property
+    def ends_targets(self) -> bool:
+        return bool((self.target or self).frame.after)
+
+    @property
+    def output_opening(self) -> tuple[int, ...]:
+        """What the decoder writes before any text. Gemma's tokenizer adds only the decoder's own start."""
+        opening = (self.target or self).opening
+        return () if opening == (self.special.start,) and not self.ends_targets else opening
+
+    @property
     def written(self) -> "Vocabulary":
         """The one that numbers the decoder's ids. A target without surfaces only splits in its own way."""
         return self.target if self.target and self.target.surfaces else self

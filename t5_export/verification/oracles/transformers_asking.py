@@ -381,6 +381,11 @@ class TransformersAsker:
         labels = self._encode([target_prefix], side="text_target")["input_ids"][0].tolist()
         bare = self._tokenizer(text_target=target_prefix, add_special_tokens=False)["input_ids"]
         first = self._languages.get("forced_bos_token_id", self._own("forced_bos_token_id"))
+        if first is None and labels == [
+            self._own("decoder_start_token_id", self._own("bos_token_id")),
+            *bare,
+        ]:
+            return bare  # As decoder_input_ids, these get no second start from generate().
         return (labels[: labels.index(bare[0])] if first is None else [first]) + bare
 
     def _until_end(self, ids: list[int]) -> list[int]:

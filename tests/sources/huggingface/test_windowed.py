@@ -14,6 +14,8 @@ from t5_export import sources
 from t5_export.errors import InputError
 from t5_export.runtime.text.tokenizer import Tokenizer
 from t5_export.sources.request import SourceRequest
+from t5_export.verification.checks import NativeChecks
+from t5_export.verification.settings import VerificationSettings
 from tests.builders import windowed
 from tests.builders.windowed import LENGTH, SEARCHES, TEXTS, WINDOWED
 from tests.columns import to_rows, without_padding
@@ -122,6 +124,35 @@ def test_an_adapter_is_merged(name, settings, tmp_path):
     adapted.save_pretrained(tmp_path / "adapter")
     result = export(name, tmp_path / "export", target="onnx", weights=str(tmp_path / "adapter"))
     assert_answers(t5_export.load(result.path), answers_of(checkpoint(name), adapted.get_base_model()))
+
+
+@pytest.mark.parametrize("target", ["onnx", pytest.param("saved_model", marks=THOROUGH)])
+def test_gemmas_tokenizer_neither_restarts_an_output_nor_hides_a_choice(target, tmp_path):
+    """It puts the decoder's own start before every text, and nothing after it."""
+    model = t5_export.load(export("t5gemma", tmp_path, target=target, target_prefix="the dog").path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint("t5gemma"))
+    start, network = tokenizer("the dog", return_tensors="pt").input_ids, load(checkpoint("t5gemma"))
+    expected = network.generate(
+        **tokenizer(TEXTS[0], return_tensors="pt"),
+        decoder_input_ids=start,
+        max_length=LENGTH + 1,
+        use_cache=False,
+    )
+    (row,) = to_rows(model.run("generate", {"inputs": TEXTS[:1], "options": [""]}))
+    assert without_padding(row)["output_ids"] == expected[:, 1:].tolist()
+
+    assert len(model.rank(TEXTS[:3], [["1.", "10."], ["1", "2"], ["10", "12", "2"]])) == 3
+    with pytest.raises(ValueError, match="the start of another") as refusal:
+        model.rank(TEXTS[:2], [["1", "2", "3"], ["10", "2", "1"]])
+    assert refusal.value.row == 1
+    with pytest.raises(InputError, match="the start of another"):
+        export("t5gemma", tmp_path, target=target, choices=["1", "10"])
+
+
+def test_verification_asks_about_a_text_that_is_longer_than_the_window(tmp_path):
+    model = read(edited("longt5_local", tmp_path, local_radius=450))
+    checks = NativeChecks(model.policy, model.vocabulary, model.architecture, VerificationSettings())
+    assert max(len(Tokenizer(model.vocabulary).pieces(x.text)) for x in checks.question.prompts) > 700
 
 
 def edited(name, directory, stack="", **changes):

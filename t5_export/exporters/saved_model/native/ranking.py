@@ -7,7 +7,13 @@ import tensorflow as tf
 
 from t5_export.exporters.saved_model.native import faults, loops, scoring
 from t5_export.exporters.saved_model.native.prompts import Prompts, Targets, Tensors
-from t5_export.runtime.api.limits import BAD_CHOICES, CHOICE_UNKNOWN, CHOICES_ALIKE, MAX_CHOICES
+from t5_export.runtime.api.limits import (
+    BAD_CHOICES,
+    CHOICE_BEGINS_ANOTHER,
+    CHOICE_UNKNOWN,
+    CHOICES_ALIKE,
+    MAX_CHOICES,
+)
 from t5_export.runtime.api.signatures import NO_ID, NO_SCORE
 
 _BYTES_PER_ID = 32  # What the tokenizer takes for each id of its padded result.
@@ -136,6 +142,27 @@ def _errors(
         tf.where(prompts.tokenizer.count_unknown(targets.ids, targets.lengths, True) > 0, CHOICE_UNKNOWN, ""),
         tf.where(tf.gather(kinds.count, kinds.idx) > 1, CHOICES_ALIKE, ""),
     )
+    if not prompts.vocabulary.ends_targets:
+        complaints = faults.first_of(
+            complaints, tf.where(_begins_another(targets, owners), CHOICE_BEGINS_ANOTHER, "")
+        )
     complaints = tf.reshape(complaints, [rows, -1])
     first = tf.argmin(tf.cast(faults.is_sound(complaints), tf.int32), axis=1, output_type=tf.int32)
     return tf.gather(complaints, first, batch_dims=1)
+
+
+def _begins_another(targets: Targets, owners: tf.Tensor) -> tf.Tensor:
+    """Whether each choice's ids start a longer choice of its row."""
+    longest = tf.reduce_max(targets.lengths)
+
+    def next_token(state: loops.Nest) -> loops.Nest:
+        """The choices of a group are alike so far."""
+        place, groups, found = state
+        _, groups = tf.unique(tf.cast(groups, tf.int64) * 2**32 + tf.cast(targets.ids[:, place], tf.int64))
+        longest_alike = tf.gather(
+            tf.math.unsorted_segment_max(targets.lengths, groups, tf.size(groups)), groups
+        )
+        return place + 1, groups, found | (tf.equal(targets.lengths, place + 1) & (longest_alike > place + 1))
+
+    start = (tf.constant(0), owners, tf.zeros_like(owners, tf.bool))
+    return loops.while_loop(lambda state: state[0] < longest, next_token, start)[2]

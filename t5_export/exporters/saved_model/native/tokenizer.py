@@ -84,13 +84,12 @@ class GraphTokenizer:
         `forced_first` has each row's id, or NO_ID. A count above `max_length` is that of a
         prefix that does not fit.
         """
-        vocabulary, limit = self._target.vocabulary, bytes_read(max_length)
+        opening, limit = self._vocabulary.output_opening, bytes_read(max_length)
         ids, starts, counts = self._target.rows(target_prefixes, limit)
         counts = tf.minimum(counts, max_length + 1)
         is_forced, has_prefix = forced_first >= 0, tf.not_equal(target_prefixes, "")
-        opening = tf.constant([[*vocabulary.opening, 0]])
-        lead = tf.where(is_forced[:, None], forced_first[:, None], opening)
-        lead_counts = tf.where(is_forced, 1, tf.where(has_prefix, len(vocabulary.opening), 0))
+        lead = tf.where(is_forced[:, None], forced_first[:, None], [[*opening, 0]])
+        lead_counts = tf.where(is_forced, 1, tf.where(has_prefix, len(opening), 0))
         rows = _joined(lead, lead_counts, _padded(ids, starts, counts), counts)
         return rows, tf.where(
             tf.strings.length(target_prefixes) > limit, max_length + 1, lead_counts + counts
