@@ -11,7 +11,7 @@ from t5_export.exporters.onnx.encoder import Encoder
 from t5_export.exporters.onnx.graph import Graph, WeightFile
 from t5_export.models.text import Seq2SeqModel
 from t5_export.quantization import balancing
-from t5_export.runtime.description import Description, Draft, TokenRules
+from t5_export.runtime.description import AdapterTokens, Description, Draft
 from t5_export.runtime.description.weights import Entry, Weights, role_of
 from t5_export.runtime.versions import DECODER_FILE, ENCODER_FILE, WEIGHTS_FILE
 
@@ -36,8 +36,8 @@ def save(model: Seq2SeqModel, directory: str, bits: int | None, kept_in_float: C
     manifest.write_draft(directory)
 
 
-def _token_rules(model: Seq2SeqModel) -> TokenRules:
-    return TokenRules(model.vocabulary.special, model.policy.sequence_bias)
+def _token_rules(model: Seq2SeqModel) -> AdapterTokens:
+    return AdapterTokens(model.vocabulary.special, model.policy.sequence_bias)
 
 
 def _write_weights(

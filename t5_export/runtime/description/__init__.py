@@ -23,7 +23,7 @@ class Draft:
 
 
 @dataclasses.dataclass(frozen=True)
-class TokenRules:
+class AdapterTokens:
     """The part of a generation config that no request can change."""
 
     special: SpecialTokens
@@ -41,7 +41,7 @@ class Description:
     may_saturate: bool = False
     attends_at_once: bool = False  # encoder.onnx holds even a long input's whole attention.
     draft: Draft | None = None
-    token_rules: dict[str, TokenRules] = dataclasses.field(
+    token_rules: dict[str, AdapterTokens] = dataclasses.field(
         default_factory=dict
     )  # Of adapters that have their own.
 
@@ -66,7 +66,9 @@ class Description:
             fields["may_saturate"],
             fields.get("attends_at_once", fields["is_portable"]),
             draft=from_json(Draft, fields["draft"]) if fields.get("draft") else None,
-            token_rules={name: from_json(TokenRules, x) for name, x in fields.get("token_rules", {}).items()},
+            token_rules={
+                name: from_json(AdapterTokens, x) for name, x in fields.get("token_rules", {}).items()
+            },
         )
 
     def save(self) -> None:

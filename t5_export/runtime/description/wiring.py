@@ -12,12 +12,12 @@ from .architecture import Architecture, AttentionSpec, Block, Stack
 Value = TypeVar("Value")
 
 
-class Products(Protocol[Value]):
+class Projections(Protocol[Value]):
     def project(self, x: Value, name: str) -> Value:
         """The product with a matrix, plus its bias if it has one."""
 
 
-class Operations(Products[Value], Protocol):
+class Operations(Projections[Value], Protocol):
     """One pass over one stack. It holds that pass's ids, positions, masks and caches."""
 
     def embed(self) -> Value:
@@ -83,7 +83,9 @@ def run_stack(operations: Operations[Value], architecture: Architecture, stack: 
     return x, normed
 
 
-def project_memory(products: Products[Value], architecture: Architecture, states: Value) -> Iterator[Value]:
+def project_memory(
+    products: Projections[Value], architecture: Architecture, states: Value
+) -> Iterator[Value]:
     """For each decoder layer, the keys and values of the encoder's states, side by side."""
     for layer, attention in enumerate(architecture.decoder.layers):
         name = f"decoder.{layer}.cross_attention"
@@ -113,7 +115,7 @@ def _run_block(
 
 
 def _queries_keys_and_values(
-    products: Products[Value], x: Value, name: str, attention: AttentionSpec
+    products: Projections[Value], x: Value, name: str, attention: AttentionSpec
 ) -> Value:
     qkv = products.project(x, f"{name}.qkv")
     if not attention.head_norms and not attention.rotary:

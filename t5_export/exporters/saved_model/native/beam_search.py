@@ -11,7 +11,7 @@ from t5_export.exporters.saved_model.native import faults, loops
 from t5_export.exporters.saved_model.native.controls import Constraints, RowSettings
 from t5_export.exporters.saved_model.native.hypotheses import Hypotheses, for_each_copy
 from t5_export.exporters.saved_model.native.options import RowOptions
-from t5_export.exporters.saved_model.native.token_rules import TokenRules
+from t5_export.exporters.saved_model.native.token_rules import GraphTokenRules
 from t5_export.exporters.saved_model.native.transformer import KeysAndValues, Memory, Transformer
 from t5_export.runtime.api.options import Policy
 
@@ -28,7 +28,7 @@ class _State(NamedTuple):
 
 
 def beam_search(
-    transformer: Transformer, memory: Memory, settings: RowSettings, policy: Policy, rules: TokenRules
+    transformer: Transformer, memory: Memory, settings: RowSettings, policy: Policy, rules: GraphTokenRules
 ) -> tuple[Hypotheses, tf.Tensor]:
     """All rows have one beam_size, and get that many outputs, unless they are left at a full cache."""
     rows, beams, special = tf.size(settings.input_lengths), settings.options.beam_size[0], rules.special

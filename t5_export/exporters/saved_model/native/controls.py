@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from t5_export.exporters.saved_model.native import token_rules
 from t5_export.exporters.saved_model.native.options import RowOptions
-from t5_export.exporters.saved_model.native.token_rules import Leads, TokenRules
+from t5_export.exporters.saved_model.native.token_rules import GraphTokenRules, Leads
 from t5_export.runtime.decoding import randomness
 
 
@@ -23,7 +23,7 @@ class RowSettings(NamedTuple):
 class Constraints:
     """The penalty and all bans. Make it outside the loop over steps, with settings for each output."""
 
-    def __init__(self, settings: RowSettings, rules: TokenRules) -> None:
+    def __init__(self, settings: RowSettings, rules: GraphTokenRules) -> None:
         self._settings, self._rules = settings, rules
         options = settings.options
         counts = options.no_repeat_ngram_size + options.encoder_no_repeat_ngram_size + options.ban_unknown

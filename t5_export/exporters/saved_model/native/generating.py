@@ -11,7 +11,7 @@ from t5_export.exporters.saved_model.native.controls import RowSettings
 from t5_export.exporters.saved_model.native.hypotheses import Hypotheses
 from t5_export.exporters.saved_model.native.options import RowOptions
 from t5_export.exporters.saved_model.native.prompts import Prompts, Tensors
-from t5_export.exporters.saved_model.native.token_rules import Leads, TokenRules
+from t5_export.exporters.saved_model.native.token_rules import GraphTokenRules, Leads
 from t5_export.runtime.api.limits import MAX_SEED, PREFIX_TOO_LONG, PREFIX_UNKNOWN
 from t5_export.runtime.api.signatures import NO_ID, NO_SCORE
 
@@ -109,10 +109,10 @@ def generate(
     return reply | {"output_ids": reply["output_ids"] + NO_ID}, errors
 
 
-def _rules(prompts: Prompts) -> TokenRules:
+def _rules(prompts: Prompts) -> GraphTokenRules:
     written = (prompts.vocabulary.target or prompts.vocabulary).special
     unknown = () if written.unknown == written.end else (written.unknown,)
-    return TokenRules(prompts.special, prompts.policy.sequence_bias, unknown)
+    return GraphTokenRules(prompts.special, prompts.policy.sequence_bias, unknown)
 
 
 def _seeded(options: RowOptions) -> RowOptions:
@@ -141,7 +141,7 @@ def _errors(found: Hypotheses) -> tf.Tensor:
 
 def _reply(
     prompts: Prompts,
-    rules: TokenRules,
+    rules: GraphTokenRules,
     found: Hypotheses,
     counts: tf.Tensor,
     most: tf.Tensor,
@@ -167,7 +167,7 @@ def _reply(
 
 
 def _ending(
-    prompts: Prompts, rules: TokenRules, found: Hypotheses, lengths: tf.Tensor, limits: tf.Tensor | int
+    prompts: Prompts, rules: GraphTokenRules, found: Hypotheses, lengths: tf.Tensor, limits: tf.Tensor | int
 ) -> Tensors:
     """Of each row's best output, whose length is 0 if there is none."""
     finished = (lengths > 0) & rules.is_stop(tf.gather(found.ids[:, 0], lengths, batch_dims=1))

@@ -9,7 +9,7 @@ import tensorflow as tf
 from t5_export.exporters.saved_model.native import controls, loops
 from t5_export.exporters.saved_model.native.controls import RowSettings
 from t5_export.exporters.saved_model.native.hypotheses import Hypotheses, for_each_copy
-from t5_export.exporters.saved_model.native.token_rules import Leads, TokenRules
+from t5_export.exporters.saved_model.native.token_rules import GraphTokenRules, Leads
 from t5_export.exporters.saved_model.native.transformer import KeysAndValues, Memory, Transformer
 from t5_export.runtime.decoding import randomness
 
@@ -34,7 +34,7 @@ def greedy(
     input_ids: tf.Tensor,
     leads: Leads,
     limit: int,
-    rules: TokenRules,
+    rules: GraphTokenRules,
 ) -> Found:
     """Plain greedy decoding, which is what most requests want. Its scores are only zero or NaN."""
     rows = tf.shape(input_ids)[0]
@@ -58,7 +58,7 @@ def greedy(
     )
 
 
-def sample(transformer: Transformer, memory: Memory, settings: RowSettings, rules: TokenRules) -> Found:
+def sample(transformer: Transformer, memory: Memory, settings: RowSettings, rules: GraphTokenRules) -> Found:
     """Greedy decoding or sampling under every control, for rows of one n_best. No seed may be negative."""
     count = settings.options.n_best[0]
 
@@ -80,7 +80,7 @@ def sample(transformer: Transformer, memory: Memory, settings: RowSettings, rule
 
 
 def _best(
-    logits: tf.Tensor, ids: tf.Tensor, lengths: tf.Tensor, limit: int, leads: Leads, rules: TokenRules
+    logits: tf.Tensor, ids: tf.Tensor, lengths: tf.Tensor, limit: int, leads: Leads, rules: GraphTokenRules
 ) -> tf.Tensor:
     return controls.best_tokens(rules.apply(rules.biased(logits, ids, lengths), ids, lengths, limit, leads))
 
@@ -97,7 +97,7 @@ def _token_by_token(
     count: tf.Tensor | int,
     chooser: Callable[[loops.Nest], _Choose],
     constants: loops.Nest,
-    rules: TokenRules,
+    rules: GraphTokenRules,
 ) -> Found:
     """Writes `count` outputs for each row, which share its memory. `chooser` takes some rows' constants."""
 
@@ -141,7 +141,12 @@ class _Drafting(NamedTuple):
 
 
 def _greedy_with_drafts(
-    transformer: Transformer, memory: Memory, prompt: tf.Tensor, leads: Leads, limit: int, rules: TokenRules
+    transformer: Transformer,
+    memory: Memory,
+    prompt: tf.Tensor,
+    leads: Leads,
+    limit: int,
+    rules: GraphTokenRules,
 ) -> Hypotheses:
     """Guesses that the row copies its prompt or itself, and keeps what greedy would have written anyway."""
 

@@ -20,7 +20,7 @@ class Leads(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class TokenRules:
+class GraphTokenRules:
     """Its methods take [rows, vocabulary] scores for what follows `ids[row, :lengths[row]]`."""
 
     special: SpecialTokens
