@@ -9,6 +9,8 @@ python=$1
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 export XDG_CACHE_HOME=$work T5_EXPORT_CONFORMANCE_DIR=${T5_EXPORT_CONFORMANCE_DIR:-$work/models}
+# Under the sanitizers, the hundreds of thorough searches and shapes would take many minutes.
+suite=(tests/runtime/backends -k 'compiled and (not thorough or random_calls)')
 build() {
   "$python" -c 'import pathlib, sys
 from t5_export.runtime.backends.compiled import building
@@ -20,12 +22,12 @@ find t5_export tests tools -name '*.[ch]' -exec clang-format --dry-run --Werror 
 export T5_EXPORT_CFLAGS='-Wall -Wextra -Wshadow -Wno-missing-field-initializers -Werror'
 build
 # This also makes the suite's models, if they are not there yet, so that torch need not run under the sanitizer.
-"$python" -m pytest -q tests/runtime/backends -k compiled
+"$python" -m pytest -q "${suite[@]}"
 
 export T5_EXPORT_CFLAGS='-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 build
 for cap in '' generic; do
   # Python itself frees little at exit, so leaks are not reported.
   T5_EXPORT_ISA=$cap ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD=$(cc -print-file-name=libasan.so) \
-    setarch -R "$python" -m pytest -q --capture=sys tests/runtime/backends -k compiled
+    setarch -R "$python" -m pytest -q --capture=sys "${suite[@]}"
 done
