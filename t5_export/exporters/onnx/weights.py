@@ -92,5 +92,6 @@ def _add_matrix(
 
 
 def _drift(typical: np.ndarray, matrix: np.ndarray, levels: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """What rounding takes from the product with a typical input, which the bias then makes up for."""
     rounded = (levels * scales).reshape(-1, matrix.shape[1])[: len(matrix)]
     return typical @ (matrix - rounded)
