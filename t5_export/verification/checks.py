@@ -257,6 +257,7 @@ class AdapterChecks(NativeChecks):
             self._maker.prompts(asked, self._has_decoder),
             self.question.greedy_length,
             self.question.options if self._has_defaults else None,
+            compares_tokenizers=False,  # They are the base's, as the texts are.
         )
 
     def run(self, artifact: Artifact, answers: Await) -> list[Check]:

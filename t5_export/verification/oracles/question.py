@@ -43,6 +43,7 @@ class Question:
     greedy_length: int  # New tokens, the end token included.
     # If given, also decode each prompt, on its own, with these options. They never sample.
     options: Options | None = None
+    compares_tokenizers: bool = True  # transformers' slow one with its fast one.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -126,7 +126,8 @@ class TransformersAsker:
             for place, text in zip(places, self._search([question.prompts[i] for i in places]), strict=True):
                 rows[place] = dataclasses.replace(rows[place], searched_text=text)
         texts = [text for prompt in question.prompts for text in (prompt.prefixed, prompt.target)]
-        caveat, quotation = transformers_text.disagreement(self._tokenizer, self._other_tokenizer, texts)
+        other = self._other_tokenizer if question.compares_tokenizers else lambda: None
+        caveat, quotation = transformers_text.disagreement(self._tokenizer, other, texts)
         settings = {**self._sampling(), **self._search_settings(), **self._token_rules()}
         return Answers(f"transformers {transformers.__version__}", rows, caveat, settings, quotation)
 
