@@ -3,7 +3,9 @@
 import contextlib
 import csv
 import dataclasses
+import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ from t5_export.runtime.backends.compiled import INSTRUCTION_SETS, ISA_VARIABLE, 
 from t5_export.runtime.description import Description
 from t5_export.runtime.description.weights import ADAPTED
 from t5_export.runtime.server.settings import Settings
-from tests.builders import families, huggingface
+from tests.builders import families, huggingface, windowed
 from tests.builders.adapters import Peft, lora
 from tests.builders.windowed import WINDOWED
 from tests.fixtures.sharing import built_once
@@ -160,6 +162,10 @@ def test_tensorflow_servings_route_takes_an_adapter_for_each_instance(path, mode
     with contextlib.closing(InThread(AnyExportLoader().load(path, settings), settings)) as server:
         _, reply = server.call("/v1/models/t5:predict", {"instances": instances})
         _, named = server.call("/v1/models/t5:search:predict", {"instances": texts})
+        twice = {"instances": instances[:1], "parameters": {"adapter": "dora"}}
+        assert server.call("/v1/models/t5:predict", twice)[0] == 400
+        status, refusal = server.call("/v1/models/dorra:predict", {"instances": texts})
+        assert status == 404 and "'t5:dora'" in refusal["error"]
     assert [row["outputs"] for row in reply["predictions"]] == model.predict(texts, adapter=names)
     assert [row["outputs"] for row in named["predictions"]] == model.predict(texts, adapter="search")
 
@@ -182,8 +188,9 @@ def test_the_real_triton_takes_an_adapter_for_each_row(t5, model, tmp_path):
 def test_an_unknown_adapter_is_an_error_that_lists_the_names(model, runtimes):
     with pytest.raises(OptionError, match=f"unknown adapter 'x': the adapters are {', '.join(OF_T5)}"):
         model.predict(["a", "b"], adapter=["plain", "x"])
-    with pytest.raises(OptionError, match="a list of one for each of the 2 texts"):
-        model.predict(["a", "b"], adapter=["plain"])
+    for names in (["plain"], {"plain", "dora"}, {"plain": 1, "dora": 0}):
+        with pytest.raises(OptionError, match="a list of one for each of the 2 texts"):
+            model.predict(["a", "b"], adapter=names)
     for other in runtimes.values():
         with pytest.raises(OptionError, match="this export has none"):
             other.predict(["a"], adapter="plain")
@@ -195,6 +202,23 @@ def test_another_back_end_answers_for_the_base_and_refuses_an_adapter(path, mode
     for ask in (graphs.predict, graphs.embed):
         with pytest.raises(OptionError, match="the onnxruntime back end cannot run an adapter"):
             ask(TEXTS[:2], adapter=[None, "plain"])
+
+
+@pytest.mark.thorough
+def test_a_gpu_answers_for_the_base_and_refuses_an_adapter(path, model):
+    from tests.runtime.backends import devices
+
+    with devices.a_gpu():
+        gpu = t5_export.load(path, device="cuda")
+    assert gpu.score(["a"], ["b"]) == pytest.approx(model.score(["a"], ["b"]), 1e-2)
+    with pytest.raises(OptionError, match="the cuda back end cannot run an adapter"):
+        gpu.predict(["a"], adapter="plain")
+
+
+def test_inspect_names_the_adapters_without_their_every_default(t5, path, capsys):
+    assert main(["inspect", path]) == 0
+    report = capsys.readouterr().out
+    assert str(t5[1]["dora"]) in report and "'adapter': 'dora'" not in report
 
 
 @pytest.mark.parametrize("name", ["encoder.0.self_attention.qkv", "encoder.0.self_attention.norm"])
@@ -217,6 +241,22 @@ def test_predict_takes_each_rows_adapter_from_a_column(path, model, tmp_path):
         assert [row["output"] for row in csv.DictReader(table)] == model.predict(
             [TEXTS[0]] * 3, adapter=names
         )
+
+
+def test_a_resumed_run_keeps_no_answer_of_another_adapter(path, model, tmp_path, monkeypatch, capsys):
+    def run(name, *flags):
+        (tmp_path / "in.csv").write_text(f"text,who\n{TEXTS[0]},{name}\n")
+        files = [f"--input_file={tmp_path / 'in.csv'}", f"--output_file={tmp_path / 'out.csv'}"]
+        return main(["predict", path, *files, "--column=text", "--resume", *flags])
+
+    with monkeypatch.context() as patch:
+        patch.setattr("t5_export.bulk.answering.require_an_answer", mock.Mock(side_effect=InputError("Cut.")))
+        assert run("dora", "--adapter={who}") == 2
+    assert run("dora", "--adapter=plain") == 2 and "the options changed" in capsys.readouterr().err
+    assert run("rules", "--adapter={who}") == 0 and "Resuming after 1 rows" in capsys.readouterr().err
+    with open(tmp_path / "out.csv") as table:
+        earlier, expected = model.predict(TEXTS[:1] * 2, adapter=["dora", "rules"])
+        assert next(csv.DictReader(table))["output"] == expected != earlier
 
 
 def test_translate_and_summarize_ask_only_the_adapter(model, monkeypatch):
@@ -273,6 +313,31 @@ def test_other_kinds_of_attention_take_adapters(family, settings, tmp_path):
     expected = [Peft(base, adapters["own"]).score(text, TARGET) for text in TEXTS]
     assert model.score(TEXTS, [TARGET] * 3, adapter="own") == pytest.approx(expected, 1e-4)
     assert_alone_as_in_company(model)
+
+
+@pytest.mark.thorough
+def test_t5gemma_2_takes_an_adapter(tmp_path):
+    base, own = (windowed.saved_by_5(name, tmp_path / name) for name in ("t5gemma_2", "t5gemma_2_lora"))
+    # transformers 4 lacks it, so the answers are stored ones.
+    model = t5_export.load(export(base, tmp_path / "out", {"own": own}, oracle="numpy").path)
+    for name, directory in (("own", own), (None, base)):
+        expected = [sum(x["token_log_probs"]) for x in json.loads((directory / "answers.json").read_text())]
+        found = model.score(windowed.TEXTS, windowed.TEXTS[::-1], adapter=name)
+        assert found == pytest.approx(expected, 1e-5)
+    assert_alone_as_in_company(model)
+
+
+@pytest.mark.thorough
+def test_a_draft_changes_no_adapters_answer(tmp_path):
+    small = huggingface.tiny_t5(tmp_path / "small", **huggingface.GATED_UNTIED)
+    large = huggingface.tiny_t5(tmp_path / "large", num_layers=8, **huggingface.GATED_UNTIED)
+    own = lora(large, tmp_path / "own", target_modules=["v", "wi_0", "wi_1", "lm_head"])
+    model = t5_export.load(export(large, tmp_path / "out", {"own": own}, draft=small).path)
+    expected = Peft(large, own)
+    for text in TEXTS:
+        [found] = model.generate([text], adapter="own")
+        assert found["output_ids"] == [expected.ids(text, max_new_tokens=LENGTH)]
+    assert model._backend.tally()["guesses"]
 
 
 @pytest.mark.thorough
