@@ -10,6 +10,7 @@ a published T5 and random bfloat16 weights, for measuring time and memory.
 import argparse
 import glob
 import json
+import logging
 import os
 import re
 import shutil
@@ -105,6 +106,7 @@ def main() -> None:
     if os.path.isdir(arguments.output_dir) and os.listdir(arguments.output_dir):
         parser.error(f"{arguments.output_dir} is not empty")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    logging.disable(logging.ERROR)  # gin logs an error for each place where it looks for a file in vain.
     if arguments.random:
         with_random_weights(arguments.random, arguments.output_dir)
     else:
