@@ -77,24 +77,16 @@ class Traffic:
         self._compare(case, reply["predictions"][0]["outputs"])
 
     async def _tgi(self, case: Case) -> None:
-        self._compare(
-            case,
-            json.loads(await self._post(self._path(case.name, "/generate"), {"inputs": case.text}))[
-                "generated_text"
-            ],
-        )
+        reply = json.loads(await self._post(self._path(case.name, "/generate"), {"inputs": case.text}))
+        self._compare(case, reply["generated_text"])
 
     async def _tgi_stream(self, case: Case) -> None:
         events = _events(await self._post(self._path(case.name, "/generate_stream"), {"inputs": case.text}))
         self._compare(case, "".join(event["token"]["text"] for event in events))
 
     async def _completion(self, case: Case) -> None:
-        self._compare(
-            case,
-            json.loads(await self._post("/v1/completions", {"model": case.name, "prompt": case.text}))[
-                "choices"
-            ][0]["text"],
-        )
+        reply = json.loads(await self._post("/v1/completions", {"model": case.name, "prompt": case.text}))
+        self._compare(case, reply["choices"][0]["text"])
 
     async def _chat_stream(self, case: Case) -> None:
         body = {"model": case.name, "messages": [{"role": "user", "content": case.text}], "stream": True}

@@ -165,6 +165,8 @@ class Application:
     async def _health(self, context: RequestContext) -> web.Response:
         if self._queue.is_closed:
             raise HttpError(503, _SHUTTING_DOWN)
+        if not self._catalog.current:
+            raise HttpError(503, "there is no model to serve")
         for model in (x.model for x in ([context.chosen] if context.chosen else self._catalog.loaded)):
             stalled = model.activity().stalled_seconds
             if stalled > (STUCK_STEP_SECONDS if model.gives_tokens else STUCK_BATCH_SECONDS):

@@ -15,6 +15,9 @@ from ..api.calls import Placement
 from ..model import LoadedModel
 from .settings import NAME, NAME_RULE, PATH_VARIABLE, CannotServe, Settings, say
 
+# A stray folder may hold a million files. It is left alone for this many times the CPU that a look took.
+_REST_AFTER_A_LOOK = 200
+
 
 @dataclasses.dataclass(eq=False)
 class Version:
@@ -96,6 +99,7 @@ class Finder:
         self.found: dict[str, str] = {}  # By name: the newest version when the model was first seen.
         self._folders: list[str] = []
         self._in_folders: dict[str, str] = {}  # The names of those models, by their directories.
+        self._strays: dict[str, tuple[str, float]] = {}  # Why each is no model, and when to look again.
         self._warnings: set[str] = set()
         named = [(path, self._version_at(path)) for path in map(_absolute, paths)]
         self.has_several = len(paths) > 1 or bool(self._folders)
@@ -114,7 +118,7 @@ class Finder:
 
     def look_again(self, is_first: bool = False) -> list[str]:
         """Brings `found` in line with the folders, and returns its names."""
-        warnings = set()
+        warnings, strays = set(), {}
         for folder in self._folders:
             try:
                 below = self._directories_in(folder)
@@ -124,33 +128,54 @@ class Finder:
             for gone in {x for x in self._in_folders if os.path.dirname(x) == folder} - set(below):
                 del self.found[self._in_folders.pop(gone)]
             for path in (path for path in below if path not in self._in_folders):
+                if path in self._strays and time.monotonic() < self._strays[path][1]:
+                    strays[path] = self._strays[path]
+                    continue
+                began = time.thread_time()
                 try:
-                    self._in_folders[path] = self._add(path, self.loader.find(path))
+                    self._in_folders[path] = self._add(path, self._version_below(path))
                 except Exception as error:
                     if is_first and isinstance(error, _SameName):  # Either might be the one that is meant.
                         raise
-                    warnings.add(f"passing over a folder: {str(error).splitlines()[0]}")
+                    rest = _REST_AFTER_A_LOOK * (time.thread_time() - began)
+                    strays[path] = str(error).partition("\n")[0], time.monotonic() + rest
+        warnings |= {f"passing over a folder: {cause}" for cause, _ in strays.values()}
         for warning in sorted(warnings - self._warnings):
             say(f"warning: {warning}")
-        self._warnings = warnings
+        self._warnings, self._strays = warnings, strays
         return list(self.found)
 
     def _version_at(self, path: str) -> str:
         """Empty for a folder of models."""
         try:
-            return self.loader.find(path)
+            version = self.loader.find(path)
         except Exception:  # The installed package has errors of its own.
-            if not (
-                self.loader.files.is_dir(path) and any(map(self._holds_a_model, self._directories_in(path)))
-            ):
+            if not (self.loader.files.is_dir(path) and self._models_in(path)):
                 raise
+        else:
+            models = [] if version == path else self._models_in(path)
+            if os.path.dirname(version) == path and models:
+                say(f"warning: {path} has versions of its own, so these are not served: {', '.join(models)}")
+            # Of a folder in which one model is Triton's, `find` sees only that one.
+            if os.path.dirname(version) == path or len(models) < 2:
+                return version
         self._folders.append(path)
         return ""
 
-    def _holds_a_model(self, path: str) -> bool:
-        with contextlib.suppress(Exception):
-            return bool(self.loader.find(path))
-        return False
+    def _models_in(self, folder: str) -> list[str]:
+        models = []
+        for path in self._directories_in(folder):
+            with contextlib.suppress(Exception):
+                self._version_below(path)
+                models.append(path)
+        return models
+
+    def _version_below(self, directory: str) -> str:
+        """Of a model in a folder. If a version could be one, its neighbours would pass for its successors."""
+        version = self.loader.find(directory)
+        if version == directory and versions.number_of(version) is not None:
+            raise CannotServe(f"{version} is a version, which belongs in a folder with its model's name.")
+        return version
 
     def _directories_in(self, folder: str) -> list[str]:
         files = self.loader.files

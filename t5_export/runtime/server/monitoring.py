@@ -1,5 +1,6 @@
 """What operators see of the traffic: Prometheus metrics, and the request log."""
 
+import asyncio
 import datetime
 import json
 import time
@@ -16,6 +17,7 @@ from .context import RequestContext, Route
 from .settings import say
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+_RETIRED_SECONDS = 3600  # For so long a version's series outlast it, so that scrapes see its last counts.
 _Metric = TypeVar("_Metric", prometheus.Counter, prometheus.Histogram)
 
 
@@ -23,7 +25,8 @@ class Monitor(Collector):
     """Only among several models do the metrics have the labels `model` and `version`."""
 
     def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+        self._catalog, self._loop = catalog, asyncio.get_running_loop()
+        self._last_used: dict[tuple[prometheus.Counter | prometheus.Histogram, tuple[str, ...]], float] = {}
         # A registry of its own, since a process may run several servers.
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
@@ -71,16 +74,20 @@ class Monitor(Collector):
 
     def count_reload(self, name: str, result: str) -> None:
         self._reloads.labels(*self._if_several(name), result).inc()
+        if result == "switched" and self._catalog.has_several:  # Then it is the event loop that calls.
+            self._forget_retired()
 
     def record(self, context: RequestContext, route: Route, status: int) -> None:
         seconds = time.monotonic() - context.started
         label, version = route.label or route.path, context.chosen
         whose = self._if_several(*((version.name, str(version.number)) if version else ("", "")))
 
-        def own(metric: _Metric) -> _Metric:
-            return metric.labels(*whose) if whose else metric
+        def own(metric: _Metric, *more: str) -> _Metric:
+            if version and whose:
+                self._last_used[metric, whose + more] = self._loop.time()
+            return metric.labels(*whose, *more) if whose or more else metric
 
-        self._requests.labels(*whose, label, status).inc()
+        own(self._requests, label, str(status)).inc()
         results = context.results if status == web.HTTPOk.status_code else []
         read, written = sum(x.input_tokens or 0 for x in results), sum(x.output_tokens or 0 for x in results)
         cut = sum(x.truncated for x in results)
@@ -116,6 +123,14 @@ class Monitor(Collector):
         if first_token_time:
             line["first_token_seconds"] = round(first_token_time - context.started, 4)
         say(json.dumps(line))
+
+    def _forget_retired(self) -> None:
+        """Or each reload would add 50 lines to every later scrape."""
+        loaded = {(version.name, str(version.number)) for version in self._catalog.loaded}
+        for (metric, labels), used in list(self._last_used.items()):
+            if labels[:2] not in loaded and used < self._loop.time() - _RETIRED_SECONDS:
+                metric.remove(*labels)
+                del self._last_used[metric, labels]
 
     def _if_several(self, *labels: str) -> tuple[str, ...]:
         return labels if self._catalog.has_several else ()

@@ -10,9 +10,10 @@ import pytest
 
 import t5_export
 from t5_export.artifacts import manifest, publishing
+from t5_export.artifacts.serving import AnyExportLoader
 from t5_export.models import language_names
 from t5_export.runtime.api.languages import ANY, Languages, Pair
-from t5_export.runtime.server import process
+from t5_export.runtime.server import loading, process
 from t5_export.runtime.server.loading import Finder, Loader, Version
 from t5_export.runtime.server.reloading import Watcher
 from t5_export.runtime.server.settings import CannotServe, Settings
@@ -213,6 +214,58 @@ def test_paths_name_their_models(publish, tmp_path, capsys):
     ):
         with pytest.raises(CannotServe, match=cause):
             found(*paths, **settings)
+
+
+def test_no_model_in_a_folder_hides_the_others_or_passes_for_another(publish, tmp_path, capsys):
+    def finder():
+        return Finder([str(tmp_path / "all")], AnyExportLoader(), Settings())
+
+    publish("all/triton", "word")
+    (tmp_path / "all/triton/config.pbtxt").touch()
+    assert not finder().has_several
+    publish("all/a", "word")
+    running = finder()
+    shutil.copytree(tmp_path / "all/a/1", tmp_path / "all/2")
+    assert running.look_again() == ["a", "triton"]
+    assert "all/2 is a version" in capsys.readouterr().err
+    assert finder().found == {"t5": str(tmp_path / "all/2")}
+    assert f"not served: {tmp_path}/all/a, {tmp_path}/all/triton" in capsys.readouterr().err
+
+
+def test_a_stray_folder_is_left_alone_for_longer_than_a_look_takes(publish, tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "_REST_AFTER_A_LOOK", 1e12)
+    publish("a", "word")
+    (tmp_path / "stray").mkdir()
+    finder = Finder([str(tmp_path)], Signers(), Settings())
+    for name in ("b", "stray"):
+        publish(name, "word")
+    assert finder.look_again() == ["a", "b"]
+    monkeypatch.setattr(loading.time, "monotonic", lambda: 1e15)
+    assert finder.look_again() == ["a", "b", "stray"]
+
+
+def test_retired_versions_leave_the_metrics_and_a_server_without_models_is_unwell(start, publish, tmp_path):
+    for name in "ab":
+        publish(name, "word")
+    finder = Finder([str(tmp_path)], Signers(), Settings())
+    server = start(process._loaded(finder, Settings()), Watcher(finder, Settings()))
+
+    def switch_to(number):
+        publish("a", "word")
+        server.wait_until(lambda: server.metric("t5_model_version", model="a") == number)
+
+    for name in "ab":
+        server.call(f"/models/{name}/generate", {"inputs": "hi"})
+    until(lambda: server.metric("t5_requests_total") == 2)
+    switch_to(2)
+    assert server.metric("t5_requests_total", model="a", version="1") == 1
+    server.loop.now += 4000
+    switch_to(3)
+    assert b'model="a",version="1"' not in server.raw("/metrics")[1]
+    assert [server.metric("t5_requests_total", model=name) for name in "ab"] == [0, 1]
+    for name in "ab":
+        shutil.rmtree(tmp_path / name)
+    server.wait_until(lambda: server.call("/health")[0] == 503)
 
 
 def test_reload_follows_versions_and_folders_and_a_damaged_model_stops_no_other(start, publish, tmp_path):
