@@ -65,9 +65,11 @@ def _export(job: ExportJob, live_model: Any, head_start: isolation.Worker) -> Ex
         with progress.stage(f"Reading the draft {settings.draft}"):
             model = with_draft(model, settings.draft)
     job.refuse_idle_settings(model)
-    adapters = model.adapters.values() if isinstance(model, Seq2SeqModel) else ()
-    for source in (model.source, *(adapter.model.source for adapter in adapters)):
-        check_export_dir(settings.export_dir, source)
+    others = (
+        [model.draft, *(x.model for x in model.adapters.values())] if isinstance(model, Seq2SeqModel) else []
+    )
+    for read in filter(None, (model, *others)):
+        check_export_dir(settings.export_dir, read.source)
     exporter, plan = _plan(job, model)
     gate = settings.quality_gate if plan.is_quantized else None
     checks = VerificationSettings(inputs, gate, oracle=settings.oracle)

@@ -9,6 +9,7 @@ import transformers
 
 import t5_export
 from t5_export.errors import InputError
+from t5_export.runtime.backends.compiled import library
 from tests.builders import huggingface
 from tests.fixtures.exports import Reference
 from tests.fixtures.sharing import built_once
@@ -116,3 +117,27 @@ def test_a_draft_of_another_vocabulary_is_refused(root, tmp_path):
     transformers.ByT5Tokenizer().save_pretrained(other)
     with pytest.raises(InputError, match="another vocabulary"):
         t5_export.export(root / "large", tmp_path / "out", draft=other, target="onnx")
+
+
+def test_no_version_is_put_among_the_drafts_files(root, tmp_path):
+    small = shutil.copytree(root / "small", tmp_path / "small")
+    with pytest.raises(InputError, match="checkpoint's own files"):
+        t5_export.export(root / "large", small, draft=small, target="onnx")
+
+
+def test_ctrl_c_as_the_draft_is_taken_closes_it_only_once(root, monkeypatch):
+    real, closed = library.load(), []
+
+    class Interrupted:
+        def __getattr__(self, name):
+            return closed.append if name == "t5_close" else getattr(real, name)
+
+        def t5_take_draft(self, *models):
+            real.t5_take_draft(*models)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(library, "load", Interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        t5_export.load(root / "with small")
+    [owner] = closed
+    real.t5_close(owner)

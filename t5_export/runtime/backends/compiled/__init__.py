@@ -53,7 +53,11 @@ _CACHED_WEIGHT_BYTES = 128 << 20  # T5-Small's in int8 are 82 MB, of which a ste
 class CompiledBackend(Backend):
     name = "compiled"
     decodes = True
-    features = frozenset(Feature)
+    features = frozenset({
+        Feature.UNEQUAL_STACKS, Feature.GROUPED_HEADS, Feature.ROTARY, Feature.WINDOW, Feature.SCORE_CAP,
+        Feature.HEAD_NORMS, Feature.GLOBAL_TOKENS, Feature.MERGED_ATTENTION, Feature.OUTPUT_NORMS,
+        Feature.LOGIT_CAP, Feature.OWN_VECTOR,
+    })  # fmt: skip
     batch_tokens = 2048
     runs_adapters = True
 
@@ -168,11 +172,11 @@ class CompiledBackend(Backend):
                     index = dataclasses.replace(description.weights, index=draft.index)
                     load(draft.architecture, index.views(weights.content), small)
             if draft:
-                self._check(self._library.t5_take_draft(opened[0], small[0]))
-        except BaseException:
-            for model in filter(
-                None, (opened[0], small[0])
-            ):  # The file's hash is known only once it is loaded.
+                # Given up first: Ctrl-C is raised as the call returns, when the model has come to own it.
+                given, small[0] = small[0], ffi.NULL
+                self._check(self._library.t5_take_draft(opened[0], given))
+        except BaseException:  # The file's hash is known only once it is loaded.
+            for model in filter(None, (opened[0], small[0])):
                 self._library.t5_close(model)
             raise
         return opened[0]
