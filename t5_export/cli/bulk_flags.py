@@ -1,4 +1,4 @@
-"""The flags that `predict`, `translate` and `evaluate` share."""
+"""The flags that `predict`, `translate`, `summarize` and `evaluate` share."""
 
 import contextlib
 import os

@@ -21,8 +21,8 @@ UNMARKED_UTF_16 = re.compile("\0[^\0]\0")  # Which can be valid UTF-8, and is no
 
 _CHARACTERS_THAT_TELL_THE_LINE_END = 2**20
 _NAME_THE_ENCODING = (
-    "Save it as UTF-8. predict, translate and evaluate also take --encoding=cp1252 (Western Windows), "
-    "--encoding=utf-16 (what Windows calls Unicode) and others."
+    "Save it as UTF-8. predict, translate, summarize and evaluate also take "
+    "--encoding=cp1252 (Western Windows), --encoding=utf-16 (what Windows calls Unicode) and others."
 )
 
 
