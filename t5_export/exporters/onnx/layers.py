@@ -14,6 +14,7 @@ from t5_export.exporters.onnx.graph import Dimensions, Graph
 from t5_export.exporters.onnx.products import Products, ScaledRows
 from t5_export.models.fusion import MASKED
 from t5_export.quantization.balancing import unbalancer_of
+from t5_export.runtime.api.limits import MAX_LENGTH
 from t5_export.runtime.description.architecture import Architecture, AttentionSpec, Rotary, Stack, bias_of
 
 _KEYS_AND_VALUES = ("keys", "values")
@@ -185,7 +186,7 @@ class Layers:
         op, attention = self.op, self.architecture.attention(self.stack, layer)
         biases, window = [], attention.window
         if self.stack == "decoder" and (window or not attention.buckets):  # A table masks the future itself.
-            window = (window[0] if window else THE_END, 0)
+            window = (window[0] if window else MAX_LENGTH, 0)
         if window:
             is_seen = op("Equal", op("Clip", offsets, -window[0], window[1]), offsets)
             biases.append(op("Where", op("Unsqueeze", is_seen, [1]), 0.0, MASKED))
