@@ -89,7 +89,7 @@ class Config(JsonConfig):
     def require_same_model(self, other: "Config", tensors: Tensors) -> None:
         """`other` was saved with the weights that are to run under this config."""
         ours, theirs = (_unseen(config, config.architecture(tensors, Notes())) for config in (self, other))
-        differing = [key for key in ours if ours[key] != theirs[key]]
+        differing = list(dict.fromkeys(key[0] for key, x in ours.items() if theirs.get(key, x) != x))
         if self.says_tied and not other.says_tied:
             differing.append("tie_word_embeddings")
         if differing:
@@ -119,14 +119,13 @@ def report_unread(settings: JsonConfig, harmless: Sequence[str], notes: Notes) -
         notes.append(f"{settings.path} sets {', '.join(unknown)}, which transformers does not read either.")
 
 
-def _unseen(config: Config, architecture: Architecture) -> dict[str, object]:
-    stacks = architecture.encoder, architecture.decoder
-    layers = [layer for stack in stacks for layer in stack.layers]
-    return {
-        **{key: getattr(architecture, key) for key in _UNSEEN},
-        **{key: {getattr(layer, key) for layer in layers} for key in _UNSEEN_IN_A_LAYER},
-        "embedding_scale": [stack.embedding_scale for stack in stacks],
-        "the scale of attention": {
-            config.stored(x, architecture).scale for x in architecture.tensors().values()
-        },
-    }
+def _unseen(config: Config, architecture: Architecture) -> dict[tuple[str, ...], object]:
+    """By each setting's name and then its place."""
+    found: dict[tuple[str, ...], object] = {(key,): getattr(architecture, key) for key in _UNSEEN}
+    for stack in architecture.stacks:
+        found["embedding_scale", stack] = architecture.stack(stack).embedding_scale
+        for number, layer in enumerate(architecture.stack(stack).layers):
+            found |= {(key, stack, str(number)): getattr(layer, key) for key in _UNSEEN_IN_A_LAYER}
+    for name, spec in architecture.tensors().items():
+        found["the scale of attention", name] = config.stored(spec, architecture).scale
+    return found

@@ -204,6 +204,12 @@ def test_a_t5gemma_with_its_own_head_and_scaled_positions_is_verified(tmp_path, 
     assert not read(source).architecture.tied
 
 
+def test_weights_that_were_trained_with_the_windows_in_other_layers_are_refused(tmp_path):
+    weights = edited("t5gemma", tmp_path, "decoder", layer_types=["full_attention", "sliding_attention"])
+    with pytest.raises(InputError, match="differ in window"):
+        read(checkpoint("t5gemma"), weights=str(weights))
+
+
 def test_a_null_switches_a_cap_off_and_an_unknown_key_of_a_stack_is_named(tmp_path):
     model = read(edited("t5gemma", tmp_path, "decoder", final_logit_softcapping=None, novelty=1))
     assert model.architecture.logit_cap is None
