@@ -5,6 +5,7 @@ import pytest
 import t5_export
 from t5_export import sources
 from t5_export.runtime.api.options import Options
+from t5_export.runtime.backends.compiled import CompiledBackend
 from t5_export.runtime.decoding.beams import Beams
 from t5_export.sources.request import SourceRequest
 from t5_export.verification.oracles import mesh_oracle, numpy_oracle, transformers_oracle
@@ -64,6 +65,13 @@ def test_a_fault_in_the_runtimes_beams_is_found_where_no_library_searches(
     options = {"target": "onnx", "beam_size": 4, "length_penalty": 2.0, "max_decode_length": 12, **options}
     assert "NumPy" in str(t5_export.export(checkpoint, tmp_path, **options).report)
     monkeypatch.setattr(Beams, "_penalty", lambda self, length, exponent: length * 0 + 1.0)
+    decode = CompiledBackend.decode
+
+    def decode_without_a_penalty(backend, rows, searches, *rest):
+        searches.length_penalty[:] = 0
+        return decode(backend, rows, searches, *rest)
+
+    monkeypatch.setattr(CompiledBackend, "decode", decode_without_a_penalty)
     with pytest.raises(t5_export.CheckFailed, match="FAIL  serving_default text"):
         t5_export.export(checkpoint, tmp_path, **options)
 
