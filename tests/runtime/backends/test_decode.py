@@ -18,6 +18,7 @@ from t5_export.runtime.backends.seam import ENDED, GOING, PAGE, Ragged, Rows, Un
 from t5_export.runtime.decoding.search import SearchBatch, SearchContext
 from t5_export.runtime.decoding.slots import Slots
 from t5_export.runtime.decoding.tasks import Search, SearchParams, Turn
+from t5_export.runtime.description import Draft
 from t5_export.runtime.model import OnnxT5
 from t5_export.runtime.scheduling import scheduler
 from t5_export.runtime.scheduling.scheduler import Limits, Scheduler
@@ -137,7 +138,7 @@ def test_a_compiled_model_has_no_more_threads_than_cores(monkeypatch):
 class Copying(Trial):
     """One search, whose beams mostly go round the same ids as its input."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, length):
         super().__init__(seed)
         cycle = list(range(20, 34))
         biases = [
@@ -150,22 +151,44 @@ class Copying(Trial):
         own = {
             "beam_size": beams,
             "temperature": 0,
-            "max_decode_length": 40,
+            "max_decode_length": length,
             "encoder_no_repeat_ngram_size": 0,
         }
         self.asked = [(cycle * 3, params._replace(options=dataclasses.replace(params.options, **own)))]
 
 
-def test_compiled_beams_that_copy_their_input_take_fewer_steps_to_the_same_outputs():
-    (backend, vocabulary), passes = compiled("gated-float32"), collections.Counter()
-    for seed in range(20):
-        trial, found = Copying(seed), []
+@pytest.mark.parametrize(
+    ("name", "seeds", "length", "part"),
+    [("gated-float32", 20, 40, 0.9), ("wide_gemma-float32", 6, 6 * PAGE, 1)],
+)
+def test_compiled_beams_that_copy_their_input_take_fewer_steps_to_the_same_outputs(name, seeds, length, part):
+    (backend, vocabulary), passes = compiled(name), collections.Counter()
+    for seed in range(seeds):
+        trial, found = Copying(seed, length=length), []
         for share in (0, 1, 0.5):
             before = backend.tally()["passes"]
             found.append(trial.run(backend, vocabulary, share))
             passes[share] += backend.tally()["passes"] - before
         assert found[0] == found[1] == found[2], seed
-    assert passes[1] < 0.9 * passes[0]
+    assert passes[1] < part * passes[0]
+
+
+@pytest.mark.parametrize("name", ["wide_gemma-float32", "t5gemma_2-float32"])
+def test_a_draft_changes_no_output_while_the_windows_move_on(name):
+    """The model is its own draft, which is wrong where a bias or a ban decides."""
+    (plain, vocabulary), description, guesses = compiled(name), models.export(name), 0
+    draft = Draft(description.architecture, description.weights.index)
+    for seed in range(6):
+        trial = Trial(seed)
+        options = Options(max_decode_length=6 * PAGE, min_decode_length=5 * PAGE, no_repeat_ngram_size=seed)
+        trial.asked = [([20, 21, 22], SearchParams(options, models.START))]
+        trial.policy = dataclasses.replace(trial.policy, sequence_bias=trial.policy.sequence_bias[-6:])
+        drafted = open_backend(
+            dataclasses.replace(description, draft=draft), Placement(1, backend="compiled")
+        )
+        assert trial.run(drafted, vocabulary, share=0.8) == trial.run(plain, vocabulary, share=0), seed
+        guesses += drafted.tally()["guesses"]
+    assert guesses > 100
 
 
 def test_compiled_searches_that_outgrow_the_caches_start_over_and_lose_no_page():

@@ -265,16 +265,23 @@ static bool follow_searches(Call *call) {
     return goes_on && going && call->asked->count - going < call->until->ended_rows;
 }
 
+// T5Gemma's encoder has a table of its own for the same ids. One of another size is for another vocabulary.
+static int guess_from_input(const Call *call, Row *row, int most) {
+    const Architecture *a = &call->work->model->architecture;
+    if (a->source_vocab_size && a->source_vocab_size != a->vocab_size) return 0;
+    return draft(row->input, parent_of(row), row->fed[0], most, row->fed + 1);
+}
+
 static void guess_for_writer(Call *call, Row *row) {
     // Forced tokens lie where the choices after a guess would go.
     if (call->searches && row->length < call->searches->forced[row->number]) return;
     int most = min(DRAFTED_STEP_TOKENS / call->count, tokens_left(call, row)) - 1;
     if (most < 1) return;
-    const Past *past = parent_of(row);
-    int count = draft(row->input, past, row->fed[0], most, row->fed + 1);
+    int count = guess_from_input(call, row, most);
     if (call->has_draft && count <= 1) {  // A row that is copying has its guesses for free.
         Ids stops = {call->asked->stops, call->asked->stop_count};
-        int drafted = ask_draft(call->work, row->input, past, row->fed[0], stops, most, row->fed + 1);
+        int drafted =
+            ask_draft(call->work, row->input, parent_of(row), row->fed[0], stops, most, row->fed + 1);
         if ((call->is_drafted = drafted)) count = drafted;
     }
     row->fed_count = 1 + count;
@@ -284,7 +291,7 @@ static void guess_for_writer(Call *call, Row *row) {
 static void guess_for_beams(Call *call, Row *first, int beams) {
     int most = min(DRAFTED_BEAM_TOKENS / call->count, tokens_left(call, first)) - 1;
     for (Row *row = first; row < first + beams && most > 0; row++)
-        most = min(most, draft(row->input, parent_of(row), row->fed[0], LONGEST_DRAFT, row->fed + 1) / 2);
+        most = min(most, guess_from_input(call, row, LONGEST_DRAFT) / 2);
     for (Row *row = first; row < first + beams && most > 0; row++) row->fed_count = 1 + most;
 }
 
@@ -295,7 +302,6 @@ static void forget_guesses(Call *call) {
 
 static void guess(Call *call) {
     forget_guesses(call);
-    if (call->work->model->architecture.source_vocab_size) return;
     for (int first = 0, beams; first < call->count; first += beams) {
         Row *row = &call->rows[first];
         beams = call->searches ? call->searches->beams[row->number] : 1;
