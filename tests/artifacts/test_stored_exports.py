@@ -32,6 +32,10 @@ RECORDED = {
         *("onnx_float32", "onnx_int8", "onnx_int4", "onnx_portable", "onnx_choices", "onnx_nllb"),
         *("triton_float32", "saved_model_nllb"),
     ],
+    "format_4": [
+        *("onnx_adapters", "onnx_int8", "onnx_int4", "onnx_draft", "onnx_t5gemma", "onnx_t5gemma_2"),
+        *("triton_longt5", "saved_model_t5gemma"),
+    ],
 }
 
 
@@ -78,6 +82,7 @@ def test_every_target_and_precision_answers_as_its_release_did(archives, archive
         "greedy": lambda: model.predict(inputs),
         "beam_3": lambda: model.predict(inputs, beam_size=3),
         "in_french": lambda: model.predict(inputs, target_language="fr"),
+        "adapted": lambda: model.predict(inputs, adapter="mine"),
         "scores": lambda: model.score(inputs, inputs),
         "embeddings": lambda: model.embed(inputs),
     }
