@@ -96,7 +96,7 @@ def test_commands_keep_their_flags_and_their_choices(released):
     for command, flags in released["commands"].items():
         now = public_surface.flags_of(command)
         for flag, values in flags.items():
-            withdrawn = WITHDRAWN_CHOICES.get((command, flag), set())
+            withdrawn = WITHDRAWN_CHOICES.get((command, flag), set()) & set(values)
             assert set(values) - set(now[flag]) == withdrawn, (command, flag)
 
 

@@ -155,7 +155,7 @@ def test_the_graph_of_a_balanced_model_gives_the_same_scores(tmp_path_factory, f
 
 
 def test_a_bias_makes_up_for_its_matrixs_rounding_on_a_typical_input(tmp_path):
-    model, typical = balancing.balance(sources.read(SourceRequest(str(FAMILIES["bart"](tmp_path)))))
+    model, typical, *_ = balancing.balance(sources.read(SourceRequest(str(FAMILIES["bart"](tmp_path)))))
     file = WeightFile(stream := io.BytesIO())
     weights.write(model, file, 8, (), typical)
 

@@ -29,7 +29,6 @@ CUDA_KERNELS = {
     "Gather": ("13+", {"T": ALL, "Tind": INTEGERS}),
     "Gemm": ("13+", {"T": FLOAT}),
     "LayerNormalization": ("17+", {"T": FLOAT}),
-    "Less": ("13+", {"T": NUMBERS, "T1": BOOL}),
     "MatMul": ("13+", {"T": FLOAT}),
     "Mod": ("13+", {"T": NUMBERS}),
     "Mul": ("14+", {"T": NUMBERS}),

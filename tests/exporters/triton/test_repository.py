@@ -60,7 +60,9 @@ def test_the_layout_holds_the_weights_once(triton_repository):
 def test_the_server_needs_only_what_the_requirements_list(triton_repository, publish, tmp_path):
     imported = set()
     for path in pathlib.Path(triton_repository).rglob("*.py"):
-        if {"server", "serve.py", "documents"} & set(path.relative_to(triton_repository).parts):
+        if {"server", "serve.py", "documents", "chat_worker.py"} & set(
+            path.relative_to(triton_repository).parts
+        ):
             continue  # The export's own HTTP server, which Triton does not run.
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
