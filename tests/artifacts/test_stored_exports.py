@@ -92,3 +92,10 @@ def test_every_target_and_precision_answers_as_its_release_did(archives, archive
             np.testing.assert_allclose(found[kind](), wanted, rtol=tolerance / 10, atol=tolerance)
         else:
             assert np.sum(np.array(found[kind]()) != wanted) <= is_rounded
+
+
+@pytest.mark.parametrize("name", ["onnx_t5gemma", "onnx_t5gemma_2"])
+def test_stored_graphs_take_a_cache_that_is_cut_to_its_window(archives, name):
+    recorded = json.loads((archives["format_4"] / "expected.json").read_text())
+    model = t5_export.load(archives["format_4"] / name, backend="onnxruntime")
+    assert model.predict(recorded["inputs"], beam_size=3) == recorded["answers"][name]["beam_3"]

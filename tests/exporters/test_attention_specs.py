@@ -9,11 +9,14 @@ import json
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import t5_export
 from t5_export import sources
 from t5_export.exporters.onnx import saving as onnx_saving
 from t5_export.exporters.saved_model.native import saving as saved_model_saving
+from t5_export.exporters.saved_model.native.transformer import Transformer
+from t5_export.exporters.saved_model.native.weights import Variables
 from t5_export.models import fusion
 from t5_export.models.base import LazyTensor
 from t5_export.models.decoding import Decoding
@@ -113,6 +116,21 @@ def test_the_saved_model_computes_each_spec(name, model_of, onnx_of, tmp_path):
     export, other = t5_export.load(tmp_path), t5_export.load(onnx_of(name), backend="onnxruntime")
     assert_scores_as_numpy(export, model_of(name))
     assert export.predict(INPUTS) == other.predict(INPUTS)
+
+
+def test_a_window_bounds_the_saved_models_cache(model_of):
+    model = model_of("rotary")
+    with tf.Graph().as_default():
+        transformer = Transformer(model.architecture, Variables(model, None, ()), 8)
+        memory = transformer.project_memory(transformer.encode(tf.constant([[5, 1]]), tf.constant([2])))
+        cache, past = transformer.empty_cache(1), 0
+        for new, wrong in ((3, 0), (8, 6), (1, 0), (5, 2)):
+            _, cache = transformer.decode(tf.fill([1, new], 5), tf.constant(past), cache, memory)
+            cache, past = transformer.without_last(cache, wrong), past + new - wrong
+        with tf.compat.v1.Session() as session:
+            session.run(tf.compat.v1.global_variables_initializer())
+            lengths = [keys.shape[2] for keys, _ in session.run(cache)]
+    assert lengths == [4 + 3, past, 4 + 3]
 
 
 @pytest.mark.parametrize("name", SPECS)

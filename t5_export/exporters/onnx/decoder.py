@@ -23,14 +23,13 @@ class Decoder(Layers):
         mask = graph.input("attention_mask", np.int64, ["batch", "length"])
         shape, total = op("Shape", self._ids), op("Add", past, self.size_of(self._ids, 1))
         self._past, self._total = op("Unsqueeze", past, [0]), op("Unsqueeze", total, [0])
-        positions = op("Range", past, total, 1)
-        self.positions = op("Reshape", op("Expand", positions, shape), [-1])
+        self._start, self._end, self._queries = past, total, op("Range", past, total, 1)
+        self.positions = op("Reshape", op("Expand", self._queries, shape), [-1])
         attention = architecture.attention("decoder")
         widths = [heads * attention.head_size for heads in attention.head_counts("qkv")]
         self._self_shape = op("Concat", shape, [sum(widths)], axis=0)
         self._cross_shape = op("Concat", op("Shape", mask, end=1), [-1, widths[0]], axis=0)
         self._padding_bias = self.padding_bias(mask)
-        self._offsets = self.offsets(positions, op("Range", 0, total, 1))
         self._biases: dict[object, str] = {}
 
     def build(self) -> None:
@@ -49,22 +48,33 @@ class Decoder(Layers):
     def self_attend(self, qkv: str, layer: int) -> str:
         op, attention = self.op, self.architecture.attention("decoder", layer)
         q, *new = self.split(op("Reshape", qkv, self._self_shape), "qkv", attention)
+        # The caller may drop what a window has left behind, so such a cache has a length of its own.
+        capacity = f"capacity_{layer}" if attention.window else "capacity"
         filled, present = [], []
-        for cache, values in zip(self.cache_inputs(f"past.{layer}", "rows", "capacity"), new, strict=True):
+        for cache, values in zip(self.cache_inputs(f"past.{layer}", "rows", capacity), new, strict=True):
             before = op("Slice", cache, [0], self._past, [_TOKEN_AXIS])
             filled.append(op("Concat", before, self.by_head(values, attention), axis=_TOKEN_AXIS))
             # Spare capacity is handed back unread, so that the caller may bind both caches to one buffer.
             spare = op("Slice", cache, self._total, [THE_END], [_TOKEN_AXIS])
             present.append(op("Concat", filled[-1], spare, axis=_TOKEN_AXIS))
-        self.cache_outputs(f"present.{layer}", present, "rows", "new_capacity")
+        self.cache_outputs(f"present.{layer}", present, "rows", f"new_{capacity}")
+        if attention.window:
+            from_the_end = op("Sub", [-attention.window[0]], op("Sub", self._total, self._past))
+            filled = [op("Slice", part, from_the_end, [THE_END], [_TOKEN_AXIS]) for part in filled]
         k, v = filled
-        if (
-            kind := (self.architecture.position_bias_name("decoder", layer), attention.window)
-        ) not in self._biases:
-            biases = self.position_biases(layer, self._offsets)
-            self._biases[kind] = functools.reduce(functools.partial(op, "Add"), biases)
-        own = self.attend(q, k, v, self._biases[kind], attention)
+        own = self.attend(q, k, v, self._bias(layer), attention)
         return self.merged(own, self._attend_to_memory(q, layer)) if attention.merged else own.context
+
+    def _bias(self, layer: int) -> str:
+        op, window = self.op, self.architecture.attention("decoder", layer).window
+        kind = self.architecture.position_bias_name("decoder", layer), window
+        if kind not in self._biases:
+            first = op("Clip", op("Sub", self._start, window[0]), 0) if window else 0
+            biases = self.position_biases(
+                layer, self.offsets(self._queries, op("Range", first, self._end, 1))
+            )
+            self._biases[kind] = functools.reduce(functools.partial(op, "Add"), biases)
+        return self._biases[kind]
 
     def cross_attend(self, q: str, layer: int) -> str:
         return self._attend_to_memory(q, layer).context

@@ -159,16 +159,25 @@ def test_rows_fork_and_forget_up_to_a_page_while_their_windows_move_on(opened, n
         parents = random.integers(3, size=3).tolist()
 
 
+@pytest.mark.parametrize("kind", ["onnxruntime", "compiled"])
+def test_a_row_cannot_go_back_behind_its_window(opened):
+    name, length = "wide_gemma-float32", 12 * PAGE
+    follower = Follower(opened(name), name, [0])
+    (handle,) = follower.inputs
+    follower.fill(Row(handle), length - 1)
+    follower.advance([Row(handle, 5, length - 1)])
+    with pytest.raises(ValueError, match="window has left that behind"):
+        follower.caller.advance([Row(handle, 5, length - 3 * PAGE)])
+    follower.advance([Row(handle, 5, length - PAGE)])
+    follower.advance([Row(handle, 5, 0)])
+
+
 @pytest.mark.parametrize("kind", ["compiled"])
 def test_layers_with_a_window_give_up_what_it_has_left_behind(open_own):
     name, pages = "wide_gemma-float32", 10  # One of its two layers has a window.
     follower = Follower(open_own(name, capacity=pages * PAGE), name, [0])
     caller, (handle,), length = follower.caller, follower.inputs, (pages + 2) * PAGE
     follower.fill(Row(handle), length)
-    with pytest.raises(ValueError, match="window has left that behind"):
-        caller.advance([Row(handle, 5, length - 3 * PAGE)])
-    follower.advance([Row(handle, 5, length - PAGE)])
-    follower.advance([Row(handle, 5, 0)])
     caller.release(handle)
     caller.release(*caller.encode([5] * pages * PAGE))
     with pytest.raises(CacheFull):

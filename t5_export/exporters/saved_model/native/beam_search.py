@@ -49,7 +49,7 @@ def beam_search(
     def step(memory: Memory, options: RowOptions, constraints: Constraints, state: _State) -> _State:
         active, _, length = tf.unstack(tf.shape(state.alive_ids))
         history = tf.reshape(state.alive_ids, [-1, length])
-        logits, cache = transformer.decode(history[:, -1:], state.cache, memory)
+        logits, cache = transformer.decode(history[:, -1:], length - 1, state.cache, memory)
         unedited = log_probs = tf.nn.log_softmax(logits)
         # One NaN among the logits spreads to all of them.
         met_nan = tf.reduce_any(tf.reshape(tf.math.is_nan(log_probs[:, 0]), [active, beams]), axis=1)

@@ -251,6 +251,7 @@ class Decoder(Layers):
         architecture: Architecture,
         weights: GraphWeights,
         ids: tf.Tensor,
+        past: tf.Tensor,
         cache: KeysAndValues,
         memory: Memory,
     ) -> None:
@@ -258,10 +259,9 @@ class Decoder(Layers):
         self._ids, self._cache, self._memory = ids, cache, memory
         self.grown_cache: list[tuple[tf.Tensor, tf.Tensor]] = []
         self._rows, self._new = tf.unstack(tf.shape(ids))
-        past, attention = tf.shape(cache[0][0])[2], architecture.attention("decoder")
-        positions = tf.range(past, past + self._new)
-        self._positions = tf.tile(positions, [self._rows])
-        self._offsets = tf.range(past + self._new) - positions[:, None]
+        self._past, attention = past, architecture.attention("decoder")
+        self._queries = tf.range(past, past + self._new)
+        self._positions = tf.tile(self._queries, [self._rows])
         self._biases: dict[object, tf.Tensor] = {}
         self._cross_shape = tf.stack(
             [tf.shape(memory.padding_bias)[0], -1, attention.num_heads, attention.d_kv]
@@ -274,6 +274,9 @@ class Decoder(Layers):
         attention = self._architecture.attention("decoder", layer)
         q, k, v = self.split_heads(qkv, self._rows, self._new, "qkv", attention)
         keys, values = self._cache[layer]
+        if attention.window:
+            left_behind = tf.maximum(tf.shape(keys)[2] - attention.window[0], 0)
+            keys, values = keys[:, :, left_behind:], values[:, :, left_behind:]
         keys, values = tf.concat([keys, k], axis=2), tf.concat([values, v], axis=2)
         self.grown_cache.append((keys, values))
         own = _Keys(keys, values, self._bias(layer))
@@ -295,10 +298,11 @@ class Decoder(Layers):
         return _Keys(*self._memory.projected[layer], self._memory.padding_bias)
 
     def _bias(self, layer: int) -> tf.Tensor:
-        attention, offsets = self._architecture.attention("decoder", layer), self._offsets
-        if (
-            kind := (self._architecture.position_bias_name("decoder", layer), attention.window)
-        ) not in self._biases:
+        attention = self._architecture.attention("decoder", layer)
+        kind = self._architecture.position_bias_name("decoder", layer), attention.window
+        if kind not in self._biases:
+            first = tf.maximum(self._past - attention.window[0], 0) if attention.window else 0
+            offsets = tf.range(first, self._past + self._new) - self._queries[:, None]
             # A table masks the future itself.
             bias = (
                 self._bucket_bias(layer, offsets) if attention.buckets else tf.where(offsets > 0, MASKED, 0.0)

@@ -27,7 +27,7 @@ def teacher_forced(prompts: Prompts, memory: Memory, targets: Targets) -> tuple[
     def next_block(state: loops.Nest) -> loops.Nest:
         log_probs, top_ids, cache = state
         start = tf.shape(top_ids)[1]
-        logits, cache = transformer.decode(fed[:, start : start + block], cache, memory)
+        logits, cache = transformer.decode(fed[:, start : start + block], start, cache, memory)
         tokens = tf.reshape(wanted[:, start : start + block], [-1])
         chosen = tf.gather(tf.nn.log_softmax(logits), tokens, batch_dims=1)
         best = tf.argmax(logits, axis=1, output_type=tf.int32)

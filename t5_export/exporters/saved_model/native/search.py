@@ -108,7 +108,7 @@ def _token_by_token(
             ids, lengths, scores, log_probs = state.result
             length = tf.shape(ids)[2]
             history = tf.reshape(ids, [-1, length])
-            logits, cache = transformer.decode(history[:, -1:], state.cache, memory)
+            logits, cache = transformer.decode(history[:, -1:], length - 1, state.cache, memory)
             tokens, gains = (tf.reshape(x, tf.shape(lengths)) for x in choose(logits, history))
             result = Hypotheses(
                 tf.concat([ids, tokens[:, :, None]], axis=2),
@@ -154,7 +154,7 @@ def _greedy_with_drafts(
         length = tf.size(state.ids)
         draft = _draft(prompt, state.ids)[: limit - length]
         guessed = tf.concat([state.ids, draft], axis=0)[None]
-        logits, cache = transformer.decode(guessed[:, length - 1 :], state.cache, memory)
+        logits, cache = transformer.decode(guessed[:, length - 1 :], length - 1, state.cache, memory)
         lengths = tf.range(length, tf.size(guessed) + 1)
         histories = tf.tile(guessed, [tf.size(lengths), 1])
         best = _best(logits, histories, lengths, limit, loops.take(leads, tf.zeros_like(lengths)), rules)
@@ -164,7 +164,7 @@ def _greedy_with_drafts(
             tf.concat([state.ids, best[: accepted + 1]], axis=0),
             state.score + tf.reduce_sum(_zero_or_nan(logits)),
             rules.is_stop(best[accepted]) | (length + accepted >= limit),
-            transformer.shortened(cache, length + accepted),
+            transformer.without_last(cache, tf.size(draft) - accepted),
         )
 
     start = _Drafting(leads.starts, 0.0, False, transformer.empty_cache(1))

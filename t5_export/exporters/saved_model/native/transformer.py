@@ -29,16 +29,27 @@ class Transformer:
             cache = ((by_head, by_head),) * architecture.decoder_layers
             encoded = Encoded(states, ids, tf.TensorSpec([None, None], tf.bool))
             self.project_memory = _built_once(self._project_memory, encoded)
-            self.decode = _built_once(self._decode, ids, cache, Memory(cache, by_head))
+            past = tf.TensorSpec([], tf.int32)
+            self.decode = _built_once(self._decode, ids, past, cache, Memory(cache, by_head))
 
     def empty_cache(self, rows: tf.Tensor) -> KeysAndValues:
         attention = self.architecture.attention("decoder")
         empty = tf.zeros([rows, attention.kv_heads, 0, attention.d_kv])
         return ((empty, empty),) * self.architecture.decoder_layers
 
-    def shortened(self, cache: KeysAndValues, length: tf.Tensor) -> KeysAndValues:
-        origin, sizes = tf.zeros([4], tf.int32), tf.stack([-1, -1, length, -1])
-        return tf.nest.map_structure(lambda tensor: tf.slice(tensor, origin, sizes), cache)
+    def without_last(self, cache: KeysAndValues, count: tf.Tensor) -> KeysAndValues:
+        """Forgets up to as many tokens as `decode` has just added."""
+        # Layers with the same window are of one length.
+        windows = [layer.window for layer in self.architecture.stack("decoder").layers]
+        sizes = {
+            window: tf.stack([-1, -1, tf.shape(keys)[2] - count, -1])
+            for window, (keys, _) in dict(zip(windows, cache, strict=True)).items()
+        }
+        origin = tf.zeros([4], tf.int32)
+        return tuple(
+            (tf.slice(keys, origin, sizes[window]), tf.slice(values, origin, sizes[window]))
+            for window, (keys, values) in zip(windows, cache, strict=True)
+        )
 
     def _encode(self, ids: tf.Tensor, lengths: tf.Tensor) -> Encoded:
         encoder = layers.Encoder(self.architecture, self._open_weights(), ids, lengths, self._is_long)
@@ -57,10 +68,13 @@ class Transformer:
         return Memory(tuple(projected), layers.padding_bias(encoded.is_real))
 
     def _decode(
-        self, ids: tf.Tensor, cache: KeysAndValues, memory: Memory
+        self, ids: tf.Tensor, past: tf.Tensor, cache: KeysAndValues, memory: Memory
     ) -> tuple[tf.Tensor, KeysAndValues]:
-        """Feeds [rows, new] ids. Returns [rows x new, vocabulary] logits, and the longer cache."""
-        decoder = layers.Decoder(self.architecture, self._open_weights(), ids, cache, memory)
+        """Feeds [rows, new] ids after `past` others. Returns [rows x new, vocabulary] logits, and the cache.
+
+        A layer with a window keeps only what the new tokens have seen.
+        """
+        decoder = layers.Decoder(self.architecture, self._open_weights(), ids, past, cache, memory)
         return decoder.logits(wiring.run_stack(decoder, self.architecture, "decoder")[1]), tuple(
             decoder.grown_cache
         )

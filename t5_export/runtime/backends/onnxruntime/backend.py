@@ -5,11 +5,12 @@ import dataclasses
 import itertools
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ... import machine
+from ...api.limits import MAX_LENGTH
 from ...description import Description
 from ...description.architecture import Feature
 from .. import checks, select
@@ -23,17 +24,25 @@ _FORCED_AT_ONCE = 128  # Bounds the logits in memory.
 _STEPS_AFTER_A_STOP = 16
 
 
+class _Past(NamedTuple):
+    length: int
+    cache: Cache  # A layer with a window has only the last tokens.
+
+
 @dataclasses.dataclass
 class _Input:
     length: int
     memory: Cache  # In whole pages: sums over the same blocks round alike in any batch.
-    pasts: dict[int, Cache] = dataclasses.field(default_factory=dict)  # By slot. Never changed in place.
+    pasts: dict[int, _Past] = dataclasses.field(default_factory=dict)  # By slot. Never changed in place.
 
     def held(self, slot: int) -> int:
-        return self.pasts[slot][0].shape[2] if slot in self.pasts else 0
+        return self.pasts[slot].length if slot in self.pasts else 0
 
     def past(self, slot: int, length: int) -> Cache:
-        return [part[:, :, :length] for part in (self.pasts[slot] if length else self.memory)]
+        if not length:
+            return [part[:, :, :0] for part in self.memory]
+        forgotten = self.held(slot) - length
+        return [part[:, :, : max(part.shape[2] - forgotten, 0)] for part in self.pasts[slot].cache]
 
 
 class OnnxRuntimeBackend(Backend):
@@ -50,6 +59,9 @@ class OnnxRuntimeBackend(Backend):
     ) -> None:
         self._architecture = architecture = description.architecture
         self._graphs = Graphs(description, threads or machine.usable_cores(), providers)
+        layers = architecture.decoder.layers
+        # How far back each part of a cache is read.
+        self._reaches = np.repeat([layer.window[0] if layer.window else MAX_LENGTH for layer in layers], 2)
         token_bytes = 4 * max(architecture.cached_floats, 1)
         budget = machine.cache_budget(os.path.getsize(description.weights.path))
         affordable = min(budget * _SHARE_OF_BUDGET / token_bytes, 2**30)
@@ -90,12 +102,12 @@ class OnnxRuntimeBackend(Backend):
         width = max(steps, min(int(rows.candidates.max(initial=0)), self._architecture.vocab_size))
         shape = (len(inputs), width)
         found = Choices(np.zeros(shape, np.int32), np.zeros(shape, np.float32), np.zeros(shape[0], np.int32))
-        pasts: dict[int, Cache] = {}
+        pasts: dict[int, _Past] = {}
         for cohort in _cohorts(rows):
             pasts.update(self._run(rows, cohort, inputs, steps, interrupt, found))
         for row, past in pasts.items():  # Only now, since a later cohort's parent may be an earlier row.
             inputs[row].pasts[int(rows.slots[row])] = past
-        self._cached += sum(_in_pages(past[0].shape[2]) for past in pasts.values()) - before
+        self._cached += sum(_in_pages(past.length) for past in pasts.values()) - before
         return found
 
     def force(self, handles: np.ndarray, start: int, targets: np.ndarray, lengths: np.ndarray) -> Forced:
@@ -105,7 +117,8 @@ class OnnxRuntimeBackend(Backend):
             fed, past = np.append(start, target[:-1]), own.past(0, 0)
             for first in range(0, len(target), _FORCED_AT_ONCE):
                 part = slice(first, first + _FORCED_AT_ONCE)
-                logits, past = self._graphs.decode(fed[None, part], _mask([own]), own.memory, past)
+                past = _last(past, self._reaches)
+                logits, past = self._graphs.decode(fed[None, part], _mask([own]), own.memory, past, first)
                 parts.append(select.score(logits, target[part]))
         return Forced(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -127,17 +140,21 @@ class OnnxRuntimeBackend(Backend):
         steps: int,
         interrupt: np.ndarray | None,
         found: Choices,
-    ) -> dict[int, Cache]:
+    ) -> dict[int, _Past]:
         """Fills in the cohort's lines of `found`, and returns its rows' new pasts."""
         members, owners = np.array(cohort).ravel(), [inputs[own[0]] for own in cohort]
         age, tokens, mask = int(rows.lengths[members[0]]), rows.tokens[members], _mask(owners)
         memory = _joined([own.memory for own in owners], mask.shape[1])
-        past = _joined([inputs[row].past(rows.parents[row], age) for row in members], age)
+        before = [inputs[row].past(rows.parents[row], age) for row in members]
+        seen = np.minimum(self._reaches, age)
+        if any(part.shape[2] < count for own in before for part, count in zip(own, seen, strict=True)):
+            raise ValueError(f"a row's length is {age}, but its window has left that behind")
+        past = [np.concatenate(parts) for parts in zip(*(_last(own, seen) for own in before), strict=True)]
         if self._architecture.max_positions:
             steps = min(steps, self._architecture.max_positions - age)
         going = np.arange(len(members))  # The others keep their places in the graph, and are ignored.
         for step in range(steps):
-            logits, past = self._graphs.decode(tokens[:, None], mask, memory, past)
+            logits, past = self._graphs.decode(tokens[:, None], mask, memory, past, age + step)
             ids, scores, counts = select.select(logits[going], rows, step, members[going])
             lines = members[going], slice(step, step + ids.shape[1])
             found.ids[lines], found.scores[lines], tokens[going] = ids, scores, ids[:, 0]
@@ -148,11 +165,13 @@ class OnnxRuntimeBackend(Backend):
                 steps = min(steps, step + 1 + _STEPS_AFTER_A_STOP)
             if step + 1 == steps or not len(going) or (interrupt is not None and interrupt[0]):
                 break
-        ends = age + np.where(rows.candidates[members], 1, found.counts[members])
-        return {
-            row: [part[line : line + 1, :, :end].copy() for part in past]
-            for line, (row, end) in enumerate(zip(members.tolist(), ends.tolist(), strict=True))
-        }
+        pasts = {}
+        for line, (row, own) in enumerate(zip(members.tolist(), before, strict=True)):
+            fed = 1 if rows.candidates[row] else int(found.counts[row])
+            new = [part[line : line + 1, :, at : at + fed] for part, at in zip(past, seen, strict=True)]
+            kept = _last(own, self._reaches + PAGE)  # The next call may forget as much.
+            pasts[row] = _Past(age + fed, [np.concatenate(pair, 2) for pair in zip(kept, new, strict=True)])
+        return pasts
 
     def _known(self, handles: np.ndarray) -> list[_Input]:
         try:
@@ -186,6 +205,10 @@ def _joined(caches: list[Cache], tokens: int) -> Cache:
         for whole, part in zip(joined, cache, strict=True):
             whole[row, :, : part.shape[2]], whole[row, :, part.shape[2] :] = part[0], 0
     return joined
+
+
+def _last(cache: Cache, counts: np.ndarray) -> Cache:
+    return [part[:, :, max(part.shape[2] - count, 0) :] for part, count in zip(cache, counts, strict=True)]
 
 
 def _mask(inputs: list[_Input]) -> np.ndarray:

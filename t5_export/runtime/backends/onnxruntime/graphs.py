@@ -38,11 +38,11 @@ class Graphs:
         return self._encode(ids, self._memory) if self._memory else []
 
     def decode(
-        self, ids: np.ndarray, mask: np.ndarray, memory: Cache, past: Cache
+        self, ids: np.ndarray, mask: np.ndarray, memory: Cache, past: Cache, age: int
     ) -> tuple[np.ndarray, Cache]:
-        """The logits after each of [rows, new] ids, and the longer past."""
+        """The logits after each of [rows, new] ids that follow `age` others, and the longer past."""
         inputs = {"ids": ids.astype(np.int64), "attention_mask": mask.astype(np.int64)}
-        inputs["past_length"] = np.array(past[0].shape[2], np.int64)
+        inputs["past_length"] = np.array(age, np.int64)
         inputs.update(zip([*self._memory, *self._past], [*memory, *past], strict=True))
         outputs = ["unscaled_logits", "logit_scales", *self._present]
         logits, scales, *present = self._opened()[1].run(outputs, inputs)
