@@ -7,7 +7,7 @@ LOCK = locks/$$($(BIN)/python -c 'import sys; print(*sys.version_info[:2], sep="
 # uv takes seconds over these packages, and pip minutes.
 INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints $(LOCK) --build-constraints $(LOCK)
 PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
-SELECTION ?= not thorough
+SELECTION ?= not thorough and not in_ci
 
 # uv leaves compiling to the first import, and every worker process would otherwise do it again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -4,9 +4,12 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[1] / "examples" / "fine_tune_and_serve.py"
 
 
+@pytest.mark.in_ci
 def test_a_classifier_is_trained_exported_evaluated_and_served(in_process, tmp_path, capfd):
     runpy.run_path(str(EXAMPLE))["main"](tmp_path / "my work")
     printed = capfd.readouterr().out

@@ -23,7 +23,6 @@ def assert_prints_its_comments(code, printed):
 
 
 @pytest.mark.real_weights
-@pytest.mark.thorough
 @pytest.mark.in_ci
 def test_the_commands_of_each_walk_print_what_it_says(tmp_path):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

@@ -76,6 +76,7 @@ def few_files(exports, tmp_path):
     return copy
 
 
+@pytest.mark.in_ci
 def test_a_hugging_face_checkpoint_goes_from_a_bucket_to_a_bucket(
     bucket, checkpoint, reference, in_process, leftovers
 ):

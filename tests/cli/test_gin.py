@@ -146,7 +146,9 @@ assert gin.config_is_locked() and gin.config_str() == before
 """
 
 
-@pytest.mark.parametrize("order", [1, pytest.param(-1, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "order", [pytest.param(1, marks=pytest.mark.in_ci), pytest.param(-1, marks=pytest.mark.thorough)]
+)
 def test_our_flags_live_beside_t5s_and_a_kernels(checkpoint, tmp_path, order):
     import json
 

@@ -54,6 +54,7 @@ def kernel_of_this_interpreter(directory):
 
 
 @pytest.mark.both_tensorflows
+@pytest.mark.in_ci
 def test_the_example_runs_twice_in_one_kernel_and_training_goes_on(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.chdir(tmp_path)

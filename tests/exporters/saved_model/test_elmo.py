@@ -154,6 +154,7 @@ def test_a_reply_too_large_to_send_is_refused(loaded):
         run(loaded, ["a " * 2048] + [""] * 2000)
 
 
+@pytest.mark.in_ci
 def test_it_loads_in_tensorflow_2_and_as_a_keras_layer(exported, loaded):
     import tensorflow as tf
 

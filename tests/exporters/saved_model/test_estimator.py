@@ -31,7 +31,7 @@ def predictions(names):
     "name",
     [
         *(pytest.param(name, marks=pytest.mark.both_tensorflows) for name in QUICK),
-        *(pytest.param(name, marks=(pytest.mark.thorough, pytest.mark.in_ci)) for name in IN_CI),
+        *(pytest.param(name, marks=pytest.mark.in_ci) for name in IN_CI),
         *(pytest.param(name, marks=pytest.mark.thorough) for name in mesh.PLAIN),
     ],
 )

@@ -162,6 +162,7 @@ def test_the_loaded_model_raises_for_a_rows_error(model):
         model.rank(PROMPTS, ["yes", ""])
 
 
+@pytest.mark.in_ci
 def test_long_rows_go_in_blocks_and_are_still_transformers(server, reference):
     import tensorflow as tf
 

@@ -85,6 +85,7 @@ def test_tensorflow_servings_own_classes_read_the_warm_up_requests(exports, runt
     assert sorted(answered) == sorted(runtimes["saved_model"].signatures)
 
 
+@pytest.mark.in_ci
 def test_an_int8_export_with_a_key_loads_in_tensorflow_2(in_process, checkpoint, tmp_path):
     import tensorflow as tf
 

@@ -34,6 +34,7 @@ def test_a_layout_multiplies_and_looks_up(model, dtype, outputs):
             np.testing.assert_array_equal(matrix.columns(tf.constant(ids)), values.T[ids])
 
 
+@pytest.mark.in_ci
 def test_bfloat16_with_a_widened_matrix_and_one_kept_in_float(model, tmp_path):
     def scores(name, bits, kept):
         saving.save(model, str(tmp_path / name), bits, kept, False, False)

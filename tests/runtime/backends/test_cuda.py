@@ -52,7 +52,10 @@ def open_on(devices):
 
 @pytest.mark.parametrize(
     "choices",
-    [["80:t5:bfloat16", "90:bart:float32"], pytest.param([], marks=pytest.mark.thorough)],
+    [
+        pytest.param(["80:t5:bfloat16", "90:bart:float32"], marks=pytest.mark.in_ci),
+        pytest.param([], marks=pytest.mark.thorough),
+    ],
     ids=["two", "all"],
 )
 def test_every_kernel_compiles_for_sm_80_and_sm_90(choices, tmp_path):

@@ -177,6 +177,7 @@ def test_a_compiler_that_does_not_know_a_set_is_named_as_the_reason(emulated_obj
     )
 
 
+@pytest.mark.in_ci
 def test_on_arm_the_kernels_agree_with_plain_c_and_each_cpu_gets_the_best_that_it_has(tmp_path):
     compiler = [needs("aarch64-linux-gnu-gcc"), *building.FLAGS, "-Og", f"-I{SOURCES}", "-Werror", "-static"]
     objects = building.compile_all(compiler, sorted(SOURCES.rglob("*.c")), tmp_path)

@@ -28,7 +28,6 @@ PROMPTS = (*mesh.PROMPTS, "", "  odd\t white\u00a0space 東京 🙂 </s>", "the 
 TARGETS = tuple(prompt[:20] for prompt in PROMPTS[::-1])
 ASKED = tuple(map(OraclePrompt, PROMPTS, TARGETS))
 BEAMS = Options(beam_size=4, length_penalty=0.6, max_decode_length=mesh.TARGET_LENGTH)
-ONLY_IN_CI = (pytest.mark.thorough, pytest.mark.in_ci)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -55,7 +54,7 @@ def mesh_answers(name):
 @pytest.mark.parametrize("target", ["saved_model", "onnx"])
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=() if name == "legacy_names" else ONLY_IN_CI) for name in mesh.PLAIN],
+    [pytest.param(name, marks=() if name == "legacy_names" else pytest.mark.in_ci) for name in mesh.PLAIN],
 )
 def test_ids_log_probabilities_greedy_and_beam_text_are_mesh_tfs(name, target, tmp_path):
     result = t5_export.export(mesh.model_dir(name), tmp_path, target=target)
@@ -69,6 +68,7 @@ def test_ids_log_probabilities_greedy_and_beam_text_are_mesh_tfs(name, target, t
     assert model.predict(PROMPTS, beam_size=4) == [answer.searched_text for answer in expected]
 
 
+@pytest.mark.in_ci
 def test_a_native_graph_that_fails_verification_gives_way_to_the_estimator(monkeypatch, tmp_path):
     write = exporting._write
 

@@ -39,6 +39,7 @@ def test_ntrex_gets_transformers_ids(kind, tmp_path, ntrex):
 @pytest.mark.real_weights
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn"])
 class TestRealVocabularies:
+    @pytest.mark.in_ci
     def test_ntrex(self, name, ntrex):
         assert_follows_transformers(name, sentences(ntrex))
 
