@@ -11,7 +11,13 @@
 
 #include "../kernels/int8_product.h"
 
-enum { SQUARES_SHIFT = 4, FEWEST_NARROW_ROWS = 3 };
+enum {
+    SQUARES_SHIFT = 4,
+    FEWEST_NARROW_ROWS = 3,
+    // A lone tile reads one panel at a time. On a Zen 3, 4 x 512 x 2,048 ran at 68, 81, 84 and 77 G
+    // multiply-adds a second with leads of 0.5, 2, 4 and 8 KB.
+    LEAST_LEAD = 64 * LINE,
+};
 
 // Of the squares of the 32 bytes' magnitudes: those of first pairs in even lanes, and of second pairs in odd
 // lanes.
@@ -66,55 +72,67 @@ static void measure_row(const Matrix *matrix, const Operand *input, int row) {
     }
 }
 
-// A bit for each of `count` groups, up to 64, whose sums might not fit.
-INLINE uint64_t risky_groups(const Tile *tile, int height, size_t first, int count) {
+// What a tile, one panel wide, reads from its first group on.
+typedef struct {
+    const uint8_t *levels[4], *weights;
+    const __m256i *weight_sums;
+    const uint16_t *squares, *limits;
+    size_t squares_stride, lead, pace;
+    __m256i minus_zero;
+} Groups;
+
+INLINE Groups groups_of(const Tile *tile, int height) {
     const Operand *input = tile->product->input;
     const Matrix *matrix = tile->product->matrix;
-    const uint16_t *limits =
-        matrix->group_limits + 2 * ((size_t)tile->column / PANEL * (matrix->lines / GROUP_LINES) + first);
-    const uint16_t *squares = input->group_squares + tile->row * (input->stride / 16) + 2 * first;
+    size_t first = (size_t)tile->line / GROUP_LINES, stride = input->stride,
+           of_panel = (size_t)tile->column / PANEL * ((size_t)matrix->lines / GROUP_LINES) + first;
+    Groups g = {.weights = first_weights(tile),
+                .weight_sums = (const __m256i *)matrix->group_sums + 2 * of_panel,
+                .squares = input->group_squares + tile->row * (stride / 16) + 2 * first,
+                .limits = matrix->group_limits + 2 * of_panel,
+                .squares_stride = stride / 16,
+                .lead = tile->lead > LEAST_LEAD ? tile->lead : LEAST_LEAD,
+                .pace = tile->pace * GROUP_LINES,
+                .minus_zero = _mm256_set1_epi16(-input->zero)};
+    UNROLLED (r, height) g.levels[r] = input->levels + (tile->row + r) * stride + tile->line * 4;
+    return g;
+}
+
+// A bit for each of `count` groups, up to 64, whose sums might not fit.
+INLINE uint64_t risky_groups(const Groups *g, int height, size_t first, int count) {
     uint64_t risky = 0;
     for (int i = 0; i < count; i += LANES) {
-        __m256i most = _mm256_setzero_si256();
+        __m256i most = _mm256_setzero_si256(), limits = (__m256i)load_ints(g->limits + 2 * (first + i));
         UNROLLED (r, height)
-            most = _mm256_max_epu16(most, (__m256i)load_ints(squares + r * (input->stride / 16) + 2 * i));
-        risky |= (uint64_t)nonzero_lanes((Ints)_mm256_subs_epu16(most, (__m256i)load_ints(limits + 2 * i)))
-                 << i;
+            most = _mm256_max_epu16(most,
+                                    (__m256i)load_ints(g->squares + r * g->squares_stride + 2 * (first + i)));
+        risky |= (uint64_t)nonzero_lanes((Ints)_mm256_subs_epu16(most, limits)) << i;
     }
     return risky;
 }
 
-// A tile is one panel wide.
-INLINE void add_group(const Tile *tile, int height, size_t group, bool is_narrow, Ints sums[4][2]) {
-    const Operand *input = tile->product->input;
-    const Matrix *matrix = tile->product->matrix;
-    size_t stride = input->stride, pace = tile->pace, done = group * GROUP_LINES - tile->line;
-    const uint8_t *levels[4];
-    UNROLLED (r, height) {
-        levels[r] = input->levels + (tile->row + r) * stride + group * GROUP_LINES * 4;
-        __asm__("" : "+r"(levels[r]));  // Or GCC works out all 32 addresses beforehand, and spills them.
-    }
-    const uint8_t *weights = first_weights(tile) + done * LINE;
-    const __m256i *own = (const __m256i *)matrix->group_sums +
-                         2 * ((size_t)tile->column / PANEL * (matrix->lines / GROUP_LINES) + group);
-    uintptr_t ahead = (uintptr_t)first_weights(tile) + tile->lead + done * pace;
-    prefetch(own, tile->lead / GROUP_LINES);
+INLINE void add_group(const Groups *g, int height, size_t group, bool is_narrow, Ints sums[4][2]) {
+    size_t offset = group * GROUP_LINES * 4;
+    const uint8_t *weights = g->weights + group * GROUP_LINES * LINE;
+    __asm__("" : "+r"(offset), "+r"(weights));  // Or GCC works out every address beforehand, and spills them.
+    const __m256i *own = g->weight_sums + 2 * group;
+    prefetch(own, g->lead / GROUP_LINES);
+    size_t ahead = g->lead + group * g->pace;
+    prefetch(g->weights, ahead);
+    for (size_t more = LINE; more < g->pace; more += LINE) prefetch(g->weights, ahead + more);
     Ints group_sums[4][2];
     UNROLLED (v, 2) {  // Starting here takes the levels' zero out.
-        __m256i minus_zero = _mm256_set1_epi16(-input->zero);
-        Ints start = (Ints)(is_narrow ? _mm256_mullo_epi16(own[v], minus_zero)
-                                      : _mm256_madd_epi16(own[v], minus_zero));
+        Ints start = (Ints)(is_narrow ? _mm256_mullo_epi16(own[v], g->minus_zero)
+                                      : _mm256_madd_epi16(own[v], g->minus_zero));
         UNROLLED (r, height) group_sums[r][v] = start;
     }
     UNROLLED (line, GROUP_LINES) {
         Ints w[] = {in_order(load_ints(weights + line * LINE)),
                     in_order(load_ints(weights + line * LINE + 32))};
-        prefetch((const void *)ahead, 0), ahead += pace;
-        __asm__("" : "+r"(ahead));
         UNROLLED (r, height)
             UNROLLED (v, 2)
                 group_sums[r][v] = (is_narrow ? add_nibble_dots : add_pairs)(
-                    group_sums[r][v], splat_bytes(levels[r] + line * 4), w[v]);
+                    group_sums[r][v], splat_bytes(g->levels[r] + offset + line * 4), w[v]);
     }
     UNROLLED (r, height)
         UNROLLED (v, 2)
@@ -123,17 +141,16 @@ INLINE void add_group(const Tile *tile, int height, size_t group, bool is_narrow
 }
 
 INLINE void narrow_tile(const Tile *tile, int height) {
+    Groups g = groups_of(tile, height);
     Ints sums[4][2];
     UNROLLED (r, height)
         UNROLLED (v, 2) sums[r][v] = earlier_sum(tile, r, v * LANES);
-    int end = (tile->line + tile->lines) / GROUP_LINES;
-    for (int first = tile->line / GROUP_LINES; first < end; first += 64) {
+    for (size_t first = 0, end = (size_t)tile->lines / GROUP_LINES; first < end; first += 64) {
         int count = min(end - first, 64);
-        uint64_t all = UINT64_MAX >> (64 - count), risky = all & risky_groups(tile, height, first, count);
-        for (uint64_t left = all & ~risky; left; left &= left - 1)
-            add_group(tile, height, first + __builtin_ctzll(left), true, sums);
-        for (; risky; risky &= risky - 1)
-            add_group(tile, height, first + __builtin_ctzll(risky), false, sums);
+        uint64_t risky = risky_groups(&g, height, first, count);
+        // The CPU begins before `risky` is known. With a loop for each kind, a Zen 3 was 5% slower.
+        for (size_t group = first; group < first + count; group++, risky >>= 1)
+            risky & 1 ? add_group(&g, height, group, false, sums) : add_group(&g, height, group, true, sums);
     }
     put_int8(tile, height, 2, (const Ints *)sums, 2, 0);
 }
