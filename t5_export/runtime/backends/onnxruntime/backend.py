@@ -149,7 +149,7 @@ class OnnxRuntimeBackend(Backend):
         seen = np.minimum(self._reaches, age)
         if any(part.shape[2] < count for own in before for part, count in zip(own, seen, strict=True)):
             raise ValueError(f"a row's length is {age}, but its window has left that behind")
-        past = [np.concatenate(parts) for parts in zip(*(_last(own, seen) for own in before), strict=True)]
+        past = _joined([_last(own, seen) for own in before], seen)
         if self._architecture.max_positions:
             steps = min(steps, self._architecture.max_positions - age)
         going = np.arange(len(members))  # The others keep their places in the graph, and are ignored.
@@ -195,12 +195,13 @@ def _cohorts(rows: Rows) -> list[list[list[int]]]:
     return list(cohorts.values())
 
 
-def _joined(caches: list[Cache], tokens: int) -> Cache:
-    """One row each, padded with zeros."""
-    _, heads, length, head_size = caches[0][0].shape
-    if len(caches) == 1 and length == tokens:
+def _joined(caches: list[Cache], tokens: int | np.ndarray) -> Cache:
+    """One row each, padded with zeros to `tokens`, which may differ from part to part."""
+    _, heads, _, head_size = caches[0][0].shape
+    lengths = np.broadcast_to(tokens, len(caches[0])).tolist()
+    if len(caches) == 1 and [part.shape[2] for part in caches[0]] == lengths:
         return caches[0]
-    joined = [np.empty((len(caches), heads, tokens, head_size), np.float32) for _ in caches[0]]
+    joined = [np.empty((len(caches), heads, length, head_size), np.float32) for length in lengths]
     for row, cache in enumerate(caches):
         for whole, part in zip(joined, cache, strict=True):
             whole[row, :, : part.shape[2]], whole[row, :, part.shape[2] :] = part[0], 0
