@@ -23,13 +23,17 @@ class Decoder(Layers):
         mask = graph.input("attention_mask", np.int64, ["batch", "length"])
         shape, total = op("Shape", self._ids), op("Add", past, self.size_of(self._ids, 1))
         self._past, self._total = op("Unsqueeze", past, [0]), op("Unsqueeze", total, [0])
-        self._start, self._end, self._queries = past, total, op("Range", past, total, 1)
-        self.positions = op("Reshape", op("Expand", self._queries, shape), [-1])
+        positions = op("Range", past, total, 1)
+        self.positions = op("Reshape", op("Expand", positions, shape), [-1])
         attention = architecture.attention("decoder")
         widths = [heads * attention.head_size for heads in attention.head_counts("qkv")]
         self._self_shape = op("Concat", shape, [sum(widths)], axis=0)
         self._cross_shape = op("Concat", op("Shape", mask, end=1), [-1, widths[0]], axis=0)
         self._padding_bias = self.padding_bias(mask)
+        self._offsets = {}
+        for window in dict.fromkeys(layer.window for layer in architecture.decoder.layers):
+            first = op("Clip", op("Sub", past, window[0]), 0) if window else 0
+            self._offsets[window] = self.offsets(positions, op("Range", first, total, 1))
         self._biases: dict[object, str] = {}
 
     def build(self) -> None:
@@ -66,14 +70,11 @@ class Decoder(Layers):
         return self.merged(own, self._attend_to_memory(q, layer)) if attention.merged else own.context
 
     def _bias(self, layer: int) -> str:
-        op, window = self.op, self.architecture.attention("decoder", layer).window
+        window = self.architecture.attention("decoder", layer).window
         kind = self.architecture.position_bias_name("decoder", layer), window
         if kind not in self._biases:
-            first = op("Clip", op("Sub", self._start, window[0]), 0) if window else 0
-            biases = self.position_biases(
-                layer, self.offsets(self._queries, op("Range", first, self._end, 1))
-            )
-            self._biases[kind] = functools.reduce(functools.partial(op, "Add"), biases)
+            biases = self.position_biases(layer, self._offsets[window])
+            self._biases[kind] = functools.reduce(functools.partial(self.op, "Add"), biases)
         return self._biases[kind]
 
     def cross_attend(self, q: str, layer: int) -> str:

@@ -259,9 +259,13 @@ class Decoder(Layers):
         self._ids, self._cache, self._memory = ids, cache, memory
         self.grown_cache: list[tuple[tf.Tensor, tf.Tensor]] = []
         self._rows, self._new = tf.unstack(tf.shape(ids))
-        self._past, attention = past, architecture.attention("decoder")
-        self._queries = tf.range(past, past + self._new)
-        self._positions = tf.tile(self._queries, [self._rows])
+        attention, total = architecture.attention("decoder"), past + self._new
+        positions = tf.range(past, total)
+        self._positions = tf.tile(positions, [self._rows])
+        self._offsets = {}
+        for window in dict.fromkeys(layer.window for layer in architecture.decoder.layers):
+            first = tf.maximum(past - window[0], 0) if window else 0
+            self._offsets[window] = tf.range(first, total) - positions[:, None]
         self._biases: dict[object, tf.Tensor] = {}
         self._cross_shape = tf.stack(
             [tf.shape(memory.padding_bias)[0], -1, attention.num_heads, attention.d_kv]
@@ -301,8 +305,7 @@ class Decoder(Layers):
         attention = self._architecture.attention("decoder", layer)
         kind = self._architecture.position_bias_name("decoder", layer), attention.window
         if kind not in self._biases:
-            first = tf.maximum(self._past - attention.window[0], 0) if attention.window else 0
-            offsets = tf.range(first, self._past + self._new) - self._queries[:, None]
+            offsets = self._offsets[attention.window]
             # A table masks the future itself.
             bias = (
                 self._bucket_bias(layer, offsets) if attention.buckets else tf.where(offsets > 0, MASKED, 0.0)
