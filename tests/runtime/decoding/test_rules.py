@@ -22,6 +22,7 @@ from tests.builders import families
 from tests.builders.huggingface import PROMPTS
 from tests.columns import to_rows, without_padding
 from tests.fixtures.workers import no_workers
+from tests.runtime.server.harness import until
 
 SEARCHES = [{}, {"beam_size": 3, "n_best": 2}, {"temperature": 2, "seed": 5, "n_best": 3}]
 REGEXES = [
@@ -220,8 +221,11 @@ def test_a_compilation_ends_when_it_is_stopped(book):
     with pytest.raises(ValueError, match="unclosed"):
         book.rules(Options(regex="("))
     rule_processes(book, 0)
+    greeted = book._grammars[os.getpid()]._processes._all
+    greeted.clear()  # Of the refused rule, whose process has ended.
     with concurrent.futures.ThreadPoolExecutor() as pool:
         compiling = pool.submit(book.rules, Options(regex="a?" * 30000), stop)
+        until(lambda: greeted)  # Just after its fork, it is not compiling yet.
         rule_processes(book, 1)[0].suspend()  # So its own limits cannot be what ends it.
         stop.set()
         assert isinstance(compiling.exception(30), concurrent.futures.CancelledError)

@@ -79,9 +79,10 @@ def test_rows_that_outgrow_their_part_start_over_with_the_same_answer(share, exp
     for _, toy in (alone, *shared):
         toy.end_bias = -100
     texts, options = ["a", "the", "fox"] * 3, {"max_decode_length": 70}
-    assert (
-        run_together(shared, texts, options)[0] == [texts_of(generate(alone[0], texts, options).result())] * 2
-    )
+    expected = texts_of(generate(alone[0], texts, options).result())
+    # The model that comes second may be let in a row at a time, and so never outgrow its part.
+    for order in (shared, shared[::-1]):
+        assert run_together(order, texts, options)[0] == [expected] * 2
     assert all(toy.refusals for _, toy in shared)
 
 
